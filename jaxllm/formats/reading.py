@@ -1,0 +1,54 @@
+"""Reading a model's files, with every failure turned into one line."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxllm.errors import JaxllmError, ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def parsing(path: Path, what: str) -> Iterator[None]:
+    """Blames `path` for whatever a parser raises: libraries have no one error for bad input."""
+    try:
+        yield
+    except JaxllmError:
+        raise
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
+    except Exception as error:
+        raise ModelError(f"{path} is not valid {what}: {first_line(error)}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def leading_bytes(path: Path, count: int = 64) -> bytes:
+    """The start of a file, from which its format is told."""
+    with parsing(path, "data"), path.open("rb") as file:
+        start = file.read(count)
+    if start.startswith(_LFS_POINTER):
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return start
+
+
+def read_text(path: Path) -> str:
+    """Accepts the byte-order mark and line ends that Windows editors write."""
+    leading_bytes(path)
+    with parsing(path, "UTF-8"):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    with parsing(path, "JSON"):
+        values = json.loads(read_text(path))
+    if not isinstance(values, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return values
