@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.tokenizer import Tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,3 +96,30 @@ def smollm():
 def gpt2():
     path = hub_file("openai-community/gpt2", "tokenizer.json")
     return Tokenizer(tokenizers.Tokenizer.from_file(path), end_tokens=[50256])
+
+
+@pytest.fixture(scope="session")
+def compiler(small):
+    return GrammarCompiler(small, small.vocab_size + 40)
+
+
+@pytest.fixture(scope="session")
+def smollm_compiler(smollm):
+    return GrammarCompiler(smollm, smollm.vocab_size)
+
+
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+
+
+def follows(matcher, tokens):
+    """Whether the masks let every token through."""
+    for token in tokens:
+        if not matcher.mask()[token // 32] >> token % 32 & 1:
+            return False
+        matcher.accept(token)
+    return True
+
+
+def matches(compiler, grammar, text):
+    return follows(compiler.matcher(grammar), [*byte_tokens(text.encode()), CONTROLS.index("</s>")])
