@@ -1,0 +1,126 @@
+"""The kernels in C++, called through XLA's foreign function interface."""
+
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from jaxllm.kernels.cpu import library
+from jaxllm.kernels.interface import (
+    Count,
+    Focus,
+    Function,
+    Kernels,
+    Placement,
+    Pool,
+    Zeros,
+    panel_shape,
+)
+from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix, planes_of
+from jaxllm.kernels.quantized import Tensor
+
+# As in kernels.h.
+_PANEL = 32
+_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k")
+_PLANES = ("low", "d", "high", "scales", "dmin", "mins")
+_ABSENT = np.zeros(0, np.float32)
+
+
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    """Activations are float32, rounded to int8 in blocks of 32 where the weights are quantized."""
+
+    instruction_set: str = field(default_factory=lambda: library.instruction_sets()[-1])
+    page_size: int = 16
+
+    name = "cpu"
+    revision = "1"
+
+    def __post_init__(self) -> None:
+        if self.instruction_set not in library.instruction_sets():
+            raise ValueError(f"this CPU runs only {', '.join(library.instruction_sets())}")
+
+    def _call(
+        self, name: str, out: Any, *operands: Any, aliases: dict | None = None, **attributes: float
+    ) -> Any:
+        typed = {
+            key: np.float32(value) if isinstance(value, float) else np.int32(value)
+            for key, value in attributes.items()
+        }
+        call = jax.ffi.ffi_call(
+            f"jaxllm_{name}", out, input_output_aliases=aliases, vmap_method="sequential"
+        )
+        operands = tuple(_ABSENT if operand is None else operand for operand in operands)
+        isa = np.int32(library.INSTRUCTION_SETS.index(self.instruction_set))
+        return call(*operands, isa=isa, **typed)
+
+    def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
+        kind, planes = planes_of(tensor)
+        packed = {}
+        for name, plane in planes.items():
+            stack = zeros(panel_shape(plane, _PANEL), plane.dtype)
+            for rows, panels in zip(plane, stack, strict=True):
+                library.pack(rows, panels)
+            packed[name] = jax.device_put(stack, may_alias=True)
+        return Matrix(packed, kind, tensor.shape[-2])
+
+    def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
+        chex.assert_shape(matrix.planes["low"], (len(bounds) - 1, None, None, _PANEL))
+        planes = (matrix.planes.get(name) for name in _PLANES)
+        out = _floats(len(x), matrix.outputs)
+        return self._call("linear", out, x, bounds, *planes, type=_TYPES.index(matrix.kind))
+
+    def attention(
+        self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
+    ) -> tuple[Array, Pool, Pool]:
+        chex.assert_shape([keys, values], (None, *k.shape[1:]))
+        pool = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
+        return self._call(
+            "attention",
+            (_floats(*q.shape), pool, pool),
+            *(q, k, v, keys, values, *at, focus.rope),
+            aliases={3: 1, 4: 2},
+            type=_TYPES.index(PLAIN_KINDS[keys.dtype.name]),
+            window=focus.window or 0,
+            scale=float(focus.scale),
+            cap=float(focus.cap or 0),
+        )
+
+    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
+        return self._call("norm", _floats(*x.shape), x, weight, bias, count, eps=float(eps))
+
+    def apply(
+        self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
+    ) -> Array:
+        x = jnp.asarray(x, jnp.float32)
+        out = _floats(1, x.size) if count is None else _floats(*x.shape)
+        rows = np.int32(1) if count is None else count
+        code = get_args(Function).index(function)
+        return self._call("apply", out, x, factor, rows, function=code).reshape(x.shape)
+
+    def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+        operands = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in (a, b, c)))
+        return self._call("multiply_add", _floats(*operands[0].shape), *operands)
+
+    def total(self, x: Array) -> Array:
+        return self._call("total", _floats(), x.astype(jnp.float32))
+
+    def log_softmax(self, x: Array) -> Array:
+        return self._call("log_softmax", _floats(*x.shape), x.astype(jnp.float32))
+
+    def shortest_prefix(self, scores: Array, weights: Array, target: Array) -> Array:
+        operands = scores.astype(jnp.float32), weights.astype(jnp.int32), jnp.int32(target)
+        return self._call("shortest_prefix", jax.ShapeDtypeStruct(scores.shape, bool), *operands)
+
+    def gumbel_argmax(self, logits: Array, key: Array) -> Array:
+        token = jax.ShapeDtypeStruct((), jnp.int32)
+        return self._call("gumbel_argmax", token, logits.astype(jnp.float32), key)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -1,0 +1,57 @@
+"""Loads the compiled kernels and sizes their pool of threads."""
+
+import ctypes
+import functools
+import math
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+
+PATH = Path(__file__).with_name("libjaxllm.so")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+_HANDLERS = (
+    *("linear", "attention", "norm", "apply", "multiply_add"),
+    *("total", "log_softmax", "shortest_prefix", "gumbel_argmax"),
+)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(PATH))
+    for name in _HANDLERS:
+        handler = jax.ffi.pycapsule(getattr(library, f"jaxllm_{name}"))
+        jax.ffi.register_ffi_target(f"jaxllm_{name}", handler, platform="cpu")
+    library.jaxllm_pack.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c_int]
+    library.jaxllm_set_threads(default_threads())
+    return library
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, slowest first. Raises OSError if the kernels were not built."""
+    return [name for code, name in enumerate(INSTRUCTION_SETS) if _library().jaxllm_supports(code)]
+
+
+def default_threads() -> int:
+    """One for each physical core, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        pass  # no quota
+    return min(limits)
+
+
+def set_threads(count: int) -> None:
+    """Sizes the one pool that all models in the process share."""
+    _library().jaxllm_set_threads(count)
+
+
+def pack(rows: np.ndarray, panels: np.ndarray) -> None:
+    rows = np.require(rows, requirements=["C", "A"])
+    _library().jaxllm_pack(rows.ctypes.data, panels.ctypes.data, *rows.shape, rows.itemsize)

@@ -1,0 +1,58 @@
+// Integer dot products of weight codes with int8 inputs, four bytes to a lane.
+// They are exact, so each instruction set may take its own route.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxllm {
+namespace {
+
+// Codes of 8 bits are signed, narrower ones unsigned. `add` takes the number of calls before it,
+// at most seven. The total is too large by kExcess times the sum of the inputs.
+template <int Bits>
+struct Dot {
+#if defined(__AVX512F__)
+  static constexpr int kExcess = Bits == 8 ? 128 : 0;
+  __m512i sums = {};
+
+  INLINE void add(int, Words codes, const int8_t* x) {
+    if constexpr (Bits == 8) codes ^= 0x80808080;
+    sums = _mm512_dpbusd_epi32(sums, (__m512i)codes, _mm512_set1_epi32(read<int32_t>(x)));
+  }
+  INLINE Ints total() const { return (Ints)sums; }
+
+#elif defined(__AVX2__)
+  static constexpr int kExcess = 0;
+  static constexpr int kSafeAdds = Bits == 8 ? 1 : 128 >> Bits;  // before 16 bits could overflow
+  __m256i narrow = {};
+  Ints wide = {};
+
+  INLINE void add(int step, Words codes, const int8_t* x) {
+    const __m256i w = (__m256i)codes, inputs = _mm256_set1_epi32(read<int32_t>(x));
+    const __m256i pairs =
+        Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w))
+                  : _mm256_maddubs_epi16(w, inputs);
+    narrow = step % kSafeAdds ? _mm256_add_epi16(narrow, pairs) : pairs;
+    // The empty asm keeps the compiler from putting off the additions and spilling their terms.
+    if ((step + 1) % kSafeAdds) {
+      asm("" : "+x"(narrow));
+    } else {
+      wide += (Ints)_mm256_madd_epi16(narrow, _mm256_set1_epi16(1));
+      asm("" : "+x"(wide));
+    }
+  }
+  INLINE Ints total() const { return wide; }
+
+#else
+  static constexpr int kExcess = 0;
+  Ints sums = {};
+
+  void add(int, Words codes, const int8_t* x) {
+    for (int byte = 0; byte < 4; ++byte) sums += ((Ints)(codes << (24 - 8 * byte)) >> 24) * x[byte];
+  }
+  INLINE Ints total() const { return sums; }
+#endif
+};
+
+}  // namespace
+}  // namespace jaxllm

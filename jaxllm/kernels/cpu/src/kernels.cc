@@ -1,0 +1,14 @@
+// Compiled once for each instruction set, with INSTRUCTION_SET as the name of its table.
+#include "kernels.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"
+#include "sampling.h"
+
+namespace jaxllm {
+
+const Kernels INSTRUCTION_SET = {linear, attention,   norm,            apply,        multiply_add,
+                                 total,  log_softmax, shortest_prefix, gumbel_argmax};
+
+}  // namespace jaxllm

@@ -1,0 +1,68 @@
+// What the kernels take, and the table of them that each instruction set fills in.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxllm {
+
+constexpr int kPanel = 32;  // outputs in a panel of weights
+
+enum class Type : int32_t { f32, f16, bf16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
+
+// Each plane is [matrices][panels][n][kPanel]; quantized.py gives their meaning.
+struct Planes {
+  const void* low;  // or the plain values
+  const uint16_t* d;
+  const uint32_t* high;
+  const int8_t* scales;
+  const uint16_t* dmin;
+  const int8_t* mins;
+};
+
+struct Linear {
+  const float* x;         // [rows][inputs]
+  const int32_t* bounds;  // matrix m multiplies rows bounds[m] to bounds[m + 1]
+  Type type;
+  Planes weights;
+  float* out;  // [rows][outputs]
+  int64_t matrices, inputs, outputs;
+};
+
+struct Attention {
+  const float *q, *k, *v;      // [tokens][heads or kv_heads][head_dim], before rotation
+  Type type;                   // of the cache
+  void *keys, *values;         // [cells][kv_heads][head_dim]
+  const int32_t *cells, *pos;  // [sequences][context]
+  const int32_t *seq, *index;  // [tokens]: each token's row, and its place in that row
+  const float* rope;           // [positions][rope_dims]: cosines, then sines
+  float* out;                  // like q
+  int64_t tokens, heads, kv_heads, head_dim, context, rope_dims, window;
+  float scale, cap;  // a window or cap of 0 means none
+};
+
+struct Norm {
+  const float *x, *weight, *bias;  // with a bias it is a layer norm, without one an RMS norm
+  float* out;
+  int64_t rows, size;
+  float eps;
+};
+
+enum class Function : int32_t { exp, log, tanh, silu, gelu_tanh };
+
+struct Kernels {
+  void (*linear)(const Linear&);
+  void (*attention)(const Attention&);
+  void (*norm)(const Norm&);
+  // out = function(x) * factor, where factor may be null.
+  void (*apply)(Function, const float* x, const float* factor, float* out, int64_t n);
+  void (*multiply_add)(const float* a, const float* b, const float* c, float* out, int64_t n);
+  float (*total)(const float* x, int64_t n);
+  void (*log_softmax)(const float* x, float* out, int64_t n);
+  void (*shortest_prefix)(const float* scores, const int32_t* weights, int32_t target, bool* keep,
+                          int64_t n);
+  int32_t (*gumbel_argmax)(const float* logits, const uint32_t* key, int64_t n);
+};
+
+extern const Kernels portable, avx2, avx512;
+
+}  // namespace jaxllm

@@ -1,0 +1,182 @@
+// What Python sees: XLA handlers that unwrap buffers, and a few plain C functions.
+// Shapes and types are checked in Python, where the calls are traced.
+#include <algorithm>
+#include <cstring>
+
+#include "kernels.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jaxllm {
+namespace {
+
+namespace ffi = xla::ffi;
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
+
+// In the order of INSTRUCTION_SETS in library.py; null where this CPU cannot run the set.
+const Kernels* find_kernels(int32_t instruction_set) {
+#if defined(__x86_64__)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (instruction_set == 1 && has_avx2) return &avx2;
+  if (instruction_set == 2 && has_avx512) return &avx512;
+#endif
+  return instruction_set == 0 ? &portable : nullptr;
+}
+
+template <class T = float>
+T* data(const Buffer& buffer) {
+  return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
+}
+int64_t dim(const Buffer& buffer, int axis) { return buffer.dimensions()[axis]; }
+int64_t size(const Buffer& buffer) { return buffer.element_count(); }
+
+// Zeroes the rows past `live`, which are padding, and returns the number of values before them.
+int64_t clear_padding(const Buffer& out, int64_t live) {
+  const int64_t used = live * (size(out) / dim(out, 0));
+  std::fill(data(out) + used, data(out) + size(out), 0.f);
+  return used;
+}
+
+template <class Body>
+ffi::Error with_kernels(int32_t instruction_set, const Body& body) {
+  const Kernels* kernels = find_kernels(instruction_set);
+  if (!kernels) return ffi::Error::InvalidArgument("this CPU lacks the instruction set");
+  FlushSubnormals mode;
+  body(*kernels);
+  return ffi::Error::Success();
+}
+
+ffi::Error linear(int32_t isa, int32_t type, Buffer x, Buffer bounds, Buffer low, Buffer d,
+                  Buffer high, Buffer scales, Buffer dmin, Buffer mins, Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    const Planes planes{data<void>(low),      data<uint16_t>(d),    data<uint32_t>(high),
+                        data<int8_t>(scales), data<uint16_t>(dmin), data<int8_t>(mins)};
+    clear_padding(*out, data<int32_t>(bounds)[dim(low, 0)]);
+    kernels.linear({data(x), data<int32_t>(bounds), Type{type}, planes, data(*out), dim(low, 0),
+                    dim(x, 1), dim(*out, 1)});
+  });
+}
+
+// The new keys and values are the old ones' own memory.
+ffi::Error attention(int32_t isa, int32_t type, int32_t window, float scale, float cap, Buffer q,
+                     Buffer k, Buffer v, Buffer, Buffer, Buffer cells, Buffer pos, Buffer seq,
+                     Buffer index, Buffer count, Buffer rope, Result out, Result keys,
+                     Result values) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    clear_padding(*out, *data<int32_t>(count));
+    kernels.attention({data(q), data(k), data(v), Type{type}, data<void>(*keys),
+                       data<void>(*values), data<int32_t>(cells), data<int32_t>(pos),
+                       data<int32_t>(seq), data<int32_t>(index), data(rope), data(*out),
+                       *data<int32_t>(count), dim(q, 1), dim(k, 1), dim(q, 2), dim(cells, 1),
+                       dim(rope, 1), window, scale, cap});
+  });
+}
+
+ffi::Error norm(int32_t isa, float eps, Buffer x, Buffer weight, Buffer bias, Buffer count,
+                Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    const int64_t rows = clear_padding(*out, *data<int32_t>(count)) / size(weight);
+    kernels.norm({data(x), data(weight), data(bias), data(*out), rows, size(weight), eps});
+  });
+}
+
+ffi::Error apply(int32_t isa, int32_t function, Buffer x, Buffer factor, Buffer count, Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    const int64_t used = clear_padding(*out, *data<int32_t>(count));
+    kernels.apply(Function{function}, data(x), data(factor), data(*out), used);
+  });
+}
+
+ffi::Error multiply_add(int32_t isa, Buffer a, Buffer b, Buffer c, Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.multiply_add(data(a), data(b), data(c), data(*out), size(a));
+  });
+}
+
+ffi::Error total(int32_t isa, Buffer x, Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    *data(*out) = kernels.total(data(x), size(x));
+  });
+}
+
+ffi::Error log_softmax(int32_t isa, Buffer x, Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    const int64_t width = x.dimensions().back();
+    for (int64_t i = 0; i < size(x); i += width)
+      kernels.log_softmax(data(x) + i, data(*out) + i, width);
+  });
+}
+
+ffi::Error shortest_prefix(int32_t isa, Buffer scores, Buffer weights, Buffer target, Result keep) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.shortest_prefix(data(scores), data<int32_t>(weights), *data<int32_t>(target),
+                            data<bool>(*keep), size(scores));
+  });
+}
+
+ffi::Error gumbel_argmax(int32_t isa, Buffer logits, Buffer key, Result token) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    *data<int32_t>(*token) = kernels.gumbel_argmax(data(logits), data<uint32_t>(key), size(logits));
+  });
+}
+
+template <int Inputs, int Outputs, class Binding, class Function>
+const auto* finish(Binding&& binding, Function function) {
+  if constexpr (Inputs > 0) {
+    return finish<Inputs - 1, Outputs>(std::move(binding).template Arg<Buffer>(), function);
+  } else if constexpr (Outputs > 0) {
+    return finish<0, Outputs - 1>(std::move(binding).template Ret<Buffer>(), function);
+  } else {
+    return std::move(binding).To(function).release();
+  }
+}
+
+template <class T>
+void pack_panels(const T* rows, T* panels, int64_t outputs, int64_t n) {
+  parallel_for((outputs + kPanel - 1) / kPanel, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kPanel; first < end * kPanel; first += kPanel) {
+      const int64_t width = std::min<int64_t>(kPanel, outputs - first);
+      for (int64_t k = 0; k < n; ++k)
+        for (int64_t lane = 0; lane < width; ++lane)
+          panels[first * n + k * kPanel + lane] = rows[(first + lane) * n + k];
+    }
+  });
+}
+
+}  // namespace
+
+#define HANDLER(name, inputs, outputs, attributes)                                         \
+  EXPORT XLA_FFI_Error* jaxllm_##name(XLA_FFI_CallFrame* frame) {                          \
+    static const auto* handler =                                                           \
+        finish<inputs, outputs>(ffi::Ffi::Bind().Attr<int32_t>("isa") attributes, name);   \
+    return handler->Call(frame);                                                           \
+  }
+
+HANDLER(linear, 8, 1, .Attr<int32_t>("type"))
+HANDLER(attention, 11, 3,
+        .Attr<int32_t>("type").Attr<int32_t>("window").Attr<float>("scale").Attr<float>("cap"))
+HANDLER(norm, 4, 1, .Attr<float>("eps"))
+HANDLER(apply, 3, 1, .Attr<int32_t>("function"))
+HANDLER(multiply_add, 3, 1, )
+HANDLER(total, 1, 1, )
+HANDLER(log_softmax, 1, 1, )
+HANDLER(shortest_prefix, 3, 1, )
+HANDLER(gumbel_argmax, 2, 1, )
+
+EXPORT int jaxllm_supports(int instruction_set) { return find_kernels(instruction_set) != nullptr; }
+
+EXPORT void jaxllm_set_threads(int count) { set_threads(count); }
+
+// Turns rows [outputs][n] into zeroed panels [panels][n][kPanel].
+EXPORT void jaxllm_pack(const void* rows, void* panels, int64_t outputs, int64_t n, int bytes) {
+  if (bytes == 1) pack_panels((const uint8_t*)rows, (uint8_t*)panels, outputs, n);
+  if (bytes == 2) pack_panels((const uint16_t*)rows, (uint16_t*)panels, outputs, n);
+  if (bytes == 4) pack_panels((const uint32_t*)rows, (uint32_t*)panels, outputs, n);
+}
+
+}  // namespace jaxllm

@@ -1,0 +1,75 @@
+// The product of some rows with one panel, [depth][kPanel].
+// Lanes are outputs, and each output is one chain of FMAs along the depth, so neither the number
+// of rows nor the width of a vector changes a bit.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators each
+
+// Memory to fetch while the arithmetic runs: `stride` bytes further at each step of the depth.
+struct Prefetch {
+  uintptr_t address = 0;
+  int64_t stride = 0;
+};
+
+// Two vectors of weights. A shift and a mask widen bf16, but part even outputs from odd ones.
+template <class T>
+INLINE void load_pair(const T* p, Floats* pair) {
+  if constexpr (std::is_same_v<T, BF16>) {
+    const Words both = read<Words>(p);
+    pair[0] = (Floats)(both << 16), pair[1] = (Floats)(both & 0xffff0000);
+  } else {
+    pair[0] = load(p), pair[1] = load(p + kLanes);
+  }
+}
+
+template <class T>
+INLINE void store_pair(float* out, const Floats* pair) {
+  if constexpr (std::is_same_v<T, BF16>) {
+    for (int i = 0; i < kLanes; ++i) out[2 * i] = pair[0][i], out[2 * i + 1] = pair[1][i];
+  } else {
+    store(out, pair[0]), store(out + kLanes, pair[1]);
+  }
+}
+
+template <int Rows, class T>
+void multiply_tile(const float* x, int64_t x_stride, const T* panel, int64_t depth, float* out,
+                   int64_t out_stride, Prefetch prefetch) {
+  constexpr int kVectors = std::min(Rows <= 2 ? 4 : 2, kPanel / kLanes);
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    Floats sums[Rows][kVectors] = {};
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+      if (prefetch.stride) __builtin_prefetch((const void*)(prefetch.address + k * prefetch.stride));
+      Floats weights[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v += 2)
+        load_pair(panel + k * kPanel + column + v * kLanes, weights + v);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats input = splat(x[r * x_stride + k]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int v = 0; v < kVectors; v += 2)
+        store_pair<T>(out + r * out_stride + column + v * kLanes, sums[r] + v);
+    prefetch.address += depth * prefetch.stride;
+  }
+}
+
+// Calls body(first row, rows as a constant) on tiles of nearly equal height.
+template <int Tallest, class Body>
+INLINE void for_tiles(int64_t rows, const Body& body) {
+  int64_t row = 0;
+  for (int64_t left = ceil_div(rows, Tallest); left > 0; --left) {
+    const int height = static_cast<int>(ceil_div(rows - row, left));
+    with_constant<Tallest>(height, [&](auto constant) { body(row, constant); });
+    row += height;
+  }
+}
+
+}  // namespace
+}  // namespace jaxllm

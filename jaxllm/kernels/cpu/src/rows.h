@@ -1,0 +1,78 @@
+// Norms and element-wise functions.
+#pragma once
+
+#include "functions.h"
+#include "kernels.h"
+#include "threads.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int64_t kGrain = 8192;  // fewer values than this are not worth another thread
+
+void norm(const Norm& op) {
+  const int64_t step = ceil_div(kGrain, op.size);
+  parallel_for(ceil_div(op.rows, step), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin * step; row < std::min(end * step, op.rows); ++row) {
+      const float* x = op.x + row * op.size;
+      const auto value = [&](int64_t i, int n) { return load(x + i, n); };
+      const float mean = op.bias ? sum(op.size, value) / op.size : 0.f;
+      const auto square = [&](int64_t i, int n) {
+        return (value(i, n) - mean) * (value(i, n) - mean);
+      };
+      const float scale = 1.f / std::sqrt(sum(op.size, square) / op.size + op.eps);
+      for_vectors(op.size, [&](int64_t i, int n) {
+        const Floats y = (value(i, n) - mean) * scale * load(op.weight + i, n);
+        store(op.out + row * op.size + i, op.bias ? y + load(op.bias + i, n) : y, n);
+      });
+    }
+  });
+}
+
+template <Floats (*function)(Floats)>
+void apply_function(const float* x, const float* factor, float* out, int64_t size) {
+  parallel_for(ceil_div(size, kGrain), [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kGrain;
+    for_vectors(std::min(end * kGrain, size) - first, [&](int64_t i, int n) INLINE_LAMBDA {
+      const Floats y = function(load(x + first + i, n));
+      store(out + first + i, factor ? y * load(factor + first + i, n) : y, n);
+    });
+  });
+}
+
+void apply(Function function, const float* x, const float* factor, float* out, int64_t size) {
+  switch (function) {
+    case Function::exp: return apply_function<exp>(x, factor, out, size);
+    case Function::log: return apply_function<log>(x, factor, out, size);
+    case Function::tanh: return apply_function<tanh>(x, factor, out, size);
+    case Function::silu: return apply_function<silu>(x, factor, out, size);
+    case Function::gelu_tanh: return apply_function<gelu_tanh>(x, factor, out, size);
+  }
+}
+
+void multiply_add(const float* a, const float* b, const float* c, float* out, int64_t size) {
+  for_vectors(size, [&](int64_t i, int n) {
+    store(out + i, fma(load(a + i, n), load(b + i, n), load(c + i, n)), n);
+  });
+}
+
+float total(const float* x, int64_t size) {
+  return sum(size, [&](int64_t i, int n) { return load(x + i, n); });
+}
+
+void log_softmax(const float* x, float* out, int64_t size) {
+  Floats peaks = splat(-INFINITY);
+  for_vectors(size, [&](int64_t i, int n) {
+    peaks = larger(peaks, lane_numbers() < n ? load(x + i, n) : peaks);
+  });
+  const float peak = largest_lane(peaks);
+  const float mass = sum(size, [&](int64_t i, int n) INLINE_LAMBDA {
+    const Floats logits = load(x + i, n);  // most are often filtered out already
+    return any(logits != -INFINITY) ? exp(logits - peak) : Floats{};
+  });
+  const Floats log_mass = log(splat(mass));
+  for_vectors(size, [&](int64_t i, int n) { store(out + i, load(x + i, n) - peak - log_mass, n); });
+}
+
+}  // namespace
+}  // namespace jaxllm
