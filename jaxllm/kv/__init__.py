@@ -1,0 +1,8 @@
+"""The KV cache and its sequence operations. All are pure and work under `jit`."""
+
+from jaxllm.kv.append import Status
+from jaxllm.kv.cache import KVCache
+from jaxllm.kv.operations import copy, divide, keep, remove, shift
+from jaxllm.kv.picture import picture
+
+__all__ = ["KVCache", "Status", "copy", "divide", "keep", "picture", "remove", "shift"]

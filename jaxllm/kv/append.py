@@ -1,0 +1,99 @@
+"""Finding cells for new tokens and listing them in their rows."""
+
+import enum
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxllm.kernels.interface import Placement
+from jaxllm.kv.cache import KVCache
+
+
+class Status(enum.IntEnum):
+    """How a step ended. Unless it is OK, the cache is as it was."""
+
+    OK = 0
+    POOL_FULL = 1
+    CONTEXT_FULL = 2
+    POSITION_TOO_LARGE = 3
+    BAD_TOKEN = 4
+    BAD_SEQUENCE = 5
+
+
+def append(
+    cache: KVCache,
+    tokens: Int[Array, " tokens"],
+    seq: Int[Array, " tokens"],
+    count: Int[Array, ""],
+    *,
+    vocab_size: int,
+    positions: int,
+) -> tuple[KVCache, Placement, Int[Array, ""]]:
+    """Lists the first `count` tokens at the ends of their rows: all of them, or none.
+
+    The third result is a `Status`. The new cells hold nothing until attention writes them.
+    """
+    real = jnp.arange(len(tokens)) < count
+    member = (seq[:, None] == jnp.arange(cache.sequences)) & real[:, None]
+    added = member.sum(0, dtype=jnp.int32)
+    rank = (member.cumsum(0, dtype=jnp.int32) - 1).sum(1, where=member)  # within its sequence
+    index, pos = cache.lengths[seq] + rank, cache.next_positions[seq] + rank
+
+    problems = {
+        Status.BAD_SEQUENCE: ~member.any(1),
+        Status.BAD_TOKEN: (tokens < 0) | (tokens >= vocab_size),
+        Status.CONTEXT_FULL: index >= cache.context,
+        Status.POSITION_TOO_LARGE: pos >= positions,
+        Status.POOL_FULL: added.sum() > cache.free_cells,
+    }
+    status = jnp.select([(real & bad).any() for bad in problems.values()], list(problems))
+    ok = status == Status.OK
+
+    cells = _allocate(cache, seq, rank, added)
+    entry = jnp.where(real & ok, seq, cache.sequences), index
+    appended = cache.replace(
+        cells=cache.cells.at[entry].set(cells, mode="drop"),
+        pos=cache.pos.at[entry].set(pos, mode="drop"),
+        tokens=cache.tokens.at[entry].set(tokens, mode="drop"),
+        prefix=cache.prefix + jnp.where(ok & (cache.prefix == cache.lengths), added, 0),
+        users=cache.users.at[cells].add(real & ok, mode="drop"),
+    )
+    written = jnp.where(ok, added.sum(dtype=jnp.int32), 0)
+    return appended, Placement(appended.cells, appended.pos, seq, index, written), status
+
+
+def _allocate(
+    cache: KVCache,
+    seq: Int[Array, " tokens"],
+    rank: Int[Array, " tokens"],
+    added: Int[Array, " sequences"],
+) -> Int[Array, " tokens"]:
+    """Each sequence fills its own last page, then opens empty ones, so rows lie in long runs.
+
+    A page that is shared is left as it is, and no cell is ever copied. When empty pages run out,
+    any free cell will do: a step fails only if the cells are really gone.
+    """
+    size = cache.page_size
+    free = jnp.pad(cache.users == 0, (0, -len(cache.users) % size)).reshape(-1, size)
+
+    last = cache.cells[jnp.arange(cache.sequences), jnp.maximum(cache.lengths - 1, 0)]
+    after = jnp.arange(size) > (last % size)[:, None]
+    own = (last >= 0) & (cache.users[last] == 1) & free[last // size].all(1, where=after)
+    room = jnp.where(own, after.sum(1), 0)
+    opened = -(-jnp.maximum(added - room, 0) // size)
+
+    def in_pages() -> Array:
+        beyond = rank - room[seq]
+        page = _nth(free.all(1), (opened.cumsum() - opened)[seq] + beyond // size)
+        return jnp.where(beyond < 0, last[seq] + 1 + rank, page * size + beyond % size)
+
+    def anywhere() -> Array:
+        return _nth(free.ravel(), (added.cumsum() - added)[seq] + rank)
+
+    return lax.cond(opened.sum() <= free.all(1).sum(), in_pages, anywhere).astype(jnp.int32)
+
+
+def _nth(flags: Bool[Array, " n"], n: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
+    """Where the n-th true flag is."""
+    return jnp.searchsorted(flags.cumsum(), n + 1, method="scan_unrolled")

@@ -1,0 +1,70 @@
+"""The KV cache: a pool of cells, and for each sequence a row that lists its own."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from jaxllm.kernels.interface import Pool
+
+DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
+
+
+class KVCache(struct.PyTreeNode):
+    """Cells are only storage. Order, positions and tokens live in the rows, -1 past their end.
+
+    Keys are stored before rotation, so a cell can stand at different positions in different rows.
+    """
+
+    keys: tuple[Pool, ...]  # one for each layer
+    values: tuple[Pool, ...]
+    cells: Int[Array, "sequences context"]
+    pos: Int[Array, "sequences context"]
+    tokens: Int[Array, "sequences context"]
+    # How many leading entries of each row are what evaluating its tokens afresh would give.
+    prefix: Int[Array, " sequences"]
+    users: Int[Array, " cells"]  # how many row entries name each cell; a free cell has none
+    page_size: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(
+        cls,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        sequences: int,
+        context: int,
+        cells: int,
+        dtype: DTypeLike = jnp.float16,
+        page_size: int = 16,
+    ) -> "KVCache":
+        def pools() -> tuple[Pool, ...]:
+            return tuple(jnp.zeros((cells, kv_heads, head_dim), dtype) for _ in range(layers))
+
+        def rows() -> Int[Array, "sequences context"]:
+            return jnp.full((sequences, context), -1, jnp.int32)
+
+        prefix, users = jnp.zeros(sequences, jnp.int32), jnp.zeros(cells, jnp.int32)
+        return cls(pools(), pools(), rows(), rows(), rows(), prefix, users, page_size)
+
+    @property
+    def sequences(self) -> int:
+        return self.cells.shape[0]
+
+    @property
+    def context(self) -> int:
+        return self.cells.shape[1]
+
+    @property
+    def lengths(self) -> Int[Array, " sequences"]:
+        return (self.cells >= 0).sum(1, dtype=jnp.int32)
+
+    @property
+    def next_positions(self) -> Int[Array, " sequences"]:
+        """One past the position of each row's last token."""
+        return self.pos[jnp.arange(self.sequences), jnp.maximum(self.lengths - 1, 0)] + 1
+
+    @property
+    def free_cells(self) -> Int[Array, ""]:
+        return (self.users == 0).sum(dtype=jnp.int32)

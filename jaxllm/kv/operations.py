@@ -1,0 +1,111 @@
+"""Edits to sequences. They take positions, change only the rows, and never touch a cell.
+
+A range is the positions `start <= p < end`; an `end` of None or below zero means no end. `seq` is a
+sequence's number, or None or below zero for all of them. Every argument may be traced.
+"""
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
+
+from jaxllm.kv.cache import KVCache
+
+Rows = Int[Array, "sequences context"]
+Chosen = Bool[Array, "sequences context"]
+
+
+def remove(
+    cache: KVCache, seq: ArrayLike | None = None, start: ArrayLike = 0, end: ArrayLike | None = None
+) -> KVCache:
+    """Drops the tokens in a range. The others keep their positions."""
+    return _move(cache, jnp.where(_select(cache, seq, start, end), -1, cache.pos))
+
+
+def keep(
+    cache: KVCache, seq: ArrayLike | None, start: ArrayLike = 0, end: ArrayLike | None = None
+) -> KVCache:
+    """Drops everything but a range of `seq`, other sequences included."""
+    return _move(cache, jnp.where(_select(cache, seq, start, end), cache.pos, -1))
+
+
+def shift(
+    cache: KVCache, seq: ArrayLike | None, start: ArrayLike, end: ArrayLike | None, delta: ArrayLike
+) -> KVCache:
+    """Adds `delta` to the positions in a range, and drops the tokens that fall below zero."""
+    return _move(cache, jnp.where(_select(cache, seq, start, end), cache.pos + delta, cache.pos))
+
+
+def divide(
+    cache: KVCache, seq: ArrayLike | None, start: ArrayLike, end: ArrayLike | None, by: ArrayLike
+) -> KVCache:
+    """Divides the positions in a range, rounding down. A divisor below 1 changes nothing."""
+    divided = cache.pos // jnp.maximum(by, 1)
+    return _move(cache, jnp.where(_select(cache, seq, start, end), divided, cache.pos))
+
+
+def copy(
+    cache: KVCache,
+    source: ArrayLike,
+    target: ArrayLike | None,
+    start: ArrayLike = 0,
+    end: ArrayLike | None = None,
+) -> KVCache:
+    """Makes `target` share a range of `source`, in place of what it had at those positions.
+
+    Should the result outgrow the row, its tail is cut, and the next step reports a full context.
+    """
+    takers = _sequences(cache, target) & (jnp.arange(cache.sequences) != source)[:, None]
+    replaced = _select(cache, None, start, end)
+    own = cache.pos >= 0
+    before = own & (~takers | (cache.pos < start))
+    parts = [before, takers & replaced[source], own & ~before & ~replaced]
+
+    def lay_out(rows: Rows) -> Rows:
+        laid = jnp.concatenate([rows, jnp.broadcast_to(rows[source], rows.shape), rows], axis=1)
+        return _compact(laid, jnp.concatenate(parts, axis=1))[:, : cache.context]
+
+    cells, pos, tokens = map(lay_out, (cache.cells, cache.pos, cache.tokens))
+
+    def true_prefix_of(rows: Rows, positions: Rows, prefix: Array) -> Int[Array, " sequences"]:
+        return jnp.minimum(_leading((cells == rows) & (pos == positions)), prefix)
+
+    prefix = jnp.maximum(
+        true_prefix_of(cache.cells, cache.pos, cache.prefix),
+        true_prefix_of(cache.cells[source], cache.pos[source], cache.prefix[source]),
+    )
+    return _with_rows(cache, cells, pos, tokens, prefix)
+
+
+def _sequences(cache: KVCache, seq: ArrayLike | None) -> Bool[Array, "sequences 1"]:
+    seq = jnp.asarray(-1 if seq is None else seq)
+    return ((jnp.arange(cache.sequences) == seq) | (seq < 0))[:, None]
+
+
+def _select(
+    cache: KVCache, seq: ArrayLike | None, start: ArrayLike, end: ArrayLike | None
+) -> Chosen:
+    end = jnp.asarray(-1 if end is None else end)
+    in_range = (cache.pos >= jnp.maximum(start, 0)) & ((cache.pos < end) | (end < 0))
+    return _sequences(cache, seq) & in_range
+
+
+def _move(cache: KVCache, pos: Rows) -> KVCache:
+    """Gives every entry a new position, and drops those whose position is negative."""
+    prefix = jnp.minimum(cache.prefix, _leading(pos == cache.pos))
+    cells, new_pos, tokens = (_compact(rows, pos >= 0) for rows in (cache.cells, pos, cache.tokens))
+    return _with_rows(cache, cells, new_pos, tokens, prefix)
+
+
+def _leading(same: Chosen) -> Int[Array, " sequences"]:
+    return jnp.where(same.all(1), same.shape[1], same.argmin(1)).astype(jnp.int32)
+
+
+def _compact(rows: Rows, kept: Chosen) -> Rows:
+    place = jnp.where(kept, kept.cumsum(1) - 1, rows.shape[1])
+    empty = jnp.full(rows.shape, -1, jnp.int32)
+    return empty.at[jnp.arange(len(rows))[:, None], place].set(rows, mode="drop")
+
+
+def _with_rows(cache: KVCache, cells: Rows, pos: Rows, tokens: Rows, prefix: Array) -> KVCache:
+    users = cache.users.at[cells].add(cells >= 0).at[cache.cells].subtract(cache.cells >= 0)
+    return cache.replace(cells=cells, pos=pos, tokens=tokens, prefix=prefix, users=users)

@@ -1,0 +1,63 @@
+"""A model as a pytree."""
+
+from typing import Any, NamedTuple
+
+from flax import struct
+from jaxtyping import Array, Float
+
+from jaxllm.errors import InputError
+from jaxllm.kernels import Kernels
+from jaxllm.kv.cache import DTYPES, KVCache
+from jaxllm.models.config import ModelConfig, Rope
+
+
+class Weights(NamedTuple):
+    """Of one linear layer or norm."""
+
+    weight: Any  # a Matrix, or a norm's Float[Array, " size"]
+    bias: Float[Array, " size"] | None = None
+
+
+Block = dict[str, Weights]  # by the names in ModelConfig.tensor_shapes
+
+
+class Model(struct.PyTreeNode):
+    ends: Block  # what stands outside the layers: embedding, positions, final_norm, head
+    layers: tuple[Block, ...]
+    ropes: tuple[Float[Array, "positions _"], ...]  # a table for each of `distinct_ropes`
+    config: ModelConfig = struct.field(pytree_node=False)
+    kernels: Kernels = struct.field(pytree_node=False)
+
+    @property
+    def positions(self) -> int:
+        """How many positions the model was loaded for."""
+        return self.ropes[0].shape[0]
+
+    def new_cache(
+        self,
+        sequences: int = 1,
+        *,
+        context: int | None = None,
+        cells: int | None = None,
+        cache_type: str | None = None,
+        page_size: int | None = None,
+    ) -> KVCache:
+        """An empty cache. By default every sequence can fill the context the model was loaded for."""
+        cache_type = cache_type or self.kernels.cache_type
+        if cache_type not in DTYPES:
+            raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {cache_type!r}")
+        context = context or self.positions
+        return KVCache.empty(
+            layers=len(self.layers),
+            kv_heads=self.config.kv_heads,
+            head_dim=self.config.head_dim,
+            sequences=sequences,
+            context=context,
+            cells=cells or sequences * context,
+            dtype=DTYPES[cache_type],
+            page_size=page_size or self.kernels.page_size,
+        )
+
+
+def distinct_ropes(config: ModelConfig) -> list[Rope | None]:
+    return list(dict.fromkeys(layer.rope for layer in config.layers))

@@ -1,0 +1,41 @@
+"""Tables of rotary angles that come out the same on every machine.
+
+Library sines and powers differ in their last bit between instruction sets, so these tables use
+only decimal arithmetic and single IEEE operations.
+"""
+
+import math
+from decimal import Context, Decimal
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxllm.models.config import Rope
+
+
+def frequencies(rope: Rope) -> Float[np.ndarray, " half"]:
+    """Radians a position, rounded to float32 at the points where models were trained so."""
+    exponents = np.arange(0, rope.dims, 2, dtype=np.float32) / np.float32(rope.dims)
+    exact = Context(prec=24)
+    powers = [float(exact.power(Decimal(rope.theta), Decimal(float(x)))) for x in exponents]
+    return 1 / np.array(powers, np.float32) / np.array(rope.divisors or 1, np.float32)
+
+
+def table(rope: Rope | None, positions: int) -> Float[np.ndarray, "positions dims"]:
+    """For each position, the cosines and then the sines."""
+    if rope is None:
+        return np.zeros((positions, 0), np.float32)
+    angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies(rope)
+    turns = angles.astype(np.float64) / math.tau
+    waves = np.concatenate([_sine(turns + 0.25), _sine(turns)], axis=1)
+    return (waves * rope.magnitude).astype(np.float32)
+
+
+def _sine(turns: np.ndarray) -> np.ndarray:
+    halves = np.rint(2 * turns)
+    x = (turns - halves / 2) * math.tau  # within a quarter turn of zero
+    square, series = x * x, np.zeros_like(x)
+    for power in range(15, 0, -2):
+        series *= -square
+        series += 1 / math.factorial(power)
+    return np.where(halves.astype(np.int64) & 1, -x, x) * series
