@@ -1,0 +1,25 @@
+"""Pure sampling, with one state for each sequence.
+
+    params = SamplerParams(temperature=0.8, top_k=40)
+    state = accept(init(params, seed=7), prompt)
+    state, draw = sample(params, state, logits)
+    state = accept(state, draw.token)
+
+The functions take one sequence. Map them over a batch with `jax.lax.map`.
+"""
+
+from jaxllm.sampling.chain import Draw, process, sample
+from jaxllm.sampling.params import Breakers, SamplerParams, order
+from jaxllm.sampling.state import SamplerState, accept, init
+
+__all__ = [
+    "Breakers",
+    "Draw",
+    "SamplerParams",
+    "SamplerState",
+    "accept",
+    "init",
+    "order",
+    "process",
+    "sample",
+]

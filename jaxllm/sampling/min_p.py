@@ -1,0 +1,16 @@
+"""Keeps the tokens at least min_p times as likely as the best."""
+
+import jax.numpy as jnp
+
+from jaxllm.kernels import Kernels
+from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.stage import Logits, Stage, at_least, only
+from jaxllm.sampling.state import SamplerState
+
+
+def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+    floor = logits.max() + kernels.apply("log", jnp.minimum(params.min_p, 1))
+    return only(logits, at_least(logits >= floor, logits, params, kernels))
+
+
+STAGE = Stage(lambda params: params.min_p > 0, apply)

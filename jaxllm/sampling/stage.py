@@ -1,0 +1,45 @@
+"""What the stages of a sampler share. A token that is filtered out has the logit -inf."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxllm.kernels import Kernels
+from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.state import SamplerState
+
+Logits = Float[Array, " vocab"]
+Kept = Bool[Array, " vocab"]
+
+
+class Stage(NamedTuple):
+    active: Callable[[SamplerParams], ArrayLike]
+    apply: Callable[[Logits, SamplerParams, SamplerState, Kernels], Logits]
+
+
+def only(logits: Logits, kept: Kept) -> Logits:
+    return jnp.where(kept, logits, -jnp.inf)
+
+
+def best(logits: Logits, count: Int[Array, ""], kernels: Kernels) -> Kept:
+    """The `count` best tokens; among equals, the lower ids."""
+    return kernels.shortest_prefix(logits, (logits > -jnp.inf).astype(jnp.int32), count)
+
+
+def at_least(kept: Kept, scores: Logits, params: SamplerParams, kernels: Kernels) -> Kept:
+    """Adds the next best scores until `min_keep` tokens are kept."""
+    floor = params.min_keep
+    return lax.cond(floor > 1, lambda: kept | best(scores, floor, kernels), lambda: kept)
+
+
+def masses(probabilities: Logits) -> Int[Array, " vocab"]:
+    """Probabilities in units of 2**-30, because integer sums are the same in any order."""
+    return jnp.rint(probabilities * 2.0**30).astype(jnp.int32)
+
+
+def entropy(log_p: Logits, p: Logits, kernels: Kernels) -> Float[Array, ""]:
+    return -kernels.total(jnp.where(p > 0, p * log_p, 0))

@@ -1,0 +1,36 @@
+"""Divides the logits by a temperature, which may follow their entropy. Zero keeps the best."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxllm.kernels import Kernels
+from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.stage import Logits, Stage, entropy, only
+from jaxllm.sampling.state import SamplerState
+
+
+def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+    temperature = lax.cond(
+        params.dynatemp_range > 0,
+        lambda: _dynamic(logits, params, kernels),
+        lambda: params.temperature,
+    )
+    peak, ids = logits.max(), jnp.arange(len(logits))
+    return lax.cond(
+        temperature > 0,
+        lambda: (logits - peak) * (1 / jnp.maximum(temperature, 1e-30)),
+        lambda: only(logits, ids == jnp.where(logits == peak, ids, len(ids)).min()),
+    )
+
+
+def _dynamic(logits: Logits, params: SamplerParams, kernels: Kernels) -> Float[Array, ""]:
+    log_p = kernels.log_softmax(logits)
+    most = kernels.apply("log", jnp.maximum((logits > -jnp.inf).sum(), 2).astype(jnp.float32))
+    share = jnp.maximum(entropy(log_p, kernels.apply("exp", log_p), kernels) / most, 1e-30)
+    weight = kernels.apply("exp", params.dynatemp_exponent * kernels.apply("log", share))
+    low = jnp.maximum(params.temperature - params.dynatemp_range, 0)
+    return kernels.multiply_add(params.temperature + params.dynatemp_range - low, weight, low)
+
+
+STAGE = Stage(lambda params: (params.temperature != 1) | (params.dynatemp_range > 0), apply)

@@ -1,0 +1,22 @@
+"""Keeps the tokens within n standard deviations of the best logit."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxllm.kernels import Kernels
+from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.stage import Logits, Stage, only
+from jaxllm.sampling.state import SamplerState
+
+
+def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+    alive = logits > -jnp.inf
+
+    def mean(x: Logits) -> Float[Array, ""]:
+        return kernels.total(jnp.where(alive, x, 0)) / alive.sum()
+
+    sigma = jnp.sqrt(mean(jnp.square(logits - mean(logits))))
+    return only(logits, logits >= kernels.multiply_add(-params.top_n_sigma, sigma, logits.max()))
+
+
+STAGE = Stage(lambda params: params.top_n_sigma > 0, apply)

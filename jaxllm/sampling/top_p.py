@@ -1,0 +1,20 @@
+"""Keeps the fewest likeliest tokens whose probabilities reach top_p."""
+
+import jax.numpy as jnp
+
+from jaxllm.kernels import Kernels
+from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.stage import Logits, Stage, at_least, masses, only
+from jaxllm.sampling.state import SamplerState
+
+_SLACK = 512  # a few float32 roundings, so that 0.4 and 0.3 reach 0.7
+
+
+def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+    mass = masses(kernels.apply("exp", kernels.log_softmax(logits)))
+    target = jnp.maximum((mass.sum() * params.top_p).astype(jnp.int32) - _SLACK, 1)
+    kept = kernels.shortest_prefix(logits, mass, target)
+    return only(logits, at_least(kept, logits, params, kernels))
+
+
+STAGE = Stage(lambda params: params.top_p < 1, apply)

@@ -1,0 +1,20 @@
+"""Keeps the tokens whose surprise is nearest the entropy, until their mass passes typical_p."""
+
+import jax.numpy as jnp
+
+from jaxllm.kernels import Kernels
+from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.stage import Logits, Stage, at_least, entropy, masses, only
+from jaxllm.sampling.state import SamplerState
+
+
+def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+    log_p = kernels.log_softmax(logits)
+    p = kernels.apply("exp", log_p)
+    nearness, mass = -jnp.abs(log_p + entropy(log_p, p, kernels)), masses(p)
+    target = (mass.sum() * params.typical_p).astype(jnp.int32) + 1
+    kept = kernels.shortest_prefix(nearness, mass, target)
+    return only(logits, at_least(kept, nearness, params, kernels))
+
+
+STAGE = Stage(lambda params: params.typical_p < 1, apply)
