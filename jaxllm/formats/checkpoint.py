@@ -24,6 +24,7 @@ class Checkpoint:
     recommended: Mapping[str, float] = field(default_factory=dict)  # sampler settings, by name
     # What `config` was made from, spelled as in a Hugging Face config.json.
     settings: Mapping[str, Any] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)  # of each tensor: "bfloat16", "q8_0" ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Weights:
                 )
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> Checkpoint:
+        # Added tokens may lie beyond the embedding, as Gemma 3's image token does.
+        pieces = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+        if pieces > self.config.vocab_size:
+            raise ModelError(
+                f"the tokenizer has {pieces} tokens, but the model only {self.config.vocab_size}"
+            )
         return Checkpoint(
             config=self.config,
             tokenizer=tokenizer,
@@ -54,6 +61,7 @@ class Weights:
             nbytes=sum(tensor.nbytes for tensor in self.tensors.values()),
             recommended=self.recommended,
             settings=self.settings,
+            kinds={name: tensor.kind for name, tensor in self.tensors.items()},
         )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jaxllm.errors import ModelError
 from jaxllm.formats.huggingface import INDEX, WEIGHTS, shard_names
+from jaxllm.formats.huggingface_tokenizer import TOKENIZER_FILES
 from jaxllm.formats.reading import first_line, read_json
 from jaxllm.formats.splits import split_names
 from jaxllm.models.families import model_config, text_settings
@@ -21,7 +22,6 @@ _NAME = re.compile(
     rf"(?P<repo>{_PART}/{_PART})(?P<file>(/{_PART})+\.gguf)?(@(?P<revision>{_PART}(/{_PART})*))?",
     re.ASCII,
 )
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 _OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -58,9 +58,9 @@ class _Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status == 404 and type(error) is errors.HfHubHTTPError:  # a mirror's plain 404
-                return None
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404:
+                return None  # a mirror's answer, without the hub's error code
             raise ModelError(self._explain(error)) from error
 
     def require(self, file: str) -> Path:
@@ -120,8 +120,8 @@ def download(name: str, *, weights: bool, tokenizer: bool, progress: bool) -> Pa
     # What `_is_complete` looks for comes last, so that an interrupted download is resumed.
     for file in _OPTIONAL:
         repository.fetch(file)
-    if tokenizer and not any(repository.fetch(file) for file in _TOKENIZERS):
-        raise ModelError(f"{name} has no {' or '.join(_TOKENIZERS)}; name one with --tokenizer")
+    if tokenizer and not any(repository.fetch(file) for file in TOKENIZER_FILES):
+        raise ModelError(f"{name} has no tokenizer file; name one with --tokenizer")
     if weights and not repository.fetch(WEIGHTS):
         index = repository.fetch(INDEX)
         if not index:
@@ -135,7 +135,7 @@ def _is_complete(folder: Path, weights: bool, tokenizer: bool) -> bool:
     needed = ["config.json"]
     if weights:
         needed += shard_names(folder / INDEX) if (folder / INDEX).exists() else [WEIGHTS]
-    has_tokenizer = any((folder / file).exists() for file in _TOKENIZERS)
+    has_tokenizer = any((folder / file).exists() for file in TOKENIZER_FILES)
     return all((folder / file).exists() for file in needed) and (has_tokenizer or not tokenizer)
 
 

@@ -56,10 +56,10 @@ _WRAPPERS = ("model.", "language_model.", "model.", "transformer.")
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
-def open_weights(folder: Path, context: int | None, weights_file: Path | None = None) -> Weights:
+def open_weights(folder: Path, context: int | None, file: Path | None = None) -> Weights:
     settings = text_settings(read_json(folder / "config.json"))
     config = model_config(settings, context)
-    files = [weights_file] if weights_file else _weight_files(folder)
+    files = [file] if file and not (folder / INDEX).exists() else _weight_files(folder)
     found = {}
     for path in files:
         for name, tensor in list_tensors(path).items():
@@ -105,6 +105,10 @@ def _recommended(generation: Mapping[str, Any]) -> dict[str, float]:
     return usable_recommendations(values)
 
 
+def _plus_one(norm: LazyTensor) -> np.ndarray:
+    return np.asarray(norm.read(), np.float32) + 1
+
+
 class _Finder:
     """Finds each of a config's tensors under the family's own name and arrangement."""
 
@@ -129,7 +133,7 @@ class _Finder:
         if self._family == "phi3" and role in ("gate", "up"):
             return split_rows(tensor, [config.ffn_size] * 2, int(role == "up"), stored)
         if self._family.startswith("gemma") and role.endswith("norm"):
-            return LazyTensor("float32", tensor.shape, lambda: np.float32(tensor.read()) + 1)
+            return LazyTensor("float32", tensor.shape, lambda: _plus_one(tensor))
         return tensor
 
     def _mixture(self, prefix: str, role: str) -> LazyTensor:
@@ -144,7 +148,7 @@ class _Finder:
             return stacked(
                 [self._take(f"{prefix}.experts.{i}.{part}.weight") for i in range(count)]
             )
-        # transformers 5 can also save the experts as it holds them: stacked, with gate and up fused.
+        # transformers 5 can also save experts as it holds them: stacked, with gate and up fused.
         if role == "down":
             return self._take(f"{prefix}.experts.down_proj")
         fused = self._take(f"{prefix}.experts.gate_up_proj")

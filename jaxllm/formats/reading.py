@@ -20,12 +20,20 @@ def parsing(path: Path, what: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
-    except Exception as error:
+    except BaseException as error:
+        # A panic in a Rust library is no `Exception`, and its class cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise ModelError(f"{path} is not valid {what}: {first_line(error)}") from error
 
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def require_size(path: Path, needed: int) -> None:
+    if (size := path.stat().st_size) < needed:
+        raise ModelError(f"{path} is truncated or damaged: it has {size:,} of {needed:,} bytes")
 
 
 def leading_bytes(path: Path, count: int = 64) -> bytes:

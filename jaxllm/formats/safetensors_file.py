@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import safe_open
 
 from jaxllm.errors import ModelError
-from jaxllm.formats.reading import leading_bytes, parsing
+from jaxllm.formats.reading import leading_bytes, parsing, require_size
 from jaxllm.formats.tensors import FLOATS, LazyTensor, read_array
 
 _KINDS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -25,11 +25,11 @@ def list_tensors(path: Path) -> dict[str, LazyTensor]:
         raise ModelError(f"{path} is not a safetensors file, or is truncated")
     data_start = 8 + int.from_bytes(start[:8], "little")
     with parsing(path, "safetensors"), path.open("rb") as file:
-        _require_size(path, data_start)
+        require_size(path, data_start)
         entries = json.loads(file.read(data_start)[8:])
         entries.pop("__metadata__", None)
         ends = (entry["data_offsets"][1] for entry in entries.values())
-        _require_size(path, data_start + max(ends, default=0))
+        require_size(path, data_start + max(ends, default=0))
         # The library checks that types, shapes and offsets agree; it would read through a mapping.
         with safe_open(path, "numpy"):
             pass
@@ -43,8 +43,3 @@ def list_tensors(path: Path) -> dict[str, LazyTensor]:
 
 def _read(path: Path, offset: int, kind: str, shape: tuple[int, ...]) -> np.ndarray:
     return read_array(path, offset, FLOATS[kind], shape)
-
-
-def _require_size(path: Path, needed: int) -> None:
-    if (size := path.stat().st_size) < needed:
-        raise ModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")

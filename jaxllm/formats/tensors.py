@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import xxhash
 
 from jaxllm.errors import ModelError
 from jaxllm.formats.reading import parsing
@@ -17,6 +18,7 @@ FLOATS: dict[str, np.dtype] = {
     "float16": np.dtype("float16"),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
+_CHUNK_VALUES = 2**19
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,6 @@ def size_in_bytes(kind: str, shape: Sequence[int]) -> int:
     return sum(math.prod(dims) * type.itemsize for dims, type in plane_layout(kind, shape).values())
 
 
-def kind_of(tensor: Tensor) -> str:
-    return tensor.kind if isinstance(tensor, Quantized) else tensor.dtype.name
-
-
 def planes_of(tensor: Tensor) -> dict[str, np.ndarray]:
     return tensor.planes if isinstance(tensor, Quantized) else {"values": tensor}
 
@@ -73,6 +71,24 @@ def read_array(path: Path, offset: int, dtype: np.dtype, shape: Sequence[int]) -
     if data.size != size:
         raise ModelError(f"{path} is truncated: a tensor reaches past its end")
     return data.view(dtype).reshape(shape)
+
+
+def by_row_chunks(kind: str, shape: Sequence[int], make: Callable[[slice], Tensor]) -> Tensor:
+    """Builds a tensor from a few of its rows at a time, so that temporaries stay in the cache."""
+    rows, step = math.prod(shape[:-1]), max(1, _CHUNK_VALUES // shape[-1])
+    whole = {name: np.empty(*layout) for name, layout in plane_layout(kind, shape).items()}
+    for start in range(0, rows, step):
+        chunk = slice(start, min(start + step, rows))
+        for name, plane in planes_of(make(chunk)).items():
+            whole[name].reshape(rows, -1)[chunk] = plane
+    return from_planes(kind, whole)
+
+
+def digest(tensor: Tensor, salt: bytes = b"") -> bytes:
+    hasher = xxhash.xxh3_128(salt)
+    for _, plane in sorted(planes_of(tensor).items()):
+        hasher.update(np.ascontiguousarray(plane).view(np.uint8).data)
+    return hasher.digest()
 
 
 def concatenated(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:

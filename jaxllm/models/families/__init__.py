@@ -172,7 +172,7 @@ def text_settings(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's settings, which a Gemma 3 with a vision tower keeps one level down."""
     if values.get("model_type") != "gemma3":
         return values
-    return {**values, **Settings(values).section("text_config").values, "model_type": "gemma3_text"}
+    return {**values, **Settings(values).section("text_config").given, "model_type": "gemma3_text"}
 
 
 def model_config(values: Mapping[str, Any], context: int | None = None) -> ModelConfig:

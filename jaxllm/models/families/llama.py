@@ -13,6 +13,7 @@ MOST_LAYERS = 1024
 LARGEST_HEAD = 4096
 DEFAULT_CONTEXT = 8192
 
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
@@ -57,7 +58,8 @@ def rope(settings: Settings, context: int | None, layer_type: str = "full_attent
         values = {"rope_theta": settings.number("rope_local_base_freq"), **values}
     else:
         values = {"rope_theta": settings.number("rope_theta", 10_000), **values}
-        values |= settings.section("rope_scaling").values
+        if scaling := settings.section("rope_scaling").values:  # it wins where a file has both
+            values = {key: values[key] for key in _UNSCALED if key in values} | scaling
     if "partial_rotary_factor" in settings:
         values.setdefault("partial_rotary_factor", settings.number("partial_rotary_factor"))
     if ORIGINAL in settings:

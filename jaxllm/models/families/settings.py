@@ -21,6 +21,7 @@ class Settings:
     """Values by name. A null counts as absent, and a value of the wrong kind is an error."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
+        self.given = values  # with its nulls, which switch off a family's defaults
         self.values = {name: value for name, value in values.items() if value is not None}
 
     def __contains__(self, name: str) -> bool:
