@@ -1,0 +1,67 @@
+"""Exact, fast inference for open language models in JAX.
+
+llm = jaxllm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+[out] = llm.generate(["Once upon a time"], max_tokens=32, temperature=0.8, seed=7)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxllm._version import __version__
+from jaxllm.errors import CacheFileError, CacheFullError, InputError, JaxllmError, ModelError
+
+if TYPE_CHECKING:
+    from jaxllm import kv, sampling
+    from jaxllm.api import LLM
+    from jaxllm.engine.cache_file import PromptCache
+    from jaxllm.engine.conversation import Conversation
+    from jaxllm.engine.results import Chunk, Completion
+    from jaxllm.engine.stream import Stream
+    from jaxllm.loading import load
+    from jaxllm.steps import Batch, decode, prefill, step
+
+# Imported on first use, so that `jaxllm --help` and `jaxllm tokenize` do not wait for JAX.
+_HOMES = {
+    "api": ["LLM"],
+    "engine.cache_file": ["PromptCache"],
+    "engine.conversation": ["Conversation"],
+    "engine.results": ["Chunk", "Completion"],
+    "engine.stream": ["Stream"],
+    "loading": ["load"],
+    "steps": ["Batch", "decode", "prefill", "step"],
+}
+
+__all__ = [
+    "LLM",
+    "Batch",
+    "Chunk",
+    "Completion",
+    "Conversation",
+    "PromptCache",
+    "Stream",
+    "CacheFileError",
+    "CacheFullError",
+    "InputError",
+    "JaxllmError",
+    "ModelError",
+    "__version__",
+    "decode",
+    "kv",
+    "load",
+    "prefill",
+    "sampling",
+    "step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("kv", "sampling"):
+        return importlib.import_module(f"jaxllm.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"jaxllm.{home}"), name)
+    raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

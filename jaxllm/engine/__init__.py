@@ -1,0 +1,1 @@
+"""Scheduling, prefix reuse, context shift, speculation and conversations."""

@@ -18,21 +18,21 @@ def remove(
     cache: KVCache, seq: ArrayLike | None = None, start: ArrayLike = 0, end: ArrayLike | None = None
 ) -> KVCache:
     """Drops the tokens in a range. The others keep their positions."""
-    return _move(cache, jnp.where(_select(cache, seq, start, end), -1, cache.pos))
+    return move(cache, jnp.where(_select(cache, seq, start, end), -1, cache.pos))
 
 
 def keep(
     cache: KVCache, seq: ArrayLike | None, start: ArrayLike = 0, end: ArrayLike | None = None
 ) -> KVCache:
     """Drops everything but a range of `seq`, other sequences included."""
-    return _move(cache, jnp.where(_select(cache, seq, start, end), cache.pos, -1))
+    return move(cache, jnp.where(_select(cache, seq, start, end), cache.pos, -1))
 
 
 def shift(
     cache: KVCache, seq: ArrayLike | None, start: ArrayLike, end: ArrayLike | None, delta: ArrayLike
 ) -> KVCache:
     """Adds `delta` to the positions in a range, and drops the tokens that fall below zero."""
-    return _move(cache, jnp.where(_select(cache, seq, start, end), cache.pos + delta, cache.pos))
+    return move(cache, jnp.where(_select(cache, seq, start, end), cache.pos + delta, cache.pos))
 
 
 def divide(
@@ -40,7 +40,7 @@ def divide(
 ) -> KVCache:
     """Divides the positions in a range, rounding down. A divisor below 1 changes nothing."""
     divided = cache.pos // jnp.maximum(by, 1)
-    return _move(cache, jnp.where(_select(cache, seq, start, end), divided, cache.pos))
+    return move(cache, jnp.where(_select(cache, seq, start, end), divided, cache.pos))
 
 
 def copy(
@@ -89,7 +89,7 @@ def _select(
     return _sequences(cache, seq) & in_range
 
 
-def _move(cache: KVCache, pos: Rows) -> KVCache:
+def move(cache: KVCache, pos: Rows) -> KVCache:
     """Gives every entry a new position, and drops those whose position is negative."""
     prefix = jnp.minimum(cache.prefix, _leading(pos == cache.pos))
     cells, new_pos, tokens = (_compact(rows, pos >= 0) for rows in (cache.cells, pos, cache.tokens))

@@ -1,7 +1,9 @@
 """Everything about a model's mathematics, whatever its family or file format."""
 
+import dataclasses
+import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,18 @@ class ModelConfig:
     attention_cap: float | None = None
     logit_cap: float | None = None
     experts: Experts | None = None
+
+    def canonical(self) -> str:
+        """The settings as text. Defaults are left out, so a new field keeps stored digests valid."""
+
+        def given(part: Any) -> dict[str, Any]:
+            return {
+                field.name: getattr(part, field.name)
+                for field in dataclasses.fields(part)
+                if getattr(part, field.name) != field.default
+            }
+
+        return json.dumps(self, default=given, sort_keys=True)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor. Matrices are [outputs, inputs].

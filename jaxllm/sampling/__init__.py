@@ -8,7 +8,7 @@
 The functions take one sequence. Map them over a batch with `jax.lax.map`.
 """
 
-from jaxllm.sampling.chain import Draw, process, sample
+from jaxllm.sampling.chain import Draw, Transform, process, sample
 from jaxllm.sampling.params import Breakers, SamplerParams, order
 from jaxllm.sampling.state import SamplerState, accept, init
 
@@ -17,6 +17,7 @@ __all__ = [
     "Draw",
     "SamplerParams",
     "SamplerState",
+    "Transform",
     "accept",
     "init",
     "order",

@@ -1,0 +1,174 @@
+"""The library's front door."""
+
+import contextlib
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from jaxllm.engine.cache_file import PromptCache
+from jaxllm.engine.conversation import Conversation
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.options import Options, merge, number
+from jaxllm.engine.results import Completion
+from jaxllm.engine.stream import Stream
+from jaxllm.errors import InputError
+from jaxllm.models.model import Model
+from jaxllm.text.template import ChatTemplate, Message
+
+Prompt = str | Sequence[int]
+MAX_SAMPLES = 4096
+
+
+class LLM:
+    """A loaded model. Calls from several threads are safe, and are batched together.
+
+    `options` are listed in docs/library.md. Those not given come from `defaults`, which is empty:
+    set it to `recommended` to sample as the command line does.
+    """
+
+    def __init__(
+        self, model: Model, engine: Engine, recommended: dict[str, Any], chat_template: str | None
+    ) -> None:
+        self.model = model
+        self.tokenizer = engine.requests.tokenizer
+        self.context = engine.requests.context
+        self.fingerprint = engine.requests.identity.fingerprint
+        self.recommended = recommended
+        self.defaults: dict[str, Any] = {}
+        self._engine = engine
+        self._chat_template = chat_template
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt | Mapping[str, Any]] | None,
+        *,
+        errors: Literal["raise", "return"] = "raise",
+        prompt_cache: PromptCache | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """Continues each prompt `n` times, and returns the completions in order.
+
+        A prompt is text, token ids, or a dict with a `prompt` and its own options. All are checked
+        before any work starts. With `errors="return"`, one that fails later has the finish reason
+        "error" and does not stop the others.
+        """
+        batch = _as_batch(prompts)
+        if prompt_cache is not None:
+            if len(batch) != 1 or isinstance(batch[0], Mapping):
+                raise InputError("a prompt cache serves one prompt, given as text or token ids")
+            return [self.stream(batch[0], prompt_cache=prompt_cache, **options).completion()]
+        labelled = {f"prompt {index}": prompt for index, prompt in enumerate(batch)}
+        return list(self._complete(self._prepare_all(labelled, options), errors))
+
+    def stream(
+        self,
+        prompt: Prompt | None,
+        *,
+        prompt_cache: PromptCache | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """Continues one prompt, token by token. With no prompt, continues the cache's own text."""
+        if options.get("n") not in (None, 1):
+            raise InputError("a stream or a prompt cache serves one sample; leave out n")
+        if prompt_cache is None:
+            return Stream(self._engine, self._prepare(prompt, options)[0])
+        cache = prompt_cache if isinstance(prompt_cache, PromptCache) else PromptCache(prompt_cache)
+        requests = self._engine.requests
+        state = cache.read(requests)
+        if prompt is None and state:
+            generation = requests.resume(state, Options.parse(merge(state.settings, options)))
+            matched = generation.prompt_tokens if generation.cached or len(state.tokens) == 1 else 0
+        else:
+            [generation] = self._prepare(prompt, options)
+            matched = requests.offer(generation, state) if state else 0
+        cache.attach(generation, matched, state)
+        return Stream(self._engine, generation, on_saved=cache.write)
+
+    def chat(
+        self, messages: Iterable[Message] = (), *, system_prompt: str | None = None, **options: Any
+    ) -> Conversation:
+        """Starts a conversation, empty or with a history. `options` hold for every turn."""
+        history = [*_system(system_prompt), *messages]
+        return Conversation(self._engine, self._template, history, options, self.defaults)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self._chat_template is None:
+            raise InputError("this model has no chat template; give one with --chat-template-file")
+        return ChatTemplate(self._chat_template, self.tokenizer)
+
+    def _prepare_all(
+        self, prompts: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> list[Generation]:
+        """Checks every prompt. An error names the one at fault by its key, if there are several."""
+        shared = merge(self.defaults, options)
+        own = {name: x for name, x in shared.items() if name not in ("n", "chat", "system_prompt")}
+        shared["seed"] = Options.parse(own).seed
+        generations = []
+        for label, prompt in prompts.items():
+            try:
+                settings = (
+                    merge(shared, prompt)
+                    if isinstance(prompt, Mapping)
+                    else {"prompt": prompt, **shared}
+                )
+                generations += self._prepare(settings.pop("prompt", None), settings)
+            except InputError as error:
+                named = len(prompts) > 1 or isinstance(prompt, Mapping)
+                raise InputError(f"{label}: {error}" if named else str(error)) from error.__cause__
+        return generations
+
+    def _prepare(self, prompt: Any, options: Mapping[str, Any]) -> list[Generation]:
+        settings = merge(self.defaults, options)
+        samples = number("n", settings.pop("n", 1), 1, MAX_SAMPLES)
+        tokens = self._encode(
+            prompt, settings.pop("chat", False), settings.pop("system_prompt", None)
+        )
+        first = Options.parse(settings)
+        return [
+            self._engine.requests.start(
+                tokens, dataclasses.replace(first, sample=first.sample + index)
+            )
+            for index in range(samples)
+        ]
+
+    def _encode(self, prompt: Any, chat: Any = False, system_prompt: Any = None) -> list[int]:
+        if not isinstance(chat, bool):
+            raise InputError(f"chat must be true or false, not {chat!r:.40}")
+        if prompt is None or (isinstance(prompt, str) and not prompt):
+            raise InputError("the prompt is missing" if prompt is None else "the prompt is empty")
+        if chat or system_prompt is not None:
+            if not isinstance(prompt, str):
+                raise InputError("a chat prompt must be text")
+            turn = {"role": "user", "content": prompt}
+            return self._template.encode([*_system(system_prompt), turn])
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(tokens, list | tuple | range):
+            raise InputError(f"a prompt must be text or token ids, not {prompt!r:.40}")
+        return list(tokens)
+
+    def _complete(self, generations: list[Generation], errors: str) -> Iterator[Completion]:
+        if errors not in ("raise", "return"):
+            raise InputError(f'errors must be "raise" or "return", not {errors!r}')
+        with contextlib.closing(self._engine.run(generations)) as finished:
+            for generation in finished:
+                if generation.error and errors == "raise":
+                    raise generation.error
+                yield generation.completion()
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if prompts is None or isinstance(prompts, str | Mapping):
+        return [prompts]
+    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
+
+
+def _system(prompt: str | None) -> list[Message]:
+    return [] if prompt is None else [{"role": "system", "content": prompt}]

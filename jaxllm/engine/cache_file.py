@@ -1,0 +1,54 @@
+"""When a prompt cache is read and written."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.requests import Requests
+from jaxllm.errors import InputError
+from jaxllm.formats import prompt_cache
+from jaxllm.formats.prompt_cache import SavedState
+
+log = logging.getLogger("jaxllm")
+
+
+@dataclass(frozen=True)
+class PromptCache:
+    """A file of evaluated tokens. It is written after the prompt, unless it held all of that."""
+
+    path: str | os.PathLike[str] | None = None
+    save_all: bool = False  # write again at the end, with the output
+    read_only: bool = False
+    out: str | os.PathLike[str] | None = None  # write here, and leave `path` as it is
+
+    def __post_init__(self) -> None:
+        if self.path is None and self.out is None:
+            raise InputError("a prompt cache needs a file to read or to write")
+
+    @property
+    def target(self) -> Path | None:
+        chosen = self.out or (None if self.read_only else self.path)
+        return None if chosen is None else Path(chosen)
+
+    def read(self, requests: Requests) -> SavedState | None:
+        if self.target:
+            prompt_cache.check_target(self.target, requests.identity)
+        if self.path is None or prompt_cache.is_absent(self.path):
+            return None
+        return prompt_cache.read(self.path, requests.identity)
+
+    def attach(self, generation: Generation, matched: int, state: SavedState | None) -> None:
+        """Reports the match, and asks the generation for the states that are to be written."""
+        if state:
+            log.info(f"prompt cache: matches {matched}/{generation.prompt_tokens} tokens")
+        if state and state.messages is not None and self.target and not self.out:
+            log.info("prompt cache: this is a saved conversation, so it is only read")
+        elif self.target:
+            generation.save_prompt = matched < generation.prompt_tokens or self.out is not None
+            generation.save_end = generation.hold_back = self.save_all
+
+    def write(self, state: SavedState) -> None:
+        assert self.target is not None
+        prompt_cache.write(self.target, state)

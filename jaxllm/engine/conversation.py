@@ -1,0 +1,182 @@
+"""A chat. Its only state is its messages: every turn renders them all, and reuses what matches."""
+
+import copy
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.options import Options, merge
+from jaxllm.engine.pool import common_prefix
+from jaxllm.engine.results import Completion
+from jaxllm.engine.stream import Stream
+from jaxllm.errors import CacheFileError, InputError
+from jaxllm.formats import prompt_cache
+from jaxllm.formats.prompt_cache import SavedState
+from jaxllm.text.template import ChatTemplate, Message
+
+WORTH_MOVING = 8  # tokens; a shorter match may be chance
+
+log = logging.getLogger("jaxllm")
+
+
+class Conversation:
+    """Made by `LLM.chat`. Each method that replies takes the options of `LLM.generate`.
+
+    `messages` is the history that is kept. When it outgrows the context, whole old turns are
+    dropped, never the system prompt, and the rest is evaluated afresh; with `context_shift`, its
+    cells are moved instead.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        template: ChatTemplate,
+        messages: Iterable[Message],
+        settings: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+    ) -> None:
+        self._engine = engine
+        self._template = template
+        self._given = merge(settings)
+        self._settings = merge(defaults, self._given)
+        self._settings["seed"] = Options.parse(self._settings).seed
+        self.messages: list[dict[str, Any]] = [dict(message) for message in messages]
+        self._sample = 0  # of the last reply
+        self._saved: SavedState | None = None  # cells that the engine may not have
+
+    @property
+    def seed(self) -> int:
+        return self._settings["seed"]
+
+    def send(self, text: str | None = None, **options: Any) -> Completion:
+        """Adds a user's turn and the reply. Without text, replies to `messages` as they stand."""
+        return self.stream(text, **options).completion()
+
+    def stream(self, text: str | None = None, **options: Any) -> Stream:
+        """Like `send`. A reply that is cut short stays in the history as far as it got."""
+        new = [] if text is None else [{"role": "user", "content": text}]
+        return self._reply([*self.messages, *new], options)
+
+    def retry(self, **options: Any) -> Stream:
+        """Replaces the last reply by the next sample."""
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            raise InputError("there is no reply to retry")
+        return self._reply(self.messages[:-1], {"sample": self._sample + 1, **options})
+
+    def undo(self) -> None:
+        """Takes back the user's last turn and all that followed."""
+        if not (turns := _turns(self.messages)):
+            raise InputError("there is no turn to undo")
+        self.messages, self._sample = self.messages[: turns[-1]], 0
+
+    def reset(self) -> None:
+        """Forgets all but the system prompt."""
+        self.messages = self.messages[: min(_turns(self.messages), default=len(self.messages))]
+        self._sample, self._saved = 0, None
+
+    def fork(self) -> "Conversation":
+        """An independent copy. The two share the cells of their common history."""
+        twin = copy.copy(self)
+        twin.messages = copy.deepcopy(self.messages)
+        return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if not (turns := _turns(self.messages)):
+            raise InputError("there is nothing to save yet")
+        options = Options.parse(self._settings | {"sample": self._sample})
+        state = self._saved if options.context_shift else None
+        if state is None:
+            # The last turn's prompt is known to fit, and its cells are usually still there.
+            tokens = self._template.encode(self.messages[: turns[-1] + 1])
+            only_cells = Options(seed=0, max_tokens=0)
+            generation = self._engine.requests.start(
+                tokens[: self._engine.requests.context], only_cells
+            )
+            generation.save_end = True
+            Stream(self._engine, generation).completion()
+            state = generation.saved
+        assert state is not None
+        state = dataclasses.replace(
+            state,
+            messages=tuple(self.messages),
+            settings=options.stored_settings(),
+            text=self._template.render(self.messages, add_generation_prompt=False),
+        )
+        prompt_cache.write(path, state)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Takes the history and settings of a saved conversation. Options given to `chat` win."""
+        state = prompt_cache.read(path, self._engine.requests.identity)
+        if state.messages is None:
+            raise CacheFileError(f"{path} is a prompt cache, not a saved conversation")
+        stored = dict(state.settings)
+        self._sample = stored.pop("sample")
+        self._settings = merge(self._settings, stored, self._given)
+        self._settings["seed"] = Options.parse(self._settings).seed
+        self.messages, self._saved = list(state.messages), state
+
+    def _reply(self, messages: list[dict[str, Any]], settings: Mapping[str, Any]) -> Stream:
+        requests = self._engine.requests
+        options = Options.parse(merge(self._settings, settings))
+        kept, tokens = self._fit(messages, options)
+        if options.context_shift and not options.keep:
+            options = dataclasses.replace(options, keep=self._system_length(kept))
+        generation = requests.start(tokens, options)
+        generation.save_end = options.context_shift
+        if self._saved and options.context_shift and self._saved.identity == requests.identity:
+            self._move_cells(generation, self._saved, dropped=len(kept) < len(messages))
+        elif self._saved:
+            requests.offer(generation, self._saved)
+        if dropped := len(_turns(messages)) - len(_turns(kept)):
+            log.warning(f"the context is full: dropped the oldest {dropped} of the turns")
+
+        def record(generation: Generation) -> None:
+            if not generation.error:
+                reply = {"role": "assistant", "content": generation.completion().text}
+                self.messages, self._sample = [*kept, reply], options.sample
+                self._saved = generation.saved
+
+        return Stream(self._engine, generation, on_end=record)
+
+    def _fit(
+        self, messages: list[dict[str, Any]], options: Options
+    ) -> tuple[list[dict[str, Any]], list[int]]:
+        """Leaves room for a reply. It frees half the context at a time, so that it is seldom needed."""
+        context, turns = self._engine.requests.context, _turns(messages)
+        kept, tokens = messages, self._template.encode(messages)
+        if len(tokens) + min(options.max_tokens or context, context // 4) > context and turns:
+            for start in turns[1:]:
+                kept = messages[: turns[0]] + messages[start:]
+                tokens = self._template.encode(kept)
+                if len(tokens) <= context // 2:
+                    break
+        return kept, tokens
+
+    def _system_length(self, messages: list[dict[str, Any]]) -> int:
+        """How many tokens come before the text of the first turn."""
+        head = messages[: min(_turns(messages), default=0)]
+        a, b = (self._template.encode([*head, {"role": "user", "content": x}]) for x in "a1")
+        return min(common_prefix(a, b), self._engine.requests.context // 2)
+
+    def _move_cells(self, generation: Generation, saved: SavedState, dropped: bool) -> None:
+        """Reuses the last turn's cells, shifted or not, closing the gap that dropped turns leave."""
+        snapshot, tokens = saved.snapshot, np.array(generation.tokens[: generation.reusable])
+        same = common_prefix(snapshot.tokens, tokens)
+        if dropped and same < len(tokens):
+            starts = np.flatnonzero(snapshot.tokens[same:] == tokens[same]) + same
+            runs = [common_prefix(snapshot.tokens[start:], tokens[same:]) for start in starts]
+            if runs and max(runs) >= WORTH_MOVING:
+                snapshot = snapshot.without(same, starts[np.argmax(runs)])
+                same += max(runs)
+        if same:
+            self._engine.requests.adopt(generation, snapshot.head(same), same)
+
+
+def _turns(messages: list[dict[str, Any]]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.get("role") == "user"]

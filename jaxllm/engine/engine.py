@@ -1,0 +1,77 @@
+"""Continuous batching: the one path from a request to its tokens, safe from any thread."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.interrupts import deferred_interrupt
+from jaxllm.engine.requests import Requests
+from jaxllm.engine.stepper import Stepper
+from jaxllm.errors import JaxllmError
+
+
+class Engine:
+    """There is no thread of its own: whoever waits for a request runs steps, for everyone."""
+
+    def __init__(self, requests: Requests, make_stepper: Callable[[], Stepper]) -> None:
+        self.requests = requests
+        self._make_stepper = make_stepper
+        self._stepper: Stepper | None = None
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._cancelled: deque[Generation] = deque()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[Stepper]:
+        """The engine between two steps. Its cache is allocated on first use."""
+        with self._lock, deferred_interrupt():
+            self._stepper = self._stepper or self._make_stepper()
+            stepper = self._stepper
+            self._depth += 1
+            try:
+                yield stepper
+            finally:
+                # The garbage collector can close a stream in mid-step, so cancelling waits till here.
+                while self._depth == 1 and self._cancelled:
+                    if not (generation := self._cancelled.popleft()).finished:
+                        stepper.finish(generation, "cancelled")
+                self._depth -= 1
+
+    def submit(self, generations: Iterable[Generation]) -> None:
+        with self.locked() as stepper:
+            stepper.scheduler.waiting.extend(generations)
+
+    def cancel(self, generations: Iterable[Generation]) -> None:
+        """Ends those that were submitted and have not finished."""
+        if unfinished := [generation for generation in generations if not generation.finished]:
+            with self.locked():
+                self._cancelled += unfinished
+
+    def step(self) -> bool:
+        """Runs one step if there is work, and says whether there was."""
+        with self.locked() as stepper:
+            scheduler = stepper.scheduler
+            if not scheduler.running and not scheduler.waiting:
+                return False
+            try:
+                stepper.step()
+            except BaseException as cause:
+                # The cache may have been given away in mid-step, so start again with a new one.
+                self._stepper = None
+                for generation in [*scheduler.running, *scheduler.waiting]:
+                    stepper.finish(generation, "error", JaxllmError(f"a step failed: {cause!r}"))
+                raise
+            return True
+
+    def run(self, generations: list[Generation]) -> Generator[Generation, None, None]:
+        """Yields each one when it has finished, in the order given. Closing cancels the rest."""
+        try:
+            self.submit(generations)
+            for generation in generations:
+                while not generation.finished:
+                    self.step()
+                yield generation
+        finally:
+            self.cancel(generations)

@@ -1,0 +1,116 @@
+"""The engine's cache, seen from the host. Every count is read from the cache, never kept beside it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxllm import kv
+from jaxllm.kv import snapshot
+from jaxllm.kv.operations import move
+from jaxllm.kv.snapshot import Snapshot
+
+_ROW_FIELDS = ("cells", "pos", "tokens", "prefix")
+
+
+class Pool:
+    def __init__(self, cache: kv.KVCache) -> None:
+        self.cache = cache
+
+    @property
+    def cache(self) -> kv.KVCache:
+        return self._cache
+
+    @cache.setter
+    def cache(self, cache: kv.KVCache) -> None:
+        self._cache = cache
+        self._summary: np.ndarray | None = None
+
+    @property
+    def free(self) -> int:
+        return int(self._counts()[0, 0])
+
+    def length(self, row: int) -> int:
+        return int(self._counts()[1, row])
+
+    def next_position(self, row: int) -> int:
+        return int(self._counts()[2, row])
+
+    def is_true_prefix(self, row: int) -> bool:
+        return int(self._counts()[3, row]) == self.length(row)
+
+    def tokens(self, row: int) -> list[int]:
+        return np.asarray(self.cache.tokens)[row, : self.length(row)].tolist()
+
+    def matches(self, tokens: Sequence[int]) -> Int[np.ndarray, " rows"]:
+        """For each row, how many of these tokens it holds as a true prefix."""
+        wanted = np.asarray(tokens[: self.cache.context], np.int32)
+        same = np.asarray(self.cache.tokens)[:, : len(wanted)] == wanted
+        return np.minimum(np.logical_and.accumulate(same, 1).sum(1), self._counts()[3])
+
+    def edit(self, operation: Callable[..., kv.KVCache], row: int, *arguments: int) -> None:
+        """Applies `kv.remove`, `kv.shift` or `kv.divide` to one row."""
+        self._apply(operation, [row], 0, *arguments)
+
+    def truncate(self, row: int, length: int) -> None:
+        """Keeps the first `length` tokens of a row."""
+        if self.length(row) > length:
+            self._apply(_truncate, [row], length)
+
+    def share(self, source: int, row: int, count: int) -> None:
+        """Leaves in `row` just the first `count` tokens of a true prefix in `source`."""
+        self.truncate(row, count if source == row else 0)
+        if count and source != row:
+            self._apply(kv.copy, [source, row], 0, 1, 0, count)
+
+    def snapshot(self, row: int) -> Snapshot:
+        return snapshot.take(self.cache, row)
+
+    def restore(self, row: int, saved: Snapshot) -> None:
+        self.cache = snapshot.restore(self.cache, row, saved)
+
+    def _apply(
+        self, operation: Callable[..., kv.KVCache], rows: list[int], *arguments: int
+    ) -> None:
+        edited = _on_rows(operation, self._tables(), np.array(rows, np.int32), *arguments)
+        self.cache = edited.replace(keys=self.cache.keys, values=self.cache.values)
+
+    def _tables(self) -> kv.KVCache:
+        return self.cache.replace(keys=(), values=())
+
+    def _counts(self) -> np.ndarray:
+        if self._summary is None:
+            self._summary = np.asarray(_summarize(self._tables()))
+        return self._summary
+
+
+@jax.jit
+def _summarize(cache: kv.KVCache) -> Int[Array, "4 rows"]:
+    counts = cache.free_cells, cache.lengths, cache.next_positions, cache.prefix
+    return jnp.stack(jnp.broadcast_arrays(*counts))
+
+
+@partial(jax.jit, static_argnames="operation", donate_argnames="cache")
+def _on_rows(
+    operation: Callable[..., kv.KVCache], cache: kv.KVCache, rows: Array, *arguments: Array
+) -> kv.KVCache:
+    """Runs an operation on a cache of these rows alone, so that the others cost nothing."""
+    part = cache.replace(**{name: getattr(cache, name)[rows] for name in _ROW_FIELDS})
+    part = operation(part, *arguments)
+    return part.replace(
+        **{name: getattr(cache, name).at[rows].set(getattr(part, name)) for name in _ROW_FIELDS}
+    )
+
+
+def _truncate(cache: kv.KVCache, length: Array) -> kv.KVCache:
+    # By place in the row, since positions may repeat.
+    return move(cache, jnp.where(jnp.arange(cache.context) < length, cache.pos, -1))
+
+
+def common_prefix(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray) -> int:
+    size = min(len(a), len(b))
+    differences = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
+    return int(differences[0]) if len(differences) else size

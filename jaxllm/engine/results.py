@@ -1,0 +1,46 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Chunk(NamedTuple):
+    """One token of a stream. Its text may be empty, or include text that was held back."""
+
+    text: str
+    token: int
+    logprob: float  # under the raw logits
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, if `top_logprobs` asked
+    mu: float | None = None  # mirostat's, after this token
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]  # a final end token too, which `text` leaves out
+    logprobs: list[float]
+    finish_reason: str  # "stop" or "length"; "cancelled" if cut short; "error" beside `error`
+    prompt_tokens: int
+    cached_tokens: int
+    seed: int
+    sample: int
+    sampler: dict[str, Any]
+    fingerprint: str
+    timings: dict[str, float]
+    top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
+    stop_string: str | None = None
+    error: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def rates(name: str, count: int, seconds: float, steps: int) -> dict[str, float]:
+    """llama.cpp's timing fields, for `count` tokens of which `steps` were made in `seconds`."""
+    measured = steps > 0 and seconds > 0
+    return {
+        f"{name}_n": count,
+        f"{name}_ms": round(1000 * seconds, 3),
+        f"{name}_per_token_ms": round(1000 * seconds / steps, 3) if measured else 0.0,
+        f"{name}_per_second": round(steps / seconds, 3) if measured else 0.0,
+    }

@@ -1,0 +1,83 @@
+"""A generation, read as it is made."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.results import Chunk, Completion
+from jaxllm.formats.prompt_cache import SavedState
+
+
+class Stream:
+    """An iterator of chunks, one for each token. Dropping or closing it cancels the request."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        generation: Generation,
+        on_saved: Callable[[SavedState], None] | None = None,
+        on_end: Callable[[Generation], None] | None = None,
+    ) -> None:
+        self._generation = generation
+        self._chunks = _follow(engine, generation, on_saved, on_end)
+        next(self._chunks)  # from here on, closing runs its clean-up
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def prompt(self) -> list[int]:
+        """The tokens before the first chunk."""
+        return self._generation.tokens[: self._generation.prompt_tokens]
+
+    def completion(self) -> Completion:
+        """Runs to the end, unless the stream was closed, and returns the whole result."""
+        for _ in self:
+            pass
+        return self._generation.completion()
+
+
+def _follow(
+    engine: Engine,
+    generation: Generation,
+    on_saved: Callable[[SavedState], None] | None,
+    on_end: Callable[[Generation], None] | None,
+) -> Generator[Any, None, None]:
+    def hand_over() -> None:
+        if on_saved and generation.saved:
+            with engine.locked():
+                saved, generation.saved = generation.saved, None
+            on_saved(saved)
+
+    try:
+        engine.submit([generation])
+        yield
+        shown = 0
+        while not generation.finished or shown < len(generation.chunks):
+            if shown == len(generation.chunks):
+                engine.step()
+                continue
+            if not generation.finished:
+                hand_over()
+            shown += 1
+            yield generation.chunks[shown - 1]
+        if generation.error:
+            raise generation.error
+    finally:
+        engine.cancel([generation])
+        hand_over()
+        if on_end:
+            on_end(generation)

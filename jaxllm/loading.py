@@ -1,0 +1,177 @@
+"""From a model's name to an `LLM`."""
+
+import logging
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from jaxllm import kernels
+from jaxllm.api import LLM
+from jaxllm.engine.capacity import MAX_CONTEXT, Capacity
+from jaxllm.engine.drafts import Drafter, ModelDrafter, NgramDrafter
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.options import LLAMA_CPP_DEFAULTS, number
+from jaxllm.engine.pool import Pool
+from jaxllm.engine.requests import Requests
+from jaxllm.engine.scheduler import Scheduler
+from jaxllm.engine.stepper import Stepper
+from jaxllm.errors import InputError
+from jaxllm.formats import Checkpoint, open_checkpoint
+from jaxllm.formats.prompt_cache import Identity
+from jaxllm.kernels.cpu import library
+from jaxllm.kernels.matrix import planes_of
+from jaxllm.kernels.quantized import Tensor
+from jaxllm.kv.cache import DTYPES
+from jaxllm.models.build import build_model
+from jaxllm.models.model import Model
+
+Source = str | os.PathLike[str]
+
+log = logging.getLogger("jaxllm")
+
+
+def load(
+    model: Source | Checkpoint,
+    *,
+    context: int | None = None,
+    backend: str | kernels.Kernels = "auto",
+    cache_type: str | None = None,
+    quantize: str | None = None,
+    slots: int = 8,
+    cells: int | None = None,
+    batch_size: int | None = None,
+    threads: int | None = None,
+    draft: Source | None = None,
+    draft_ngram: bool = False,
+    draft_min: int = 0,
+    draft_max: int = 16,
+    tokenizer: Source | None = None,
+    params: Source | None = None,
+    chat_template: str | None = None,
+    progress: bool = True,
+) -> LLM:
+    """Loads a model from a hub name, a folder or a file.
+
+    `context` is each sequence's limit: by default the model's, up to 8,192; 0 is the model's own.
+    `slots` sequences run at once, in a pool of `cells`, with `batch_size` tokens a step at most.
+    None of those three, nor `threads`, nor a draft, changes a bit of any result.
+    """
+    _use_compilation_cache()
+    chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend)
+    cache_type = cache_type or chosen.cache_type
+    if cache_type not in DTYPES:
+        raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {cache_type!r}")
+    if context is not None:
+        context = number("context", context, 0, MAX_CONTEXT)
+    draft_max = number("draft_max", draft_max, 1, 63)
+    draft_min = number("draft_min", draft_min, 0, draft_max)
+    if draft is not None and draft_ngram:
+        raise InputError("choose either a draft model or draft_ngram")
+    if threads is not None:
+        threads = number("threads", threads, 1, 1024)
+        if isinstance(chosen, kernels.CpuKernels):
+            library.set_threads(threads)
+
+    checkpoint = model
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = open_checkpoint(
+            checkpoint,
+            context=MAX_CONTEXT if context == 0 else context,
+            tokenizer=tokenizer,
+            params=params,
+            quantize=quantize,
+            progress=progress,
+        )
+    config = checkpoint.config
+    capacity = Capacity.choose(config, context, slots, cells, batch_size)
+    small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
+    both = [checkpoint, small] if small else [checkpoint]
+    capacity.require_memory(
+        sum(each.nbytes for each in both),
+        sum(capacity.cache_bytes(each.config, cache_type) for each in both),
+    )
+    if capacity.context > config.trained_context:
+        log.warning(
+            f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
+        )
+
+    target, digest = _build(checkpoint, chosen, capacity.context, progress)
+    guide = small and _build(small, chosen, capacity.context, progress)[0]
+    identity = Identity(
+        digest, checkpoint.tokenizer.identity, cache_type, chosen.name, chosen.revision
+    )
+    name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
+    requests = Requests(name, config, checkpoint.tokenizer, identity, capacity.context)
+
+    def new_pool(owner: Model) -> Pool:
+        return Pool(owner.new_cache(capacity.rows, cells=capacity.cells, cache_type=cache_type))
+
+    def make_stepper() -> Stepper:
+        drafter: Drafter | None = NgramDrafter(draft_min, draft_max, 0) if draft_ngram else None
+        if small and guide:
+            cost = small.nbytes / checkpoint.nbytes
+            drafter = ModelDrafter(
+                draft_min, draft_max, cost, guide, new_pool(guide), config.vocab_size
+            )
+        scheduler: Scheduler = Scheduler(
+            new_pool(target), capacity.slots, capacity.batch_size, capacity.max_outputs
+        )
+        burst = 1 if jax.default_backend() == "cpu" else 8
+        return Stepper(target, requests, scheduler, drafter, burst)
+
+    recommended = dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS)
+    template = chat_template or checkpoint.tokenizer.chat_template
+    return LLM(target, Engine(requests, make_stepper), recommended, template)
+
+
+def _open_draft(source: Source, target: Checkpoint, context: int, progress: bool) -> Checkpoint:
+    draft = open_checkpoint(source, context=context, progress=progress)
+    if not draft.tokenizer.same_vocabulary(target.tokenizer):
+        raise InputError(f"the draft model {source} has another vocabulary than the model")
+    return draft
+
+
+def _build(
+    checkpoint: Checkpoint, chosen: kernels.Kernels, context: int, progress: bool
+) -> tuple[Model, str]:
+    """The model, and a digest of its settings and weights, whatever format they came in."""
+    digest = xxhash.xxh3_128(checkpoint.config.canonical().encode())
+    bar = tqdm(
+        desc="loading",
+        total=checkpoint.nbytes,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=None if progress else True,
+    )
+
+    def read(name: str) -> Tensor:
+        tensor = checkpoint.read(name)
+        # Vectors are used as float32, and some formats store them so.
+        kind, planes = planes_of(tensor if len(tensor.shape) > 1 else np.float32(tensor)[None])  # type: ignore[index, arg-type]
+        digest.update(kind.encode())
+        for _, plane in sorted(planes.items()):
+            digest.update(np.ascontiguousarray(plane).view(np.uint8).data)
+            bar.update(plane.nbytes)
+        return tensor
+
+    with bar:
+        return build_model(checkpoint.config, read, chosen, context), digest.hexdigest()
+
+
+def _use_compilation_cache() -> None:
+    """Turns on JAX's persistent cache, unless the user has set one up or cannot write there."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "xla"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
