@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from jaxllm.text.template import ChatTemplate, Message
 
 Prompt = str | Sequence[int]
 MAX_SAMPLES = 4096
+_PROMPT_OPTIONS = ("n", "chat", "system_prompt")  # read here; the others are the engine's
 
 
 class LLM:
@@ -79,7 +80,12 @@ class LLM:
         cache = prompt_cache if isinstance(prompt_cache, PromptCache) else PromptCache(prompt_cache)
         requests = self._engine.requests
         state = cache.read(requests)
+        if prompt is None and state is None:
+            raise InputError(
+                f"there is no prompt, and no text in {cache.path or cache.out} to continue"
+            )
         if prompt is None and state:
+            options = {name: x for name, x in options.items() if name not in _PROMPT_OPTIONS}
             generation = requests.resume(state, Options.parse(merge(state.settings, options)))
             matched = generation.prompt_tokens if generation.cached or len(state.tokens) == 1 else 0
         else:
@@ -106,7 +112,7 @@ class LLM:
     ) -> list[Generation]:
         """Checks every prompt. An error names the one at fault by its key, if there are several."""
         shared = merge(self.defaults, options)
-        own = {name: x for name, x in shared.items() if name not in ("n", "chat", "system_prompt")}
+        own = {name: x for name, x in shared.items() if name not in _PROMPT_OPTIONS}
         shared["seed"] = Options.parse(own).seed
         generations = []
         for label, prompt in prompts.items():
@@ -153,7 +159,9 @@ class LLM:
             raise InputError(f"a prompt must be text or token ids, not {prompt!r:.40}")
         return list(tokens)
 
-    def _complete(self, generations: list[Generation], errors: str) -> Iterator[Completion]:
+    def _complete(
+        self, generations: list[Generation], errors: str
+    ) -> Generator[Completion, None, None]:
         if errors not in ("raise", "return"):
             raise InputError(f'errors must be "raise" or "return", not {errors!r}')
         with contextlib.closing(self._engine.run(generations)) as finished:

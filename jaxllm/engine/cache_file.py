@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.requests import Requests
@@ -31,6 +32,20 @@ class PromptCache:
     def target(self) -> Path | None:
         chosen = self.out or (None if self.read_only else self.path)
         return None if chosen is None else Path(chosen)
+
+    def describe(self) -> dict[str, Any]:
+        """What the file holds: its model, fingerprint, counts, size in bytes and text."""
+        path = Path(self.path or self.out or "")
+        state = prompt_cache.read(path)
+        return {
+            "model": state.model,
+            "fingerprint": state.identity.fingerprint,
+            "kind": "prompt cache" if state.messages is None else "conversation",
+            "tokens": len(state.tokens),
+            "cells": len(state.snapshot.tokens),
+            "bytes": path.stat().st_size,
+            "text": state.text,
+        }
 
     def read(self, requests: Requests) -> SavedState | None:
         if self.target:

@@ -20,6 +20,8 @@ class Stream:
         on_end: Callable[[Generation], None] | None = None,
     ) -> None:
         self._generation = generation
+        self._tokenizer = engine.requests.tokenizer
+        self._held = generation.stream.held
         self._chunks = _follow(engine, generation, on_saved, on_end)
         next(self._chunks)  # from here on, closing runs its clean-up
 
@@ -39,9 +41,12 @@ class Stream:
         self.close()
 
     @property
-    def prompt(self) -> list[int]:
-        """The tokens before the first chunk."""
-        return self._generation.tokens[: self._generation.prompt_tokens]
+    def prompt_text(self) -> str:
+        """The text before the first chunk, without what that chunk will bring of it."""
+        generation = self._generation
+        prompt = generation.tokens[: generation.prompt_tokens]
+        text = self._tokenizer.decode(prompt, special=generation.options.special)
+        return text.removesuffix(self._held.decode(errors="replace"))
 
     def completion(self) -> Completion:
         """Runs to the end, unless the stream was closed, and returns the whole result."""

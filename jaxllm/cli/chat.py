@@ -1,0 +1,148 @@
+"""jaxllm chat"""
+
+import codecs
+import itertools
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxllm.cli import flags, output
+from jaxllm.errors import InputError, JaxllmError
+
+if TYPE_CHECKING:
+    from jaxllm.engine.conversation import Conversation
+    from jaxllm.engine.stream import Stream
+
+HELP = (
+    "/undo, /retry, /reset, /save FILE, /load FILE, /exit. Alt-Enter or a final \\ adds a line, "
+    "Ctrl-C cuts a reply short, and // starts a message with a slash."
+)
+_COMMANDS = ("/undo", "/retry", "/reset", "/save", "/load", "/help", "/exit", "/quit")
+
+log = logging.getLogger("jaxllm")
+
+
+@click.command(epilog=HELP)
+@flags.source_flags
+@click.option("-sys", "--system-prompt", help="The system prompt.")
+@click.option("-p", "--prompt", help="The first turn.")
+@flags.json_flag
+@flags.engine_flags
+@flags.request_flags
+def command(system_prompt: str | None, prompt: str | None, as_json: bool, **values: Any) -> None:
+    """Talk with a model. When stdin is not a terminal, each line is a turn."""
+    system_prompt, prompt = (
+        flags.read_prompt(text, None, values["no_escape"]) for text in (system_prompt, prompt)
+    )
+    options = flags.request_options(values)
+    llm = flags.load(values)
+    llm.defaults = llm.recommended
+    chat = llm.chat(system_prompt=system_prompt, **options)
+    terminal = sys.stdin.isatty()
+    log.info(f"seed {chat.seed}" + (f"; {HELP}" if terminal else ""))
+    if prompt:
+        _show(chat.stream(prompt), as_json, terminal)
+    for line in _typed_lines() if terminal else _piped_lines():
+        if line.strip().lower() in ("/exit", "/quit"):
+            break
+        try:
+            if line.strip() and (reply := _act(chat, line, terminal)):
+                _show(reply, as_json, terminal)
+        except JaxllmError as error:
+            if not terminal:
+                raise
+            log.error(f"error: {error}")
+
+
+def _act(chat: "Conversation", line: str, terminal: bool) -> "Stream | None":
+    word, _, argument = line.strip().partition(" ")
+    match word.lower(), argument.strip():
+        case "/retry", "":
+            return chat.retry()
+        case "/undo", "":
+            chat.undo()
+        case "/reset", "":
+            chat.reset()
+        case "/save", path if path:
+            chat.save(Path(path).expanduser())
+        case "/load", path if path:
+            chat.load(Path(path).expanduser())
+        case name, _ if name in _COMMANDS or (terminal and name[0] == "/" and name[1:].isalpha()):
+            if name != "/help":
+                raise InputError(f"the commands are {HELP}")
+            log.info(HELP)
+        case _:
+            return chat.stream(line[1:] if line.startswith("//") else line)
+    log.info(f"{word.lower()}: the history has {len(chat.messages)} messages")
+    return None
+
+
+def _show(reply: "Stream", as_json: bool, terminal: bool) -> None:
+    try:
+        with reply:
+            for chunk in reply:
+                if not as_json:
+                    output.write(chunk.text)
+    except KeyboardInterrupt:
+        if not terminal:
+            raise
+    if as_json:
+        output.write_json(reply.completion().to_json())
+    else:
+        output.write("\n")
+    if terminal:
+        click.echo(err=True)
+    else:
+        output.report(reply.completion())
+
+
+def _piped_lines() -> Iterator[str]:
+    binary = sys.stdin.buffer
+    first = binary.readline()
+    wide = first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        if wide:
+            lines: Iterator[str] = iter((first + binary.read()).decode("utf-16").split("\n"))
+        else:
+            lines = codecs.iterdecode(itertools.chain([first], binary), "utf-8-sig")
+        for line in lines:
+            yield line.rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise InputError("the input is not UTF-8 text") from None
+
+
+def _typed_lines() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("escape", "enter")
+    def add_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("enter")
+    def send_unless_continued(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.document.text_before_cursor.endswith("\\"):
+            buffer.delete_before_cursor()
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    session: PromptSession[str] = PromptSession(
+        "> ", multiline=True, key_bindings=keys, output=create_output(sys.stderr)
+    )
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:  # with text, it only clears the line
+                return
+        except EOFError:
+            return

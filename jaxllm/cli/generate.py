@@ -1,0 +1,111 @@
+"""jaxllm generate"""
+
+import contextlib
+import logging
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxllm.cli import flags, output
+from jaxllm.errors import JaxllmError
+
+if TYPE_CHECKING:
+    from jaxllm.api import LLM
+
+cache_flags = flags.Flags(
+    ("--prompt-cache", "path", flags.FILE, "Reuse and save evaluated tokens in this file."),
+    ("--prompt-cache-all", "save_all", bool, "Save the output too."),
+    ("--prompt-cache-ro", "read_only", bool, "Never write that file."),
+    ("--prompt-cache-out", "out", flags.FILE, "Write this file instead."),
+)
+
+
+@click.command()
+@flags.source_flags
+@click.option("-p", "--prompt", help="The text to continue.")
+@click.option("-f", "--file", type=flags.FILE, help="The prompt, from a file; - is stdin.")
+@click.option("--prompts", type=flags.FILE, help="JSON Lines, each with a prompt and any options.")
+@click.option("--chat", is_flag=True, help="Wrap the prompt as a user's turn.")
+@click.option("-sys", "--system-prompt", help="A system prompt; implies --chat.")
+@click.option("--samples", type=int, help="Completions of each prompt.  [1]")
+@click.option("--no-display-prompt", is_flag=True, help="Do not echo a raw prompt.")
+@flags.json_flag
+@cache_flags
+@flags.engine_flags
+@flags.request_flags
+def command(
+    prompts: str | None, samples: int | None, no_display_prompt: bool, as_json: bool, **values: Any
+) -> None:
+    """Continue a prompt, or many."""
+    from jaxllm.engine.cache_file import PromptCache
+    from jaxllm.formats.files import read_json_lines
+
+    prompt = flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
+    system_prompt = flags.read_prompt(values["system_prompt"], None, values["no_escape"])
+    chat = values["chat"] or system_prompt is not None
+    options = flags.request_options(values) | {"chat": chat or None, "system_prompt": system_prompt}
+    cache = PromptCache(**given) if (given := cache_flags.take(values)) else None
+    if prompts is not None and prompt is not None:
+        raise click.UsageError("give either one prompt or --prompts")
+    if prompts is None and prompt is None and not cache:
+        raise click.UsageError("give a prompt with -p, -f or --prompts")
+    many = prompts is not None or samples not in (None, 1)
+    if many and cache:
+        raise click.UsageError("a prompt cache serves one completion of one prompt")
+
+    batch: dict[str, Any] = {"the prompt": prompt}
+    if prompts is not None:
+        batch = {f"{prompts}, line {number}": x for number, x in read_json_lines(prompts).items()}
+    llm = flags.load(values, slots=8 if many else 1)
+    llm.defaults = llm.recommended
+    if many:
+        return _many(llm, batch, options | {"n": samples}, as_json)
+
+    with llm.stream(prompt, prompt_cache=cache, **options) as stream:
+        if not (as_json or chat or no_display_prompt):
+            output.write(stream.prompt_text if prompt is None else prompt)
+        for chunk in () if as_json else stream:
+            output.write(chunk.text)
+        completion = stream.completion()
+    if as_json:
+        output.write_json(completion.to_json())
+    else:  # A file gets the text and nothing more, so that it can be fed back or added to.
+        click.echo(err=not sys.stdout.isatty())
+    return output.report(completion)
+
+
+def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
+    from tqdm import tqdm
+
+    log = logging.getLogger("jaxllm")
+    generations = llm._prepare_all(batch, options)
+    started, failures, totals = time.perf_counter(), 0, Counter[str]()
+    with contextlib.closing(llm._complete(generations, "return")) as completions:
+        bar = tqdm(
+            completions, total=len(generations), unit="completion", leave=False, disable=None
+        )
+        for number, completion in enumerate(bar, 1):
+            with bar.external_write_mode():
+                if as_json:
+                    output.write_json(completion.to_json())
+                else:
+                    output.write(completion.text + "\n")
+                if completion.error:
+                    log.warning(f"completion {number} failed: {completion.error}")
+                    failures += 1
+            totals.update(completion.timings)
+    rate = totals["predicted_n"] / (time.perf_counter() - started)
+    seeds = {generation.options.seed for generation in generations}
+    parts = [
+        f"{len(generations)} completions",
+        f"prompts {totals['prompt_n']} tokens ({totals['cache_n']} more cached)",
+        f"{totals['predicted_n']} generated at {rate:.1f}/s in all",
+        *output.acceptance(totals["draft_n"], totals["draft_n_accepted"]),
+        f"seed {seeds.pop()}" if len(seeds) == 1 else "--json shows each one's seed",
+    ]
+    log.info(", ".join(parts))
+    if failures:
+        raise JaxllmError(f"{failures} of {len(generations)} completions failed")

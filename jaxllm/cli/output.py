@@ -1,0 +1,35 @@
+"""Printing completions."""
+
+import json
+import logging
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxllm.engine.results import Completion
+
+
+def write(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+def write_json(record: Any) -> None:
+    write(json.dumps(record) + "\n")
+
+
+def report(completion: "Completion") -> None:
+    """The timing line."""
+    t = completion.timings
+    parts = [
+        f"prompt {t['prompt_n']} tokens ({t['cache_n']} more cached) at {t['prompt_per_second']:.1f}/s",
+        f"{t['predicted_n']} generated at {t['predicted_per_second']:.1f}/s",
+        *acceptance(t.get("draft_n", 0), t.get("draft_n_accepted", 0)),
+        f"seed {completion.seed}" + (f" sample {completion.sample}" if completion.sample else ""),
+        completion.finish_reason,
+    ]
+    logging.getLogger("jaxllm").info(", ".join(parts))
+
+
+def acceptance(drafted: float, accepted: float) -> list[str]:
+    return [f"{accepted} of {drafted} drafted kept ({accepted / drafted:.0%})"] if drafted else []
