@@ -1,8 +1,8 @@
 """From a model's name to an `LLM`."""
 
+import contextlib
 import logging
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.stepper import Stepper
 from jaxllm.errors import InputError
 from jaxllm.formats import Checkpoint, open_checkpoint
+from jaxllm.formats.files import cache_folder
 from jaxllm.formats.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.matrix import planes_of
@@ -167,11 +168,9 @@ def _use_compilation_cache() -> None:
     """Turns on JAX's persistent cache, unless the user has set one up or cannot write there."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "xla"
+    folder = cache_folder() / "xla"
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -77,7 +77,7 @@ def prefill(
     all_logits: bool = False,
     donate: bool = False,
 ) -> tuple[KVCache, StepOutput]:
-    """Appends tokens to one sequence. The logits are the last token's, or with `all_logits` each's."""
+    """Appends tokens to one sequence. The logits are the last token's, unless `all_logits`."""
     arrays = (
         jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((tokens, seq))) else np
     )
@@ -117,8 +117,8 @@ def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutp
     limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
     cache, at, status = append(cache, tokens, seq, (seq >= 0).sum(), **limits)
     pools = list(zip(cache.keys, cache.values, strict=True))
-    pos = at.pos[at.seq, at.index]
-    x, pools = decoder.hidden_states(model, tokens, pos, at.count, _cached_attention, pools, at)
+    pos = at.pos[at.seq, at.column]
+    x, pools = decoder.hidden_states(model, tokens, pos, at.real, _cached_attention, pools, at)
     logits = decoder.logits(model, x[outputs], (outputs >= 0).sum(dtype=jnp.int32))
     keys, values = zip(*pools, strict=True)
     out = StepOutput(jnp.where(status == Status.OK, logits, jnp.nan), status)

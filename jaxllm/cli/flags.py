@@ -127,7 +127,7 @@ def load(values: Values, slots: int = 1) -> "LLM":
     from jaxllm.formats.files import read_text
 
     model, source = take_source(values)
-    settings = {"slots": slots} | engine_flags.take(values)
+    settings: Values = {"slots": slots} | engine_flags.take(values)
     if "chat_template" in settings:
         settings["chat_template"] = read_text(settings["chat_template"])
     llm = loading.load(model, **source, **settings)

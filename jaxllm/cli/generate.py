@@ -101,7 +101,7 @@ def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: b
     seeds = {generation.options.seed for generation in generations}
     parts = [
         f"{len(generations)} completions",
-        f"prompts {totals['prompt_n']} tokens ({totals['cache_n']} more cached)",
+        f"prompts {totals['cache_n']} cached + {totals['prompt_n']} tokens",
         f"{totals['predicted_n']} generated at {rate:.1f}/s in all",
         *output.acceptance(totals["draft_n"], totals["draft_n_accepted"]),
         f"seed {seeds.pop()}" if len(seeds) == 1 else "--json shows each one's seed",

@@ -22,7 +22,7 @@ def report(completion: "Completion") -> None:
     """The timing line."""
     t = completion.timings
     parts = [
-        f"prompt {t['prompt_n']} tokens ({t['cache_n']} more cached) at {t['prompt_per_second']:.1f}/s",
+        f"prompt {t['cache_n']} cached + {t['prompt_n']} tokens at {t['prompt_per_second']:.1f}/s",
         f"{t['predicted_n']} generated at {t['predicted_per_second']:.1f}/s",
         *acceptance(t.get("draft_n", 0), t.get("draft_n_accepted", 0)),
         f"seed {completion.seed}" + (f" sample {completion.sample}" if completion.sample else ""),

@@ -104,7 +104,7 @@ class Conversation:
         assert state is not None
         state = dataclasses.replace(
             state,
-            messages=tuple(self.messages),
+            messages=self.messages,
             settings=options.stored_settings(),
             text=self._template.render(self.messages, add_generation_prompt=False),
         )
@@ -147,7 +147,7 @@ class Conversation:
     def _fit(
         self, messages: list[dict[str, Any]], options: Options
     ) -> tuple[list[dict[str, Any]], list[int]]:
-        """Leaves room for a reply. It frees half the context at a time, so that it is seldom needed."""
+        """Leaves room for a reply. It frees half the context at once, so it is seldom needed."""
         context, turns = self._engine.requests.context, _turns(messages)
         kept, tokens = messages, self._template.encode(messages)
         if len(tokens) + min(options.max_tokens or context, context // 4) > context and turns:
@@ -165,7 +165,7 @@ class Conversation:
         return min(common_prefix(a, b), self._engine.requests.context // 2)
 
     def _move_cells(self, generation: Generation, saved: SavedState, dropped: bool) -> None:
-        """Reuses the last turn's cells, shifted or not, closing the gap that dropped turns leave."""
+        """Reuses the last turn's cells, shifted or not, closing the gap of dropped turns."""
         snapshot, tokens = saved.snapshot, np.array(generation.tokens[: generation.reusable])
         same = common_prefix(snapshot.tokens, tokens)
         if dropped and same < len(tokens):

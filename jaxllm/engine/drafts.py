@@ -1,4 +1,4 @@
-"""Guessing tokens ahead. A guess is kept only if the model itself draws it, so it changes speed alone."""
+"""Guessing tokens ahead. A guess is kept only if the model draws it, so only speed changes."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -104,7 +104,7 @@ class NgramDrafter(Drafter):
 
 @dataclass
 class ModelDrafter(Drafter):
-    """A smaller model, which draws with each sequence's own sampler and noise, and so often agrees."""
+    """A smaller model. It draws with each sequence's own sampler and noise, so it often agrees."""
 
     model: Model
     pool: Pool  # with the same rows as the target's
@@ -137,7 +137,7 @@ class ModelDrafter(Drafter):
         return drafts
 
     def _catch_up(self, generation: Generation, reserve: int, scheduler: Scheduler) -> list[int]:
-        """Evaluates the target's row but for a last few tokens, which it returns if all went well."""
+        """Evaluates the target's row but for its last tokens, which it returns if all is well."""
         row = generation.row
         tokens = [*scheduler.pool.tokens(row), generation.tokens[-1]]
         if max(tokens) >= self.model.config.vocab_size:

@@ -33,7 +33,7 @@ class Engine:
             try:
                 yield stepper
             finally:
-                # The garbage collector can close a stream in mid-step, so cancelling waits till here.
+                # The garbage collector can close a stream in mid-step, so cancelling waits.
                 while self._depth == 1 and self._cancelled:
                     if not (generation := self._cancelled.popleft()).finished:
                         stepper.finish(generation, "cancelled")

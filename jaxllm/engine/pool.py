@@ -1,4 +1,4 @@
-"""The engine's cache, seen from the host. Every count is read from the cache, never kept beside it."""
+"""The engine's cache, seen from the host. Counts are read from it, never kept beside it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -37,9 +37,7 @@ class Samplers:
         self._kernels = kernels
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        state = SamplerState(
-            *map(np.asarray, (seed_words(0), np.float32(0), np.zeros(window, np.int32)))
-        )  # type: ignore[arg-type]
+        state = jax.eval_shape(lambda: sampling.init(SamplerParams(), 0, window=window))
         self._params, self.states = jax.tree.map(
             lambda x: jax.device_put(np.zeros((rows, *x.shape), x.dtype)),
             (self._params_of(Options(seed=0)), state),
@@ -87,7 +85,7 @@ class Samplers:
     def _params_of(self, options: Options) -> SamplerParams:
         bias = np.zeros(self._vocab_size, np.float32)
         for token, amount in options.logit_bias:
-            bias[token] += amount
+            bias[int(token)] += amount
         if options.ignore_eos:
             bias[[id for id in self._tokenizer.end_tokens if id < len(bias)]] = -np.inf
         strings = options.dry_sequence_breakers if options.numbers["dry_multiplier"] else ()
@@ -112,7 +110,7 @@ def score(
     logits: Float[Array, "outputs vocab"],
     tokens: Int[Array, " outputs"],
 ) -> tuple[Array, Array, Array]:
-    """Each token's log-probability, then those of the best tokens, and their ids. -1 skips a row."""
+    """Each token's log-probability, those of the best tokens, and their ids. -1 skips a row."""
 
     def one(logits: Array, token: Array) -> tuple[Array, Array, Array]:
         log_p = kernels.log_softmax(logits)

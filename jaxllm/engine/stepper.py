@@ -179,7 +179,8 @@ class Stepper:
         generation = part.generation
         generation.evaluated += len(part.tokens)
         generation.scores += [scores[output] for output in part.scored]
-        length, reason, error = part.length + len(part.tokens), None, None
+        length, reason = part.length + len(part.tokens), None
+        error: JaxllmError | None = None
         if any(math.isnan(scores[output].logprob) for output in part.scored):
             return self.finish(generation, "error", ModelError(_NOT_NUMBERS))
         if not generation.pending and not generation.chunks:
@@ -222,7 +223,7 @@ class Stepper:
 def _turns(generation: Generation, output: int, draft: list[int]) -> list[Turn]:
     """A turn for the next token, and one after each token of the draft that the grammar allows."""
     matcher = generation.matcher.fork() if generation.matcher and draft else generation.matcher
-    turns = [Turn(generation, output, mask=matcher and matcher.mask())]
+    turns = [Turn(generation, output, mask=matcher.mask() if matcher else None)]
     for token in draft:
         mask = turns[-1].mask
         if token in generation.end_tokens or (

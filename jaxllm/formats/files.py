@@ -79,6 +79,11 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+def cache_folder() -> Path:
+    """Where jaxllm keeps what it can make again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxllm"  # noqa: PTH111
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to, whose content takes the place of `path` once it is whole.

@@ -55,7 +55,7 @@ class SavedState:
     grammar_start: int  # the grammar has matched the tokens from here on
     held: bytes  # text not yet shown
     mu: float | None
-    messages: tuple[dict[str, Any], ...] | None = None  # of a conversation
+    messages: list[dict[str, Any]] | None = None  # of a conversation
 
 
 def write(path: str | os.PathLike[str], state: SavedState) -> None:
@@ -158,16 +158,9 @@ def _assemble(fields: dict[str, Any], tensors: dict[str, np.ndarray]) -> SavedSt
     snapshot = Snapshot(
         tensors["contents"], tensors["pos"], tensors["tokens"], fields.pop("prefix")
     )
-    state = SavedState(
-        **fields
-        | {
-            "identity": Identity(**fields["identity"]),
-            "held": bytes.fromhex(fields["held"]),
-            "tokens": tuple(tensors["history"].tolist()),
-            "snapshot": snapshot,
-            "messages": None if fields["messages"] is None else tuple(fields["messages"]),
-        }
-    )
+    fields["identity"] = Identity(**fields["identity"])
+    fields["held"] = bytes.fromhex(fields["held"])
+    state = SavedState(**fields, tokens=tuple(tensors["history"].tolist()), snapshot=snapshot)
     cells = len(snapshot.tokens)
     same_length = snapshot.pos.shape == snapshot.contents.shape[1:2] == (cells,)
     if not same_length or not 0 <= snapshot.prefix <= cells <= state.evaluated <= len(state.tokens):

@@ -31,8 +31,8 @@ class Placement(NamedTuple):
     cells: Int[Array, "sequences context"]
     pos: Int[Array, "sequences context"]
     seq: Int[Array, " tokens"]
-    index: Int[Array, " tokens"]
-    count: Count  # type: ignore[assignment]
+    column: Int[Array, " tokens"]
+    real: Count  # how many of the tokens are
 
 
 class Focus(NamedTuple):
@@ -100,7 +100,7 @@ class Kernels(ABC):
     def apply(
         self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
     ) -> Array:
-        """`function(x) * factor`. Without `count`, x is one value or vector, not a run of tokens."""
+        """`function(x) * factor`. Without `count`, x is a value or vector, not a run of tokens."""
 
     @abstractmethod
     def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:

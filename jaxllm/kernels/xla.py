@@ -104,8 +104,8 @@ class XlaKernels(Kernels):
     def attention(
         self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
     ) -> tuple[Array, Pool, Pool]:
-        real = jnp.arange(len(q)) < at.count
-        cells = jnp.where(real, at.cells[at.seq, at.index], len(keys))
+        real = jnp.arange(len(q)) < at.real
+        cells = jnp.where(real, at.cells[at.seq, at.column], len(keys))
         keys = keys.at[cells].set(k.astype(keys.dtype), mode="drop")
         values = values.at[cells].set(v.astype(values.dtype), mode="drop")
         return xla_attention.attend(q, keys, values, at, focus), keys, values

@@ -27,7 +27,7 @@ def rotate(
 def attend(
     q: Float[Array, "tokens heads head_dim"], keys: Pool, values: Pool, at: Placement, focus: Focus
 ) -> Float[Array, "tokens heads head_dim"]:
-    count = lax.optimization_barrier(at.count)
+    count = lax.optimization_barrier(at.real)
 
     def attend_run(state: tuple[Array, Array]) -> tuple[Array, Array]:
         """Takes the tokens from `first` on that belong to one sequence, up to a tile of them."""
@@ -36,7 +36,7 @@ def attend(
         stranger = (at.seq[tokens] != at.seq[first]) | (tokens >= count)
         length = jnp.where(stranger.any(), stranger.argmax(), QUERIES)
         tokens = jnp.minimum(tokens, first + length - 1)
-        result = _attend_tile(q[tokens], at.seq[first], at.index[tokens], keys, values, at, focus)
+        result = _attend_tile(q[tokens], at.seq[first], at.column[tokens], keys, values, at, focus)
         return first + length, out.at[tokens].set(result)
 
     start = jnp.int32(0), jnp.zeros_like(q)

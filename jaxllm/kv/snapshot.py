@@ -66,8 +66,8 @@ def _put(cache: KVCache, seq: Int[Array, ""], part: Snapshot, count: Int[Array, 
     cache, at, _ = append(
         cache, jnp.asarray(part.tokens), rows, count, vocab_size=no_limit, positions=no_limit
     )
-    real = jnp.arange(_CHUNK) < at.count
-    cells = jnp.where(real, at.cells[seq, at.index], len(cache.users))
+    real = jnp.arange(_CHUNK) < at.real
+    cells = jnp.where(real, at.cells[seq, at.column], len(cache.users))
     pools = tuple(
         pool.at[cells].set(part.contents[index], mode="drop")
         for index, pool in enumerate(cache.keys + cache.values)
@@ -75,6 +75,6 @@ def _put(cache: KVCache, seq: Int[Array, ""], part: Snapshot, count: Int[Array, 
     return cache.replace(
         keys=pools[: len(cache.keys)],
         values=pools[len(cache.keys) :],
-        pos=cache.pos.at[seq, jnp.where(real, at.index, cache.context)].set(part.pos, mode="drop"),
+        pos=cache.pos.at[seq, jnp.where(real, at.column, cache.context)].set(part.pos, mode="drop"),
         prefix=cache.prefix.at[seq].set(jnp.minimum(part.prefix, cache.lengths[seq])),
     )

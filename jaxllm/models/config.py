@@ -64,7 +64,7 @@ class ModelConfig:
     experts: Experts | None = None
 
     def canonical(self) -> str:
-        """The settings as text. Defaults are left out, so a new field keeps stored digests valid."""
+        """The settings as text. Defaults are left out, so new fields keep old digests valid."""
 
         def given(part: Any) -> dict[str, Any]:
             return {

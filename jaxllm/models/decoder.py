@@ -28,16 +28,16 @@ class _Ops(NamedTuple):
 
     config: ModelConfig
     kernels: Kernels
-    count: Count  # type: ignore[assignment]
+    real: Count
 
     def linear(self, x: Array, weights: Weights, bounds: Array | None = None) -> Array:
         if bounds is None:
-            bounds = jnp.stack([jnp.int32(0), self.count])
+            bounds = jnp.stack([jnp.int32(0), self.real])
         y = self.kernels.linear(x, weights.weight, bounds)
         return y if weights.bias is None else y + weights.bias
 
     def norm(self, x: Array, weights: Weights) -> Array:
-        return self.kernels.norm(x, weights.weight, weights.bias, self.config.norm_eps, self.count)
+        return self.kernels.norm(x, weights.weight, weights.bias, self.config.norm_eps, self.real)
 
 
 def hidden_states(
@@ -112,7 +112,7 @@ def _layer(
 def _mlp(ops: _Ops, block: Block, x: Hidden, bounds: Array | None = None) -> Hidden:
     names = ("gate", "up") if ops.config.gated else ("up",)
     first, *factor = (ops.linear(x, block[name], bounds) for name in names)
-    inner = ops.kernels.apply(ops.config.activation, first, next(iter(factor), None), ops.count)
+    inner = ops.kernels.apply(ops.config.activation, first, next(iter(factor), None), ops.real)
     return ops.linear(inner, block["down"], bounds)
 
 
@@ -126,12 +126,12 @@ def _experts(ops: _Ops, block: Block, x: Hidden) -> Hidden:
         log_shares = kernels.log_softmax(best)
     else:
         log_shares = jnp.take_along_axis(kernels.log_softmax(scores), chosen, axis=1)
-    shares = kernels.apply("exp", log_shares, count=ops.count)
+    shares = kernels.apply("exp", log_shares, count=ops.real)
 
-    chosen = jnp.where(jnp.arange(len(x))[:, None] < ops.count, chosen, experts.count).ravel()
+    chosen = jnp.where(jnp.arange(len(x))[:, None] < ops.real, chosen, experts.count).ravel()
     order = jnp.argsort(chosen)
     bounds = (chosen < jnp.arange(experts.count + 1)[:, None]).sum(1, dtype=jnp.int32)
-    y = _mlp(ops._replace(count=bounds[-1]), block, x[order // experts.chosen], bounds)
+    y = _mlp(ops._replace(real=bounds[-1]), block, x[order // experts.chosen], bounds)
     y = y[jnp.argsort(order)].reshape(len(x), experts.chosen, -1)
 
     out = jnp.zeros_like(x)

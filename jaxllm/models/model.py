@@ -42,7 +42,7 @@ class Model(struct.PyTreeNode):
         cache_type: str | None = None,
         page_size: int | None = None,
     ) -> KVCache:
-        """An empty cache. By default every sequence can fill the context the model was loaded for."""
+        """An empty cache. By default each sequence can fill the model's loaded context."""
         cache_type = cache_type or self.kernels.cache_type
         if cache_type not in DTYPES:
             raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {cache_type!r}")
