@@ -44,6 +44,7 @@ _GEMMA = _WINDOW | {
 }
 _KEYS = {
     "llama": _SHAPE | _WINDOW | _EXPERTS,
+    "smollm3": _SHAPE | {"attention.rope_pattern": "no_rope_layers"},
     "qwen3moe": _SHAPE | _EXPERTS | {"expert_feed_forward_length": "moe_intermediate_size"},
     "gemma2": _SHAPE | _GEMMA,
     "gemma3": _SHAPE | _GEMMA | {"rope.freq_base_swa": "rope_local_base_freq"},
@@ -62,6 +63,7 @@ _YARN = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
 }
 # The tensors' shapes say the same, or the mathematics does not depend on it.
 _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
@@ -147,6 +149,8 @@ def _rope(unread: dict[str, Any], tensors: Inventory, given: Settings) -> dict[s
     else:
         if kind == "yarn":
             rope |= {name: unread.pop(key) for key, name in _YARN.items() if key in unread}
+            if unread.pop("rope.scaling.yarn_ext_factor", 1) != 1:
+                raise ModelError("a yarn_ext_factor other than 1 is not supported")
         return rope | {"rope_type": kind, "factor": factor}
     if kind not in ("none", "longrope") and factor != 1:
         raise ModelError(f"{kind!r} rope scaling on top of stored rope factors is not supported")

@@ -91,6 +91,8 @@ def _add_shape(writer, config):
     for name, add in optional.items():
         if value := getattr(config, name, None):
             add(value)
+    if config.model_type == "smollm3":
+        writer.add_array("smollm3.attention.rope_pattern", list(map(bool, config.no_rope_layers)))
     if config.model_type == "gemma3_text":
         writer.add_sliding_window_pattern([t == "sliding_attention" for t in config.layer_types])
 

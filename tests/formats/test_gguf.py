@@ -14,7 +14,6 @@ from tests.formats.helpers import LFS_POINTER, assert_same_model, dequantize, re
 
 # GGUF fixes these settings for each architecture, so the variants take the published values.
 AS_PUBLISHED = {
-    "smollm3": {"layers": 4, "no_rope_layer_interval": 4},
     "qwen2": {"use_sliding_window": False},
     "qwen3-moe": {"norm_topk_prob": True},
 }
@@ -53,6 +52,15 @@ def test_blocks_keep_every_value(tmp_path, name, kind, monkeypatch):
         actual = tensor if kind == "float32" else dequantize(tensor)
         np.testing.assert_array_equal(actual, gguf.dequantize(blocks, ggml_type))
     assert lazy.kind == kind
+
+
+def test_older_smollm3_files_omit_rope_in_every_fourth_layer(saved, tmp_path):
+    def drop_pattern(writer):
+        del writer.kv_data[0]["smollm3.attention.rope_pattern"]
+
+    path = write_gguf(saved("smollm3", layers=4), tmp_path / "model", edit=drop_pattern)
+    layers = open_checkpoint(path).config.layers
+    assert [layer.rope is None for layer in layers] == [False, False, False, True]
 
 
 def test_widened_types_get_one_notice(write, caplog):
@@ -143,6 +151,7 @@ def test_absurd_numbers_in_the_header_are_refused(write, after, skip, message):
         (lambda w: w.add_string("general.architecture", "mamba"), "architecture 'mamba'"),
         (lambda w: w.add_logit_scale(0.5), "'llama.logit_scale' is not supported"),
         (lambda w: w.add_causal_attention(False), "not causal"),
+        (lambda w: w.add_rope_scaling_attn_factors(1.2), "attn_factor' is not supported"),
         (lambda w: w.add_block_count(3), "lacks the tensor blk.2"),
         (lambda w: w.add_block_count(1), "do not account for"),
         (lambda w: w.add_feed_forward_length(128), "has shape"),
