@@ -102,11 +102,15 @@ def _without_orbax_warnings() -> Iterator[None]:
     def is_error(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR
 
+    # Finding no handler, absl would install one for good, and every later notice would print twice.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
     logging.getLogger("absl").addFilter(is_error)
     try:
         yield
     finally:
         logging.getLogger("absl").removeFilter(is_error)
+        logging.root.removeHandler(placeholder)
 
 
 def _manifest(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]:

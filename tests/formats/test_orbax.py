@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import logging
 import shutil
 import weakref
 from pathlib import Path
@@ -60,6 +61,13 @@ def test_orbax_restores_what_was_written_one_tensor_at_a_time(saved, tmp_path):
     with ocp.PyTreeCheckpointer() as checkpointer:
         tree = checkpointer.restore(tmp_path / "model" / "weights")
     np.testing.assert_array_equal(tree["head.weight"]["values"], source.read("head.weight"))
+
+
+def test_logging_is_left_as_it_was(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        convert(open_checkpoint(VERSION_1), tmp_path / "model")
+        assert logging.root.handlers == []
 
 
 def test_nothing_is_overwritten(folder):
