@@ -63,9 +63,10 @@ def open_tokenizer(source: PathLike, *, tokenizer: PathLike | None = None) -> To
 
 def convert(checkpoint: Checkpoint, destination: PathLike, *, progress: bool = True) -> None:
     """Writes a new folder with an Orbax checkpoint. It appears whole or not at all."""
-    from jaxllm.formats import orbax_writer
+    with orbax_model.quiet_orbax():  # it logs on import too
+        from jaxllm.formats import orbax_writer
 
-    orbax_writer.write(checkpoint, Path(destination).expanduser(), progress)
+        orbax_writer.write(checkpoint, Path(destination).expanduser(), progress)
 
 
 def _locate(source: PathLike, *, weights: bool, tokenizer: bool, progress: bool) -> Source:

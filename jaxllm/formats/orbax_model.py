@@ -7,7 +7,9 @@
 Arrays are whole and in their canonical order, so no CPU or mesh is built into them.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,24 @@ def open_tokenizer(folder: Path) -> Tokenizer:
             special_tokens={name: special.text(name) for name in special.values},
             chat_template=settings.text("chat_template", "") or None,
         )
+
+
+@contextmanager
+def quiet_orbax() -> Iterator[None]:
+    """Orbax warns of each of its features that this format leaves unused."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    # Finding no handler, absl would install one for good, and every later notice would print twice.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    logging.getLogger("absl").addFilter(is_error)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_error)
+        logging.root.removeHandler(placeholder)
 
 
 def _read_manifest(folder: Path) -> Settings:

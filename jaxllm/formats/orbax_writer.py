@@ -1,10 +1,8 @@
 """Writes the folder that `orbax_model` reads."""
 
 import json
-import logging
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,7 +81,7 @@ def _write_weights(checkpoint: Checkpoint, path: Path, progress: bool) -> dict[s
     bar = tqdm(
         desc="converting", total=checkpoint.nbytes, unit="B", unit_scale=True, disable=hidden
     )
-    with bar, _without_orbax_warnings():
+    with bar:
         leaves = _OneAtATime(checkpoint, bar)
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=False,
@@ -93,24 +91,6 @@ def _write_weights(checkpoint: Checkpoint, path: Path, progress: bool) -> dict[s
         with ocp.Checkpointer(handler) as checkpointer:
             checkpointer.save(path, args=ocp.args.PyTreeSave(tree))
     return leaves.digests
-
-
-@contextmanager
-def _without_orbax_warnings() -> Iterator[None]:
-    """Orbax warns of each of its features that this format leaves unused."""
-
-    def is_error(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR
-
-    # Finding no handler, absl would install one for good, and every later notice would print twice.
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    logging.getLogger("absl").addFilter(is_error)
-    try:
-        yield
-    finally:
-        logging.getLogger("absl").removeFilter(is_error)
-        logging.root.removeHandler(placeholder)
 
 
 def _manifest(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 import dataclasses
 import json
-import logging
 import shutil
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -63,11 +64,14 @@ def test_orbax_restores_what_was_written_one_tensor_at_a_time(saved, tmp_path):
     np.testing.assert_array_equal(tree["head.weight"]["values"], source.read("head.weight"))
 
 
-def test_logging_is_left_as_it_was(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(logging.root, "handlers", [])
-        convert(open_checkpoint(VERSION_1), tmp_path / "model")
-        assert logging.root.handlers == []
+def test_converting_prints_nothing_and_leaves_logging_as_it_was(tmp_path):
+    program = (
+        "import logging, sys; from jaxllm.formats import convert, open_checkpoint\n"
+        "convert(open_checkpoint(sys.argv[1]), sys.argv[2]); print(logging.root.handlers)"
+    )
+    command = [sys.executable, "-c", program, VERSION_1, tmp_path / "model"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("[]\n", "")
 
 
 def test_nothing_is_overwritten(folder):
