@@ -7,6 +7,7 @@ import os
 import jax
 import numpy as np
 import xxhash
+from jax.experimental.compilation_cache import compilation_cache
 from tqdm import tqdm
 
 from jaxllm import kernels
@@ -61,7 +62,7 @@ def load(
     `slots` sequences run at once, in a pool of `cells`, with `batch_size` tokens a step at most.
     None of those three, nor `threads`, nor a draft, changes a bit of any result.
     """
-    _use_compilation_cache()
+    use_compilation_cache()
     chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend)
     cache_type = cache_type or chosen.cache_type
     if cache_type not in DTYPES:
@@ -164,7 +165,7 @@ def _build(
         return build_model(checkpoint.config, read, chosen, context), digest.hexdigest()
 
 
-def _use_compilation_cache() -> None:
+def use_compilation_cache() -> None:
     """Turns on JAX's persistent cache, unless the user has set one up or cannot write there."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
@@ -174,3 +175,4 @@ def _use_compilation_cache() -> None:
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        compilation_cache.reset_cache()  # or a program that has compiled already would keep none

@@ -1,0 +1,52 @@
+import functools
+import os
+from pathlib import Path
+
+# Tests check the CPU unless told otherwise, and so never wake an accelerator's runtime by chance.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import pytest
+from hypothesis import settings
+
+import jaxllm
+from jaxllm import loading
+from tests import tiny_models
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+loading.use_compilation_cache()
+
+
+def shared_file(name):
+    if not (SHARED_DATA / name).exists():
+        pytest.skip(f"the outside test data ../shared/data/{name} is absent")
+    return SHARED_DATA / name
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name, **settings) is the folder of a tiny random-weight model."""
+
+    @functools.cache
+    def folder(name="llama", **settings):
+        return tiny_models.save(name, tmp_path_factory.mktemp(name), **settings)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def load(tiny):
+    """load(name, **arguments) is a tiny model with an engine of its own, and so a cold cache."""
+
+    def new(name="llama", context=64, **arguments):
+        return jaxllm.load(tiny(name), context=context, progress=False, **arguments)
+
+    return new
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return jaxllm.load(SMOLLM, context=512, progress=False)

@@ -1,0 +1,274 @@
+"""Every back end against NumPy in float64, and every instruction set against the others."""
+
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxllm.kernels import CpuKernels, XlaKernels
+from jaxllm.kernels.cpu import library
+from jaxllm.kernels.interface import Focus, Placement
+from jaxllm.kernels.quantized import FORMATS, Quantized
+from jaxllm.models import rope
+from jaxllm.models.config import Rope
+
+CPU = [CpuKernels(name) for name in library.instruction_sets()]
+XLA = XlaKernels()
+PLAIN = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def on_cpu(compute):
+    """The result of the C++ kernels, which must be the same on every instruction set."""
+    first, *others = (jax.tree.map(np.asarray, compute(kernels)) for kernels in CPU)
+    for other in others:
+        jax.tree.map(np.testing.assert_array_equal, other, first)
+    return first
+
+
+def both(compute):
+    return on_cpu(compute), jax.tree.map(np.asarray, compute(XLA))
+
+
+def random_weights(kind, *shape):
+    """A tensor, and its values worked out one code at a time from the documented layout."""
+    if kind in PLAIN:
+        weights = normal(*shape, seed=1).astype(PLAIN[kind])
+        return weights, weights.astype(np.float64)
+    form, random = FORMATS[kind], np.random.default_rng(1)
+    planes = {}
+    for name, (width, dtype) in form.planes(shape[-1]).items():
+        size = (*shape[:-1], width)
+        if dtype == np.float16:
+            planes[name] = (random.standard_normal(size) / 2**form.bits).astype(dtype)
+        else:
+            planes[name] = random.integers(0, 2**32, size).astype(dtype)
+    k = np.arange(shape[-1])
+    low = planes["low"].view(np.uint8).astype(int)
+    if form.bits == 8:
+        codes = planes["low"].view(np.int8).astype(int)
+    else:
+        codes = low[..., k // 32 * 16 + k % 16] >> (k % 32 // 16 * 4) & 15
+    if "high" in planes:
+        bits = form.bits - 4
+        per_word = 32 // bits
+        byte = planes["high"].view(np.uint8)[..., k // per_word * 4 + k % 4].astype(int)
+        codes |= (byte >> (k % per_word // 4 * bits) & (2**bits - 1)) << 4
+    wide = {name: plane.astype(np.float64) for name, plane in planes.items()}
+    values = wide["d"][..., k // form.block] * (codes - form.zero)
+    if "scales" in planes:
+        values *= wide["scales"][..., k // form.group]
+    if form.has_mins:
+        values -= wide["dmin"][..., k // form.block] * wide["mins"][..., k // form.group]
+    return Quantized(kind, planes), values
+
+
+def rounded_to_int8(x):
+    blocks = x.reshape(len(x), -1, 32)
+    peak = np.abs(blocks).max(-1, keepdims=True)
+    return (np.rint(blocks * (np.float32(127) / peak)) * peak.astype(float) / 127).reshape(x.shape)
+
+
+@pytest.mark.parametrize("kind", [*PLAIN, *FORMATS])
+def test_linear_multiplies_each_run_of_rows_by_its_own_matrix(kind):
+    tensor, values = random_weights(kind, 4, 70, 77 if kind in PLAIN else 512)
+    x, bounds = normal(40, values.shape[-1]), np.array([0, 1, 1, 4, 35], np.int32)
+    cpu, xla = both(lambda k: jax.jit(k.linear)(x, k.pack(tensor), bounds))
+    for result, inputs in (cpu, x if kind in PLAIN else rounded_to_int8(x)), (xla, x):
+        expected = np.zeros((40, 70))
+        for matrix, rows in enumerate(map(slice, bounds, bounds[1:])):
+            expected[rows] = inputs[rows] @ values[matrix].T
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", [*PLAIN, *FORMATS])
+def test_a_row_gives_the_same_bits_among_any_number_of_others(kind):
+    tensor, values = random_weights(kind, 96, 256)
+    x = normal(64, 256)
+    for kernels in [*CPU, XLA]:
+        matrix, linear = kernels.pack(tensor), jax.jit(kernels.linear)
+        whole = np.asarray(linear(x, matrix, np.array([0, 64], np.int32)))
+        for count in (*range(1, 18), 33, 63):
+            part = np.asarray(linear(np.roll(x, -1, 0), matrix, np.array([0, count], np.int32)))
+            np.testing.assert_array_equal(part[:count], whole[1 : count + 1])
+    looked_up = jax.jit(lambda matrix: matrix.rows(jnp.array([95, 0, 33])))(CPU[0].pack(tensor))
+    np.testing.assert_array_equal(looked_up, values[[95, 0, 33]].astype(np.float32))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_rounding_to_int8_does_not_hide_a_bad_input(bad):
+    tensor, _ = random_weights("q8_0", 32, 64)
+    x = normal(1, 64)
+    x[0, 37] = bad
+    assert np.isnan(on_cpu(lambda k: k.linear(x, k.pack(tensor), np.array([0, 1], np.int32)))).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "rope_dims", "window", "cap"),
+    [("f32", 64, 64, None, None), ("f16", 20, 12, 70, 3.0), ("bf16", 96, 0, 5, None)],
+)
+def test_attention_follows_each_row(dtype, head_dim, rope_dims, window, cap):
+    random = np.random.default_rng(0)
+    cells = random.permutation(400).astype(np.int32).reshape(2, 200)
+    pos = np.sort(random.integers(0, 300, (2, 200)).astype(np.int32))
+    seq = np.array([1] * 90 + [0, 0], np.int32)
+    column = np.array([*range(60, 150), 130, 0], np.int32)
+    at = Placement(cells, pos, seq, column, np.int32(91))
+    q, k, v = (normal(92, heads, head_dim, seed=i) for i, heads in enumerate([6, 2, 2]))
+    pools = [normal(400, 2, head_dim, seed=seed).astype(PLAIN[dtype]) for seed in (3, 4)]
+    for pool in pools:
+        pool[cells[0, 131:]] = pool[cells[1, 150:]] = np.inf  # stale cells must not leak
+    table = rope.table(Rope(rope_dims, 100.0) if rope_dims else None, 300)
+
+    def attend(kernels):
+        call = jax.jit(lambda t, *xs: kernels.attention(*xs, Focus(t, 0.2, window, cap)))
+        return call(table, q, k, v, *pools, at)
+
+    def rotated(x, position):
+        half = rope_dims // 2
+        turn = np.exp(1j * position[..., None] * 100.0 ** (-np.arange(half) / max(half, 1)))
+        z = (x[..., :half] + 1j * x[..., half:rope_dims]) * turn
+        return np.concatenate([z.real, z.imag, x[..., rope_dims:]], -1)
+
+    written = [pool.copy() for pool in pools]
+    for pool, new in zip(written, (k, v), strict=True):
+        pool[cells[seq, column][:91]] = new[:91].astype(pool.dtype)
+    expected = np.zeros(q.shape)
+    for t, (s, i) in enumerate(zip(seq[:91], column, strict=False)):
+        seen = slice(max(0, i + 1 - (window or 999)), i + 1)
+        keys, values = (np.repeat(pool[cells[s, seen]].astype(float), 3, 1) for pool in written)
+        scores = 0.2 * (rotated(keys, pos[s, seen, None]) * rotated(q[t], pos[s, i])).sum(-1)
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
+        expected[t] = np.einsum("kh,khd->hd", weights / weights.sum(0), values)
+    for out, *new_pools in both(attend):
+        np.testing.assert_allclose(out, expected, atol=3e-5)
+        for pool, wanted in zip(new_pools, written, strict=True):
+            assert pool.tobytes() == wanted.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_the_cache_rounds_as_numpy_does(dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(PLAIN[dtype]).astype(np.float32)
+    every = np.sort(every[np.isfinite(every) & (np.abs(every) > 1e-30)])
+    ties = every[:-1] / 2 + every[1:] / 2
+    x = np.concatenate(
+        [every, ties, np.nextafter(ties, 0), [65520, -1e38, 1e-10]], dtype=np.float32
+    )
+    x = np.resize(x, (1, -(-len(x) // 16), 16))
+    zero, pool = np.zeros((1, 1), np.int32), np.zeros(x.shape, PLAIN[dtype])
+    at = Placement(zero, zero, zero[0], zero[0], np.int32(1))
+    out, stored, _ = on_cpu(
+        lambda k: k.attention(0 * x, x, x, pool, pool, at, Focus(x[0, :, :0], 1))
+    )
+    with np.errstate(over="ignore"):
+        assert stored.tobytes() == x.astype(PLAIN[dtype]).tobytes()
+    whole = np.isfinite(stored.astype(np.float32)).all(-1)
+    np.testing.assert_array_equal(out[whole], stored[whole].astype(np.float32))
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_norm(layer_norm):
+    x, weight, bias = normal(5, 3, 37) + 1, normal(37, seed=1), normal(37, seed=2)
+    centred = x - x.mean(-1, keepdims=True, dtype=float) * layer_norm
+    expected = centred / np.sqrt(np.mean(centred**2, -1, keepdims=True) + 0.01) * weight
+    expected = (expected + bias * layer_norm) * (np.arange(5) < 4)[:, None, None]
+    for result in both(
+        lambda k: k.norm(x, weight, bias if layer_norm else None, 0.01, np.int32(4))
+    ):
+        np.testing.assert_allclose(result, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("exp", np.exp),
+        ("log", np.log),
+        ("tanh", np.tanh),
+        ("silu", lambda x: x / (1 + np.exp(-x))),
+        ("gelu_tanh", lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))),
+    ],
+)
+def test_functions(name, exact):
+    x = np.linspace(-80, 80, 20_001, dtype=np.float32)
+    x = np.exp(x) if name == "log" else x
+    for result in both(lambda k: k.apply(name, x, np.full_like(x, 2))):
+        slack = 0 if name == "exp" else 3e-6
+        np.testing.assert_allclose(result, 2 * exact(x.astype(float)), rtol=5e-7, atol=slack)
+
+
+def test_sums_and_log_softmax():
+    x = 5 * normal(3, 1003)
+    for total in both(lambda k: k.total(x[0])):
+        assert total == pytest.approx(x[0].sum(dtype=float), abs=1e-4)
+    x[1, 7:] = -np.inf
+    expected = x - np.log(np.exp(x.astype(float)).sum(1, keepdims=True))
+    for result in both(lambda k: k.log_softmax(x)):
+        np.testing.assert_allclose(result, expected, atol=4e-6)
+
+
+PREFIX = {kernels: jax.jit(kernels.shortest_prefix) for kernels in [*CPU, XLA]}
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32), st.sampled_from([1e-7, 1e-3, 1, 100]), st.integers(1, 600))
+def test_shortest_prefix_equals_a_stable_sort(seed, spread, target):
+    random = np.random.default_rng(seed)
+    scores = (1 + spread * random.integers(-30, 30, 301)).astype(np.float32)
+    scores[random.random(301) < 0.1] = -np.inf
+    weights = random.integers(0, 4, 301).astype(np.int32)
+    order = np.argsort(-scores, kind="stable")
+    expected = np.zeros(301, bool)
+    expected[order[: np.searchsorted(weights[order].cumsum(), target) + 1]] = True
+    for kept in both(lambda k: PREFIX[k](scores, weights, np.int32(target))):
+        np.testing.assert_array_equal(kept, expected)
+
+
+def test_both_back_ends_draw_with_the_same_noise():
+    logits = normal(1001)
+    keys = np.random.default_rng(0).integers(0, 2**32, (200, 2)).astype(np.uint32)
+    cpu, xla = both(lambda k: jax.lax.map(lambda key: k.gumbel_argmax(logits, key), keys))
+    np.testing.assert_array_equal(cpu, xla)
+    assert len(set(cpu.tolist())) > 100
+
+
+def test_rope_tables_match_numpy():
+    settings = Rope(64, 1e5)
+    angles = (np.arange(9000, dtype=np.float32)[:, None] * rope.frequencies(settings)).astype(float)
+    expected = np.concatenate([np.cos(angles), np.sin(angles)], 1)
+    np.testing.assert_allclose(rope.table(settings, 9000), expected, atol=4e-8)
+
+
+def test_callers_on_many_threads_get_their_own_results_and_then_the_workers_sleep():
+    kernels = CPU[-1]
+    matrix, bounds = kernels.pack(normal(512, 256)), np.array([0, 8], np.int32)
+    linear, inputs = jax.jit(kernels.linear), normal(4, 8, 256)
+    expected = [np.asarray(linear(x, matrix, bounds)) for x in inputs]
+    agreed = []
+
+    def call(index):
+        for _ in range(200):
+            agreed.append((linear(inputs[index], matrix, bounds) == expected[index]).all())
+
+    library.set_threads(3)
+    try:
+        threads = [threading.Thread(target=call, args=[index]) for index in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert len(agreed) == 800 and all(agreed)
+        before = sum(psutil.Process().cpu_times()[:2])
+        time.sleep(0.5)
+        assert sum(psutil.Process().cpu_times()[:2]) - before < 0.1
+    finally:
+        library.set_threads(library.default_threads())
