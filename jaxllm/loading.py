@@ -122,8 +122,7 @@ def load(
         scheduler: Scheduler = Scheduler(
             new_pool(target), capacity.slots, capacity.batch_size, capacity.max_outputs
         )
-        burst = 1 if jax.default_backend() == "cpu" else 8
-        return Stepper(target, requests, scheduler, drafter, burst)
+        return Stepper(target, requests, scheduler, drafter)
 
     recommended = dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS)
     template = chat_template or checkpoint.tokenizer.chat_template

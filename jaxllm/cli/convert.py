@@ -19,5 +19,5 @@ def command(output: str, **values: Any) -> None:
     checkpoint = open_checkpoint(model, **source)
     convert(checkpoint, output)
     logging.getLogger("jaxllm").info(
-        f"wrote {checkpoint.nbytes / 1e6:.0f} MB of weights to {output}"
+        f"wrote {checkpoint.nbytes / 1e6:,.1f} MB of weights to {output}"
     )

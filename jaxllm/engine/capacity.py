@@ -79,6 +79,11 @@ class Capacity:
             )
 
 
+def free_tokens() -> int:
+    """About how many tokens a step takes in the time of one, while it waits for memory."""
+    return 8 if jax.default_backend() == "cpu" else 128
+
+
 def available_memory() -> int:
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:

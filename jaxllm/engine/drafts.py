@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from jaxllm import steps
 from jaxllm.engine.batches import Run, make_batch
+from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.pool import Pool
-from jaxllm.engine.samplers import Samplers, Turn, unpack
+from jaxllm.engine.samplers import Samplers, Turn
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.models.model import Model
 
@@ -60,7 +61,7 @@ class Drafter(ABC):
     ) -> dict[Generation, list[int]]:
         """Drafts of `spare` tokens in all, at most."""
         # Checking a token is nearly free while a step waits for memory, and not once it computes.
-        checking = min(1.0, len(decoding) / (8 if jax.default_backend() == "cpu" else 128))
+        checking = min(1.0, len(decoding) / free_tokens())
         lengths = {}
         for generation in decoding:
             generation.speculation = generation.speculation or Speculation()
@@ -124,9 +125,9 @@ class ModelDrafter(Drafter):
             runs = [Run(generation.row, tokens, 1) for generation, tokens in feeds.items()]
             logits = self._run(runs, scheduler)
             turns = [Turn(generation, output) for output, generation in enumerate(feeds)]
-            states, _, draws = samplers.draw(states, logits, turns)
+            states, draws = samplers.draw(states, logits, turns)
             feeds = {}
-            for turn, (token, _, _) in zip(turns, unpack(draws), strict=False):
+            for turn, (token, _, _) in zip(turns, draws, strict=False):
                 draft = drafts[turn.generation]
                 draft += [token] * (token >= 0)
                 if (

@@ -31,7 +31,6 @@ class Generation(Sequence):
     hold_back: bool = False
 
     chunks: list[Chunk] = field(default_factory=list)
-    scores: list[Chunk] = field(default_factory=list)  # of the prompt tokens after `first_output`
     saved: SavedState | None = None  # the latest that `save_prompt` or `save_end` asked for
     finish_reason: str | None = None
     error: JaxllmError | None = None

@@ -40,14 +40,8 @@ class Requests:
         self.context = context
         self.grammars = GrammarCompiler(tokenizer, config.vocab_size)
 
-    def start(
-        self, tokens: Sequence[int], options: Options, *, score_from: int | None = None
-    ) -> Generation:
-        """With `score_from`, the prompt's tokens from that index on get log-probabilities."""
-        generation = self._make(tokens, options, cells=len(tokens), prompt_length=len(tokens))
-        if score_from is not None:
-            generation.first_output = number("score_from", score_from, 1, len(tokens)) - 1
-        return generation
+    def start(self, tokens: Sequence[int], options: Options) -> Generation:
+        return self._make(tokens, options, cells=len(tokens), prompt_length=len(tokens))
 
     def offer(self, generation: Generation, state: SavedState) -> int:
         """Lets a new generation start from a saved prefix, and says how many tokens match."""
@@ -135,7 +129,6 @@ class Requests:
         return Generation(
             tokens,
             window,
-            first_output=len(tokens) - 1,
             options=self._with_bias_ids(options),
             stream=TextStream(self.tokenizer, options.stop, special=options.special),
             end_tokens=self.tokenizer.end_tokens,

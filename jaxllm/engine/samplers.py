@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
 from jaxllm import sampling
 from jaxllm.engine.breakers import find_breakers
+from jaxllm.engine.draws import Draws, with_row
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.options import Options
 from jaxllm.kernels import Kernels
-from jaxllm.sampling import SamplerParams, SamplerState, Transform
+from jaxllm.sampling import SamplerParams, SamplerState
 from jaxllm.sampling.state import seed_words
 from jaxllm.steps import bucket
 from jaxllm.text.tokenizer import Tokenizer
+
+Drawn = tuple[int, float, float]  # the token, its log-probability, and mu after it
 
 
 class Turn(NamedTuple):
@@ -59,16 +61,19 @@ class Samplers:
 
     def draw(
         self, states: SamplerState, logits: Float[Array, "outputs vocab"], turns: Sequence[Turn]
-    ) -> tuple[SamplerState, Int[Array, " outputs"], Int[Array, "outputs 3"]]:
-        """Returns the new states, each turn's token to feed back, and what `unpack` reads."""
+    ) -> tuple[SamplerState, list[Drawn]]:
+        """Takes the turns, and uses `states` up."""
+        states, drawn = _draw(self.prepare(turns, len(logits)), states, logits)
+        return states, unpack(np.asarray(drawn))
+
+    def prepare(self, turns: Sequence[Turn], outputs: int) -> Draws:
         in_use = (turn.generation.options.transform for turn in turns)
         transforms = tuple(sorted({x for x in in_use if x}, key=id))
-        table = np.full((len(logits), 4), -1, np.int32)
+        table = np.full((outputs, 4), -1, np.int32)
         for index, (generation, output, after, _) in enumerate(turns):
             transform = (None, *transforms).index(generation.options.transform)
             table[index] = generation.row, output, after, transform
-        masks = self._masks(len(logits), turns)
-        return _draw(self._kernels, transforms, self._params, states, logits, table, masks)
+        return Draws(self._params, table, self._masks(outputs, turns), self._kernels, transforms)
 
     def _masks(self, size: int, turns: Sequence[Turn]) -> Any:
         if size not in self._open_masks:
@@ -97,41 +102,8 @@ class Samplers:
         ).with_fixed_types()
 
 
-def unpack(draws: Int[Array, "outputs 3"]) -> list[tuple[int, float, float]]:
-    """The token, log-probability and mu of each turn, in one transfer."""
-    words = np.asarray(draws)
+def unpack(words: Int[np.ndarray, "outputs 3"]) -> list[Drawn]:
     return list(zip(words[:, 0].tolist(), *words.view(np.float32)[:, 1:].T.tolist(), strict=True))
-
-
-@partial(jax.jit, static_argnames=("kernels", "alternatives"))
-def score(
-    kernels: Kernels,
-    alternatives: int,
-    logits: Float[Array, "outputs vocab"],
-    tokens: Int[Array, " outputs"],
-) -> tuple[Array, Array, Array]:
-    """Each token's log-probability, those of the best tokens, and their ids. -1 skips a row."""
-
-    def one(logits: Array, token: Array) -> tuple[Array, Array, Array]:
-        log_p = kernels.log_softmax(logits)
-        ids = lax.top_k(logits, min(alternatives, len(logits)))[1]
-        return log_p[token], log_p[ids], ids
-
-    def row(inputs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        skipped = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, *inputs))
-        return lax.cond(inputs[1] >= 0, lambda: one(*inputs), lambda: skipped)
-
-    return lax.map(row, (logits, tokens))
-
-
-def _row(table: Any, row: Array) -> Any:
-    return jax.tree.map(lambda x: x[row], table)
-
-
-def _with_row(table: Any, row: Array, values: Any) -> Any:
-    return jax.tree.map(
-        lambda x, value: lax.dynamic_update_index_in_dim(x, value, row, 0), table, values
-    )
 
 
 @partial(jax.jit, donate_argnames="tables")
@@ -141,44 +113,7 @@ def _install(
     seed, sample, mu, tokens = origin
     state = sampling.init(params, seed, sample, window=tables[1].history.shape[1])
     state = sampling.accept(state.replace(mu=jnp.where(jnp.isnan(mu), state.mu, mu)), tokens)
-    return _with_row(tables, row, (params, state))
+    return with_row(tables, row, (params, state))
 
 
-@partial(jax.jit, static_argnames=("kernels", "transforms"), donate_argnames="states")
-def _draw(
-    kernels: Kernels,
-    transforms: tuple[Transform, ...],
-    params: SamplerParams,
-    states: SamplerState,
-    logits: Float[Array, "outputs vocab"],
-    turns: Int[Array, "outputs 4"],
-    masks: UInt32[Array, "outputs words"],
-) -> tuple[SamplerState, Array, Array]:
-    def take_turn(index: Array, carry: tuple[SamplerState, Array]) -> tuple[SamplerState, Array]:
-        states, draws = carry
-        row, output, after, which = turns[index]
-
-        def transform(logits: Array, state: SamplerState) -> Array:
-            return lax.switch(which, [lambda logits, _: logits, *transforms], logits, state)
-
-        def draw(state: SamplerState) -> tuple[SamplerState, Array]:
-            state, (token, logprob) = sampling.sample(
-                _row(params, row),
-                state,
-                logits[output],
-                mask=masks[index],
-                transform=transform if transforms else None,
-                kernels=kernels,
-            )
-            floats = lax.bitcast_convert_type(jnp.stack([logprob, state.mu]), jnp.int32)
-            return sampling.accept(state, token), jnp.append(token, floats)
-
-        reached = (after < 0) | (draws[index - 1, 0] == after)
-        state, result = lax.cond(
-            reached, draw, lambda state: (state, draws[index]), _row(states, row)
-        )
-        return _with_row(states, row, state), draws.at[index].set(result)
-
-    nothing = jnp.full((len(turns), 3), -1, jnp.int32)
-    states, draws = lax.fori_loop(0, (turns[:, 0] >= 0).sum(), take_turn, (states, nothing))
-    return states, jnp.maximum(draws[:, 0], 0), draws
+_draw = jax.jit(Draws.__call__, donate_argnames="states")

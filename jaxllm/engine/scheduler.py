@@ -16,7 +16,6 @@ WORTH_WAITING = 16  # tokens of a prefix that another sequence is about to evalu
 class Sequence:
     tokens: list[int]  # every token so far, those shifted out too
     window: Window
-    first_output: int  # logits are wanted from this token on, so it is never taken from a cache
     evaluated: int = 0
     snapshot: Snapshot | None = None  # its cells, while it has no row
     row: int = -1
@@ -28,12 +27,8 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """How many leading tokens may come from a true prefix that is already evaluated."""
-        return min(self.first_output, self.window.room(0, 0))
-
-    def outputs(self, count: int) -> int:
-        """How many of the next `count` tokens need logits."""
-        return max(0, min(count, self.evaluated + count - self.first_output))
+        """How many leading tokens may come from a true prefix. The last gives the logits."""
+        return min(len(self.tokens) - 1, self.window.room(0, 0))
 
 
 S = TypeVar("S", bound=Sequence)
@@ -99,13 +94,11 @@ class Scheduler(Generic[S]):
 
     def _share_out(self) -> dict[S, int]:
         """Decodes go first, so that a long prompt delays them by one chunk at most."""
-        plan, tokens, outputs = {}, self.batch_size, self.max_outputs
+        plan, budget = {}, self.batch_size
         for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
-            count = min(sequence.pending, self.room(sequence), tokens)
-            count -= max(0, sequence.outputs(count) - outputs)
-            if count:
+            if count := min(sequence.pending, self.room(sequence), budget):
                 plan[sequence] = count
-                tokens, outputs = tokens - count, outputs - sequence.outputs(count)
+                budget -= count
         return plan
 
     def _admit(self, sequence: S) -> bool:

@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Array
 
 from jaxllm import steps
+from jaxllm.engine.alternatives import alternatives
 from jaxllm.engine.batches import Run, make_batch
+from jaxllm.engine.burst import burst_length, decode_burst
+from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import MAX_ALTERNATIVES
 from jaxllm.engine.requests import Requests
 from jaxllm.engine.results import Chunk
-from jaxllm.engine.samplers import Samplers, Turn, score, unpack
+from jaxllm.engine.samplers import Drawn, Samplers, Turn, unpack
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.errors import InputError, JaxllmError, ModelError
 from jaxllm.models.model import Model
@@ -30,8 +31,6 @@ class Part:
     tokens: list[int]  # its own, which are certain
     draft: list[int]
     turns: list[Turn]
-    scored: range  # the outputs that score its prompt
-    outputs: int
     length: int  # of its row before the step
 
 
@@ -42,14 +41,13 @@ class Stepper:
         requests: Requests,
         scheduler: Scheduler[Generation],
         drafter: Drafter | None,
-        burst: int,
     ) -> None:
         self.model = model
         self.requests = requests
         self.scheduler = scheduler
         self.pool = scheduler.pool
         self.drafter = drafter
-        self.burst = burst
+        self.burst = burst_length(model)
         rows, context = self.pool.cache.cells.shape
         vocab_size = model.config.vocab_size
         self.samplers = Samplers(model.kernels, requests.tokenizer, vocab_size, rows, context)
@@ -63,25 +61,42 @@ class Stepper:
         parts = self._lay_out(plan, self._drafts(plan))
         if not parts:
             return
-        runs = [Run(part.generation.row, part.tokens + part.draft, part.outputs) for part in parts]
+        runs = [
+            Run(part.generation.row, part.tokens + part.draft, len(part.turns)) for part in parts
+        ]
         turns = [turn for part in parts for turn in part.turns]
         batch = make_batch(runs, self.scheduler.max_outputs)
 
-        # Plain decodes feed each other on the device, and the host reads them all at the end.
-        results = []
-        for _ in range(self._burst_length(parts)):
-            self.pool.cache, out = steps.step(self.model, self.pool.cache, batch, donate=True)
-            self.evaluated += sum(len(run.tokens) for run in runs)
-            if turns:
-                states, tokens, draws = self.samplers.draw(self.samplers.states, out.logits, turns)
-                self.samplers.states, batch = states, batch._replace(tokens=tokens)
-                results.append(draws)
-        out.check()
-        chunks = self._score(parts, out.logits)
-        rounds, first = [unpack(draws) for draws in results], 0
+        tops: dict[int, tuple] = {}
+        if (rounds := self._burst_length(parts)) > 1:
+            results = self._run_burst(batch, turns, rounds)
+        else:
+            results, tops = self._run_once(batch, turns)
+        self.evaluated += len(results) * sum(len(run.tokens) for run in runs)
         for part in parts:
-            own = slice(first, first := first + len(part.turns))
-            self._commit(part, [draw for draws in rounds for draw in draws[own]], chunks)
+            draws = [drawn[turn.output] for drawn in results for turn in part.turns]
+            self._commit(
+                part, draws, [tops.get(turn.output, ()) for turn in part.turns] * len(results)
+            )
+
+    def _run_once(self, batch: steps.Batch, turns: list[Turn]) -> tuple[list[list[Drawn]], dict]:
+        self.pool.cache, out = steps.step(self.model, self.pool.cache, batch, donate=True)
+        drawn: list[Drawn] = []
+        if turns:
+            self.samplers.states, drawn = self.samplers.draw(
+                self.samplers.states, out.logits, turns
+            )
+        out.check()
+        wanted = {turn.output: n for turn in turns if (n := turn.generation.options.top_logprobs)}
+        return [drawn], alternatives(self.model.kernels, out.logits, wanted)
+
+    def _run_burst(self, batch: steps.Batch, turns: list[Turn], rounds: int) -> list[list[Drawn]]:
+        draws = self.samplers.prepare(turns, np.size(batch.outputs))
+        ends = np.array(sorted(self.requests.tokenizer.end_tokens), np.int32)
+        self.pool.cache, self.samplers.states, results, done = decode_burst(
+            self.model, self.pool.cache, batch, draws, self.samplers.states, ends, rounds
+        )
+        return [unpack(words) for words in np.asarray(results)[: int(done)]]
 
     def finish(self, generation: Generation, reason: str, error: JaxllmError | None = None) -> None:
         generation.mark(2)
@@ -108,8 +123,7 @@ class Stepper:
         if not self.drafter or not decoding:
             return {}
         scheduler, planned = self.scheduler, sum(plan.values())
-        outputs = sum(generation.outputs(count) for generation, count in plan.items())
-        spare = min(scheduler.batch_size - planned, scheduler.max_outputs - outputs)
+        spare = min(scheduler.batch_size - planned, scheduler.max_outputs - len(plan))
         scheduler.free_cells(planned + min(spare, len(decoding) * self.drafter.longest))
         return self.drafter.propose(
             decoding, scheduler, self.samplers, min(spare, self.pool.free - planned)
@@ -120,69 +134,36 @@ class Stepper:
     ) -> list[Part]:
         parts, output = [], 0
         for generation, count in plan.items():
-            reaches_end = count == generation.pending
-            scored = range(output, output + generation.outputs(count) - reaches_end)
             turns: list[Turn] = []
-            if reaches_end and generation.limit:
+            if count == generation.pending and generation.limit:
                 try:
-                    turns = _turns(generation, scored.stop, drafts.get(generation, []))
+                    turns = _turns(generation, output, drafts.get(generation, []))
                 except JaxllmError as error:
                     self.finish(generation, "error", error)
                     continue
             tokens = generation.tokens[generation.evaluated : generation.evaluated + count]
             draft = [turn.after for turn in turns[1:]]
-            outputs, length = (
-                generation.outputs(count) + len(draft),
-                self.pool.length(generation.row),
-            )
-            parts.append(Part(generation, tokens, draft, turns, scored, outputs, length))
-            output += outputs
+            parts.append(Part(generation, tokens, draft, turns, self.pool.length(generation.row)))
+            output += len(turns)
         return parts
 
     def _burst_length(self, parts: list[Part]) -> int:
-        if self.burst == 1 or self.drafter:
-            return 1
+        """More than one step only for plain decodes, which need nothing from the host."""
         generations = [part.generation for part in parts]
+        rounds = self.burst // -(-len(parts) // free_tokens())
+        if rounds < 2 or self.drafter or len(parts) < len(self.scheduler.running):
+            return 1
         if any(not g.chunks or g.matcher or g.options.top_logprobs for g in generations):
             return 1
         limits = [min(self.scheduler.room(g), g.remaining) for g in generations]
-        self.scheduler.free_cells(self.burst * len(parts))
-        return int(min(self.burst, self.pool.free // len(parts), *limits))
+        self.scheduler.free_cells(rounds * len(parts))
+        return int(min(rounds, self.pool.free // len(parts), *limits))
 
-    def _score(self, parts: list[Part], logits: Array) -> dict[int, Chunk]:
-        """By output: the scores of prompt tokens, and the alternatives to drawn ones."""
-        wanted: dict[int, tuple[int, int]] = {}
-        for part in parts:
-            generation, alternatives = part.generation, part.generation.options.top_logprobs
-            first = generation.first_output + 1 + len(generation.scores)
-            for index, output in enumerate(part.scored, first):
-                wanted[output] = generation.tokens[index], max(alternatives, 1)
-            wanted |= {turn.output: (0, alternatives) for turn in part.turns if alternatives}
-        if not wanted:
-            return {}
-        tokens = np.full(len(logits), -1, np.int32)
-        tokens[list(wanted)] = [token for token, _ in wanted.values()]
-        most = MAX_ALTERNATIVES if any(count > 1 for _, count in wanted.values()) else 1
-        own, best, ids = (
-            np.asarray(x).tolist() for x in score(self.model.kernels, most, logits, tokens)
-        )
-        return {
-            output: Chunk(
-                "", token, own[output], tuple(zip(ids[output], best[output], strict=True))[:count]
-            )
-            for output, (token, count) in wanted.items()
-        }
-
-    def _commit(
-        self, part: Part, draws: list[tuple[int, float, float]], scores: dict[int, Chunk]
-    ) -> None:
+    def _commit(self, part: Part, draws: list[Drawn], tops: list[tuple]) -> None:
         generation = part.generation
         generation.evaluated += len(part.tokens)
-        generation.scores += [scores[output] for output in part.scored]
         length, reason = part.length + len(part.tokens), None
         error: JaxllmError | None = None
-        if any(math.isnan(scores[output].logprob) for output in part.scored):
-            return self.finish(generation, "error", ModelError(_NOT_NUMBERS))
         if not generation.pending and not generation.chunks:
             generation.mark(1)
             if generation.save_prompt:
@@ -196,9 +177,10 @@ class Stepper:
                 error = ModelError(_NOT_NUMBERS) if math.isnan(logprob) else InputError(_NO_TOKEN)
                 break
             steered = generation.options.numbers["mirostat"]
-            top = scores[part.turns[taken].output].top if generation.options.top_logprobs else ()
             try:
-                reason = generation.commit(Chunk("", token, logprob, top, mu if steered else None))
+                reason = generation.commit(
+                    Chunk("", token, logprob, tops[taken], mu if steered else None)
+                )
             except JaxllmError as failure:
                 reason, error = "error", failure
             if reason or (part.draft and part.draft[taken : taken + 1] != [token]):
@@ -213,7 +195,6 @@ class Stepper:
             generation.accepted += taken
         if reason:
             self.finish(generation, reason, error)
-        return None
 
     def _save(self, generation: Generation) -> None:
         if self.pool.length(generation.row):

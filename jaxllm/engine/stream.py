@@ -67,10 +67,10 @@ def _follow(
                 saved, generation.saved = generation.saved, None
             on_saved(saved)
 
+    shown = 0
     try:
         engine.submit([generation])
         yield
-        shown = 0
         while not generation.finished or shown < len(generation.chunks):
             if shown == len(generation.chunks):
                 engine.step()
@@ -83,6 +83,9 @@ def _follow(
             raise generation.error
     finally:
         engine.cancel([generation])
+        if shown < len(generation.chunks):  # the result is what the reader saw
+            del generation.chunks[shown:]
+            generation.finish_reason = "cancelled"
         hand_over()
         if on_end:
             on_end(generation)

@@ -6,6 +6,7 @@ import sys
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxllm.api import LLM
 from jaxllm.engine.batches import Run, make_batch
 from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
 from jaxllm.kernels.cpu import library
+from jaxllm.kv import KVCache
 from jaxllm.models.model import Model
 
 
@@ -59,14 +61,14 @@ def measure(
         "share_of_bandwidth": moved / read,
         "overhead_share": overhead,
         "peak_memory_mb": peak / 1e6,
-        "weights_mb": _bytes((llm.model.ends, llm.model.layers)) / 1e6,
+        "weights_mb": llm.model.nbytes / 1e6,
         "cache_mb": cache / 1e6,
         "fingerprint": llm.fingerprint,
     }
 
 
 def _bare_step(llm: LLM, past: list[int], new: int, sequences: int) -> float:
-    """The seconds of a decode step's compiled code alone, queued back to back."""
+    """The seconds of a decode step in a compiled loop, with no sampler and no Python."""
     with llm._engine.locked() as stepper:
         pool = stepper.pool
         source = int(pool.matches(past).argmax())
@@ -74,13 +76,20 @@ def _bare_step(llm: LLM, past: list[int], new: int, sequences: int) -> float:
         for row in range(1, pool.cache.sequences):
             pool.share(0, row, len(past) * (row < sequences))
         runs = [Run(row, [0], 1) for row in range(sequences)]
-        batch = jax.device_put(make_batch(runs, stepper.scheduler.max_outputs))
+        batch = make_batch(runs, stepper.scheduler.max_outputs)
         jax.block_until_ready(pool.cache)
         started = time.perf_counter()
-        for _ in range(new - 1):
-            pool.cache, out = steps.step(llm.model, pool.cache, batch, donate=True)
-        out.check()
+        pool.cache, _ = jax.block_until_ready(_repeat(llm.model, pool.cache, batch, new - 1))
         return (time.perf_counter() - started) / (new - 1)
+
+
+@partial(jax.jit, donate_argnames="cache")
+def _repeat(model: Model, cache: KVCache, batch: steps.Batch, count: int) -> tuple[KVCache, Any]:
+    def once(_: int, carry: tuple[KVCache, Any]) -> tuple[KVCache, Any]:
+        cache, out = steps.step(model, carry[0], batch)
+        return cache, out.logits[0, 0]
+
+    return jax.lax.fori_loop(0, count, once, (cache, jnp.float32(0)))
 
 
 def read_bandwidth(threads: int | None = None) -> float:

@@ -13,6 +13,7 @@ import xxhash
 
 from jaxllm.errors import ModelError
 from jaxllm.formats.checkpoint import Weights
+from jaxllm.formats.files import cache_folder
 from jaxllm.formats.ggml_blocks import to_planes
 from jaxllm.formats.tensors import (
     FLOATS,
@@ -75,9 +76,8 @@ class _Cache:
 
     def __init__(self, sources: tuple[Path, ...], kind: str) -> None:
         paths = [os.fsencode(source.resolve()) for source in sources]
-        root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
         key = xxhash.xxh3_64_hexdigest(b"\0".join(paths))
-        self._folder = root / "jaxllm" / "quantized" / f"{key}-{kind}"
+        self._folder = cache_folder() / "quantized" / f"{key}-{kind}"
         states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, sources)]
         self._state = repr((_CACHE_VERSION, states))
         self._writable = True

@@ -11,7 +11,7 @@ PLAIN_KINDS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class Matrix(struct.PyTreeNode):
-    """One matrix, or a stack of experts. A plain one keeps its values in the plane `low`."""
+    """One matrix, or a stack of experts. A plain one has only the plane `low`, with bf16 as bits."""
 
     planes: dict[str, Shaped[Array, "matrices panels _ width"]]
     kind: str = struct.field(pytree_node=False)
@@ -29,14 +29,16 @@ def planes_of(tensor: Tensor) -> tuple[str, dict[str, Shaped[np.ndarray, "matric
     if isinstance(tensor, Quantized):
         kind, planes = tensor.kind, tensor.planes
     else:
-        kind, planes = PLAIN_KINDS[tensor.dtype.name], {"low": tensor}
+        kind = PLAIN_KINDS[tensor.dtype.name]
+        # XLA on a CPU would widen a whole bf16 array in order to read a part of it.
+        planes = {"low": tensor.view(np.uint16) if kind == "bf16" else tensor}
     return kind, {name: plane.reshape(-1, *plane.shape[-2:]) for name, plane in planes.items()}
 
 
 def expand(kind: str, panel: dict[str, Shaped[Array, "_ width"]]) -> Float[Array, "inputs width"]:
     """A panel's weights. Every product here is exact, so fusing cannot change a bit."""
     if kind not in FORMATS:
-        return panel["low"]
+        return panel["low"].view(jnp.bfloat16) if kind == "bf16" else panel["low"]
     form, width = FORMATS[kind], panel["low"].shape[-1]
 
     def fields(name: str, words: int, count: int, bits: int) -> Int[Array, "inputs width"]:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 from flax import struct
 from jaxtyping import Array, Float
 
@@ -32,6 +33,11 @@ class Model(struct.PyTreeNode):
     def positions(self) -> int:
         """How many positions the model was loaded for."""
         return self.ropes[0].shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weights."""
+        return sum(leaf.nbytes for leaf in jax.tree.leaves((self.ends, self.layers)))
 
     def new_cache(
         self,

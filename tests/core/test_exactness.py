@@ -163,6 +163,8 @@ def test_a_step_changes_its_cache_only_when_it_is_donated(case):
 @pytest.mark.parametrize("cache_type", ["f32", "f16", "bf16"])
 def test_a_step_needs_no_second_copy_of_a_pool(case, cache_type):
     model, _ = case
+    if (model.kernels.name, cache_type, jax.default_backend()) == ("xla", "bf16", "cpu"):
+        pytest.skip("XLA on a CPU widens a bf16 array to write to it, as docs/performance.md says")
     cache = jax.eval_shape(lambda: model.new_cache(cells=100_000, cache_type=cache_type))
     step = jax.jit(lambda model, cache: jaxllm.decode(model, cache, [5]), donate_argnums=1)
     memory = step.lower(model, cache).compile().memory_analysis()

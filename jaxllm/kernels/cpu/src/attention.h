@@ -107,11 +107,12 @@ class QueryTile {
     alignas(64) float scores[Rows][kKeys] = {};
     for (int key = 0; key < count; key += kPanel)
       multiply_tile<Rows>(queries_ + row * width_, width_, keys_ + key * width_, op_.head_dim,
-                          scores[0] + key, kKeys, {});
+                          scores[0] + key, kKeys, {(uintptr_t)scores});
     float decay[Rows];
     for (int r = 0; r < Rows; ++r) decay[r] = weigh(row + r, start, scores[r]);
     for (int64_t i = 0; i < width_; i += kPanel)
-      multiply_tile<Rows>(scores[0], kKeys, values_ + i * kKeys, count, products_ + i, width_, {});
+      multiply_tile<Rows>(scores[0], kKeys, values_ + i * kKeys, count, products_ + i, width_,
+                          {(uintptr_t)scores});
     for (int r = 0; r < Rows; ++r)
       for (int64_t i = 0; i < width_; i += kLanes) {
         float* sum = sums_ + (row + r) * width_ + i;

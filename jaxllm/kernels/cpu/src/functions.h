@@ -51,6 +51,14 @@ INLINE float largest_lane(Floats x) {
   return fold(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+inline float largest(const float* x, int64_t size) {
+  Floats peaks = splat(-INFINITY);
+  for_vectors(size, [&](int64_t i, int n) INLINE_LAMBDA {
+    peaks = larger(peaks, lane_numbers() < n ? load(x + i, n) : peaks);
+  });
+  return largest_lane(peaks);
+}
+
 // Sums term(offset, lanes in use) in one order for every width: 16 running sums, folded in halves.
 template <class Term>
 INLINE float sum(int64_t n, const Term& term) {

@@ -8,25 +8,36 @@
 namespace jaxllm {
 namespace {
 
-// Calls body(panel, first row, rows, out, out stride) for each panel of each matrix that has rows.
-template <class Body>
-void for_panels(const Linear& op, const Body& body) {
+// Where one task's results go: some rows of the input, against neighbouring panels.
+struct Piece {
+  int64_t panel, first_row, rows;
+  float* out;
+  int64_t out_stride;
+};
+
+// Calls alone(piece, panels as a constant) for a matrix with one row, else several(piece).
+template <class Alone, class Several>
+void for_panels(const Linear& op, const Alone& alone, const Several& several) {
   const int64_t panels = ceil_div(op.outputs, kPanel);
   for (int64_t matrix = 0; matrix < op.matrices; ++matrix) {
     const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first;
     if (rows <= 0) continue;
-    parallel_for(panels, [&](int64_t begin, int64_t end) {
-      for (int64_t p = begin; p < end; ++p) {
+    const int64_t even = ceil_div(panels, kStreams * thread_count()) * thread_count();
+    const int64_t tasks = rows == 1 ? std::min(panels, even) : panels;
+    parallel_for(tasks, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t p = task * panels / tasks, count = (task + 1) * panels / tasks - p;
+        const int64_t width = std::min(count * kPanel, op.outputs - p * kPanel);
         float* out = op.out + first * op.outputs + p * kPanel;
-        const int64_t width = std::min<int64_t>(kPanel, op.outputs - p * kPanel);
-        if (width == kPanel) {
-          body(matrix * panels + p, first, rows, out, op.outputs);
-          continue;
+        Piece piece{matrix * panels + p, first, rows, out, op.outputs};
+        if (width % kPanel) {  // the last panel is padded, and its result must not spill over
+          piece.out_stride = count * kPanel;
+          piece.out = (float*)scratch(Purpose::task, rows * piece.out_stride * sizeof(float));
         }
-        auto* padded = static_cast<float*>(scratch(Purpose::task, rows * kPanel * sizeof(float)));
-        body(matrix * panels + p, first, rows, padded, kPanel);
-        for (int64_t r = 0; r < rows; ++r)
-          std::memcpy(out + r * op.outputs, padded + r * kPanel, width * sizeof(float));
+        if (rows > 1) several(piece);
+        else with_constant<kStreams>(count, [&](auto streams) { alone(piece, streams); });
+        for (int64_t r = 0; piece.out != out && r < rows; ++r)
+          std::copy_n(piece.out + r * piece.out_stride, width, out + r * op.outputs);
       }
     });
   }
@@ -34,17 +45,23 @@ void for_panels(const Linear& op, const Body& body) {
 
 template <class T>
 void dense_linear(const Linear& op) {
-  constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 2048;
-  for_panels(op, [&](int64_t p, int64_t first, int64_t rows, float* out, int64_t out_stride) {
-    const T* panel = static_cast<const T*>(op.weights.low) + p * op.inputs * kPanel;
-    // One pass runs just behind its prefetches. Several share the fetching of the next panel.
-    const int64_t passes = rows <= 2 ? 1 : std::max(1, kPanel / (2 * kLanes));
-    const int64_t all_passes = passes * ceil_div(rows, kTileRows);
-    Prefetch prefetch{(uintptr_t)panel + (all_passes == 1 ? kAhead : op.inputs * kStep),
-                      ceil_div(kStep, all_passes)};
-    for_tiles<kTileRows>(rows, [&](int64_t row, auto height) {
-      multiply_tile<height>(op.x + (first + row) * op.inputs, op.inputs, panel, op.inputs,
-                            out + row * out_stride, out_stride, prefetch);
+  constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 512;
+  const auto weights = [&](const Piece& piece) {
+    return static_cast<const T*>(op.weights.low) + piece.panel * op.inputs * kPanel;
+  };
+  const auto alone = [&](const Piece& piece, auto streams) {
+    multiply_tile<1, streams>(op.x + piece.first_row * op.inputs, 0, weights(piece), op.inputs,
+                              piece.out, 0, {(uintptr_t)weights(piece) + kAhead, kStep});
+  };
+  for_panels(op, alone, [&](const Piece& piece) {
+    // The passes over this panel share the fetching of the next.
+    const int64_t passes = piece.rows == 2 ? 1 : std::max(1, kPanel / (2 * kLanes));
+    Prefetch prefetch{(uintptr_t)weights(piece) + op.inputs * kStep,
+                      ceil_div(kStep, passes * ceil_div(piece.rows, kTileRows))};
+    for_tiles<kTileRows>(piece.rows, [&](int64_t row, auto height) {
+      multiply_tile<height>(op.x + (piece.first_row + row) * op.inputs, op.inputs, weights(piece),
+                            op.inputs, piece.out + row * piece.out_stride, piece.out_stride,
+                            prefetch);
       prefetch.address += passes * op.inputs * prefetch.stride;
     });
   });
@@ -55,12 +72,18 @@ void quantized_linear(const Linear& op) {
   const int64_t blocks = op.inputs / kBlock, all_rows = op.bounds[op.matrices];
   auto* x = static_cast<Block*>(scratch(Purpose::shared, all_rows * blocks * sizeof(Block)));
   parallel_for(all_rows, [&](int64_t begin, int64_t end) {
-    for (int64_t b = begin * blocks; b < end * blocks; ++b) round_block(op.x + b * kBlock, x[b]);
+    for (int64_t b = begin * blocks; b < end * blocks; ++b)
+      round_block<Format>(op.x + b * kBlock, x[b]);
   });
-  for_panels(op, [&](int64_t p, int64_t first, int64_t rows, float* out, int64_t out_stride) {
-    for_tiles<kQuantizedRows>(rows, [&](int64_t row, auto height) {
-      multiply_quantized<Format, height>(x + (first + row) * blocks, op.weights, p, blocks,
-                                         out + row * out_stride, out_stride);
+  const auto alone = [&](const Piece& piece, auto streams) {
+    multiply_quantized<Format, 1, streams>(x + piece.first_row * blocks, op.weights, piece.panel,
+                                           blocks, piece.out, 0);
+  };
+  for_panels(op, alone, [&](const Piece& piece) {
+    for_tiles<kQuantizedRows>(piece.rows, [&](int64_t row, auto height) {
+      multiply_quantized<Format, height, 1>(x + (piece.first_row + row) * blocks, op.weights,
+                                            piece.panel, blocks,
+                                            piece.out + row * piece.out_stride, piece.out_stride);
     });
   });
 }

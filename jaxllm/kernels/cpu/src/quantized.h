@@ -23,11 +23,12 @@ struct Format {
 
 struct Block {
   int8_t codes[kBlock];
-  int32_t half_sums[2], sum;  // of the codes
-  float scale;
+  int32_t excess[2];  // for each group, what a dot product gains from the weights' zero point
+  float scale, negated_sum;
 };
 
-inline void round_block(const float* x, Block& block) {
+template <class F>
+void round_block(const float* x, Block& block) {
   Floats peaks = {}, poison = {};
   for (int i = 0; i < kBlock; i += kLanes) {
     peaks = larger(peaks, (Floats)((Words)load(x + i) & 0x7fffffff));
@@ -41,12 +42,14 @@ inline void round_block(const float* x, Block& block) {
     std::memcpy(codes + i, &rounded, sizeof rounded);
   }
   for (int i = 0; i < kBlock; ++i) block.codes[i] = static_cast<int8_t>(codes[i]);
-  for (int half = 0; half < 2; ++half) {
+  int32_t whole = 0;
+  for (int group = 0; group < F::kGroups; ++group) {
     int32_t total = 0;
-    for (int i = 0; i < 16; ++i) total += block.codes[16 * half + i];
-    block.half_sums[half] = total;
+    for (int i = 0; i < F::kGroup; ++i) total += block.codes[F::kGroup * group + i];
+    block.excess[group] = (F::kZero + Dot<F::kBits>::kExcess) * total;
+    whole += total;
   }
-  block.sum = block.half_sums[0] + block.half_sums[1];
+  block.negated_sum = -block.scale * whole;
 }
 
 // Codes 4j to 4j + 3 of a block, for a vector of outputs.
@@ -61,69 +64,71 @@ INLINE Words load_codes(const uint32_t* low, const uint32_t* high, int j) {
   return nibbles | (moved & (F::kBits == 6 ? 0x30303030 : 0x10101010));
 }
 
-template <class T>
-INLINE void prefetch_plane(const T* plane, int64_t at, int count, int blocks_ahead) {
-  const uintptr_t address = (uintptr_t)(plane + at * count) + blocks_ahead * count * sizeof(T);
-  UNROLL for (size_t byte = 0; byte < count * sizeof(T); byte += 64)
-    __builtin_prefetch((const void*)(address + byte));
+INLINE void prefetch(const void* address, int bytes_ahead) {
+  __builtin_prefetch((const void*)((uintptr_t)address + bytes_ahead));
 }
 
-template <class F>
-INLINE void prefetch_block(const Planes& w, int64_t at) {
-  constexpr int kAhead = 32 / F::kBits;
-  prefetch_plane(static_cast<const uint32_t*>(w.low), at, F::kLowWords * kPanel, kAhead);
-  if constexpr (F::kHighWords > 0) prefetch_plane(w.high, at, F::kHighWords * kPanel, kAhead);
-  if constexpr (F::kHasScales) prefetch_plane(w.scales, at, F::kGroups * kPanel, 16);
-  if constexpr (F::kHasMins) prefetch_plane(w.mins, at, kPanel, 16);
-  if constexpr (F::kHasMins) prefetch_plane(w.dmin, at / F::kBlocksPerFactor, kPanel, 4);
-  prefetch_plane(w.d, at / F::kBlocksPerFactor, kPanel, 8);
-}
-
-// Adds one group of block `at` of the planes to two vectors of outputs in each row.
-template <class F, int Rows>
-INLINE void add_group(const Block* x, int64_t x_stride, const Planes& w, int64_t at, int group,
-                      int column, Floats (&sums)[Rows][kPanel / kLanes]) {
-  const auto* low = static_cast<const uint32_t*>(w.low) + at * F::kLowWords * kPanel + column;
-  const uint32_t* high = F::kHighWords ? w.high + at * F::kHighWords * kPanel + column : nullptr;
-  Dot<F::kBits> dots[Rows][2];
+// Adds one group of a block to two vectors of outputs in each row and panel.
+// `first` counts blocks from the start of the planes, and a panel has `blocks` of them.
+template <class F, int Rows, int Panels>
+INLINE void add_group(const Block* x, const Planes& w, uint64_t first, uint64_t blocks, int group,
+                      int column, Floats (&sums)[Rows][Panels][kPanel / kLanes]) {
+  Dot<F::kBits> dots[Rows][Panels][2];
   UNROLL for (int step = 0; step < F::kGroup / 4; ++step) {
-    const int j = group * 4 + step;
-    UNROLL for (int v = 0; v < 2; ++v) {
-      const Words codes = load_codes<F>(low + v * kLanes, high ? high + v * kLanes : high, j);
-      UNROLL for (int r = 0; r < Rows; ++r) dots[r][v].add(step, codes, x[r * x_stride].codes + 4 * j);
+    // Both halves of a word in turn, so that it is loaded once.
+    const int j = F::kGroups > 1 || F::kBits == 8 ? group * 4 + step : step / 2 + step % 2 * 4;
+    UNROLL for (int p = 0; p < Panels; ++p) {
+      const uint64_t at = (first + p * blocks) * kPanel;
+      const auto* low = static_cast<const uint32_t*>(w.low) + at * F::kLowWords + column;
+      const uint32_t* high = F::kHighWords ? w.high + at * F::kHighWords + column : low;
+      if (j < F::kLowWords) prefetch(low + j * kPanel, 1024);
+      if (j < F::kHighWords) prefetch(high + j * kPanel, 512);
+      UNROLL for (int v = 0; v < 2; ++v) {
+        const Words codes = load_codes<F>(low + v * kLanes, high + v * kLanes, j);
+        UNROLL for (int r = 0; r < Rows; ++r)
+          dots[r][p][v].add(step, codes, x[r * blocks].codes + 4 * j);
+      }
     }
   }
-  UNROLL for (int v = 0; v < 2; ++v) {
-    const int lane = column + v * kLanes;
-    const int64_t factor = at / F::kBlocksPerFactor * kPanel + lane;
-    const int64_t scale = (at * F::kGroups + group) * kPanel + lane;
-    Floats step = load(reinterpret_cast<const F16*>(w.d) + factor), offset = {};
-    if constexpr (F::kHasScales) step *= load(w.scales + scale);
-    if constexpr (F::kHasMins)
-      offset = load(reinterpret_cast<const F16*>(w.dmin) + factor) * load(w.mins + scale);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Block& block = x[r * x_stride];
-      const int32_t inputs = F::kGroups == 1 ? block.sum : block.half_sums[group];
-      const Ints dot = dots[r][v].total() - (F::kZero + Dot<F::kBits>::kExcess) * inputs;
-      Floats& sum = sums[r][lane / kLanes];
-      sum = fma(to_floats(dot), step * block.scale, sum);
-      if constexpr (F::kHasMins) sum = fma(offset, splat(-block.scale * inputs), sum);
+  UNROLL for (int p = 0; p < Panels; ++p) {
+    const uint64_t at = first + p * blocks;
+    const uint64_t factor = at / F::kBlocksPerFactor * kPanel + column;
+    const uint64_t scale = (at * F::kGroups + group) * kPanel + column;
+    prefetch(w.d + factor, 256);
+    if constexpr (F::kHasScales) prefetch(w.scales + scale, 256);
+    if constexpr (F::kHasMins) prefetch(w.mins + scale, 256), prefetch(w.dmin + factor, 128);
+    UNROLL for (int v = 0; v < 2; ++v) {
+      const int lane = v * kLanes;
+      Floats step = load(reinterpret_cast<const F16*>(w.d) + factor + lane), offset = {};
+      if constexpr (F::kHasScales) step *= load(w.scales + scale + lane);
+      if constexpr (F::kHasMins)
+        offset = load(reinterpret_cast<const F16*>(w.dmin) + factor + lane) *
+                 load(w.mins + scale + lane);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Block& block = x[r * blocks];
+        Ints dot = dots[r][p][v].total();
+        if constexpr (F::kZero + Dot<F::kBits>::kExcess != 0) dot -= block.excess[group];
+        Floats& sum = sums[r][p][column / kLanes + v];
+        sum = fma(to_floats(dot), step * block.scale, sum);
+        if constexpr (F::kHasMins) sum = fma(offset, splat(block.negated_sum), sum);
+      }
     }
   }
 }
 
-template <class F, int Rows>
+template <class F, int Rows, int Panels>
 void multiply_quantized(const Block* x, const Planes& planes, int64_t panel, int64_t blocks,
                         float* out, int64_t out_stride) {
   const Planes w = planes;
-  Floats sums[Rows][kPanel / kLanes] = {};
-  for (int64_t b = 0; b < blocks; ++b) {
-    const int64_t at = panel * blocks + b;
-    prefetch_block<F>(w, at);
-    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += 2 * kLanes)
+  Floats sums[Rows][Panels][kPanel / kLanes] = {};
+  for (int64_t b = 0; b < blocks; ++b)
+    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += 2 * kLanes) {
+      // Hides that the inputs stay the same, or the compiler would copy them all to the stack.
+      const Block* block = x + b;
+      asm volatile("" : "+r"(block));
       UNROLL for (int group = 0; group < F::kGroups; ++group)
-        add_group<F, Rows>(x + b, blocks, w, at, group, column, sums);
-  }
+        add_group<F, Rows, Panels>(block, w, panel * blocks + b, blocks, group, column, sums);
+    }
   for (int r = 0; r < Rows; ++r) std::memcpy(out + r * out_stride, sums[r], sizeof sums[r]);
 }
 

@@ -61,11 +61,7 @@ float total(const float* x, int64_t size) {
 }
 
 void log_softmax(const float* x, float* out, int64_t size) {
-  Floats peaks = splat(-INFINITY);
-  for_vectors(size, [&](int64_t i, int n) {
-    peaks = larger(peaks, lane_numbers() < n ? load(x + i, n) : peaks);
-  });
-  const float peak = largest_lane(peaks);
+  const float peak = largest(x, size);
   const float mass = sum(size, [&](int64_t i, int n) INLINE_LAMBDA {
     const Floats logits = load(x + i, n);  // most are often filtered out already
     return any(logits != -INFINITY) ? exp(logits - peak) : Floats{};

@@ -13,13 +13,29 @@ INLINE uint32_t rank_of(float score) {
   return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000);
 }
 
+// A score that the prefix does not go below. Most tokens lie far under it, and need no more work.
+inline float loose_floor(const float* scores, const int32_t* weights, int32_t target, int64_t size) {
+  const float peak = largest(scores, size);
+  for (float margin : {6.f, 10.f, 16.f}) {
+    Ints sums = {};
+    for (int64_t i = 0; i + kLanes <= size; i += kLanes)
+      sums += (load(scores + i) >= peak - margin) & read<Ints>(weights + i);
+    int64_t mass = 0;
+    for (int lane = 0; lane < kLanes; ++lane) mass += sums[lane];
+    if (mass >= target) return peak - margin;
+  }
+  return -INFINITY;
+}
+
 // A radix selection: each round finds the digit of the last score kept.
 void shortest_prefix(const float* __restrict scores, const int32_t* __restrict weights,
                      int32_t target, bool* __restrict keep, int64_t size) {
   auto* candidates = static_cast<int32_t*>(scratch(Purpose::shared, size * sizeof(int32_t)));
   int64_t count = 0, wanted = target;
+  const float floor = loose_floor(scores, weights, target, size);
   for_vectors(size, [&](int64_t first, int n) INLINE_LAMBDA {
-    if (n == kLanes && !any(read<Ints>(weights + first) > 0)) return;
+    if (n == kLanes && !any((read<Ints>(weights + first) > 0) & (load(scores + first) >= floor)))
+      return;
     for (int64_t i = first; i < first + n; ++i) candidates[count] = i, count += weights[i] > 0;
   });
   for (int shift : {21, 10, 0}) {

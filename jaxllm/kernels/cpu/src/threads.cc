@@ -63,6 +63,8 @@ class Pool {
     for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
   }
 
+  int size() const { return threads_; }
+
   void run(int64_t count, int64_t longest, Task task, const void* closure) {
     std::lock_guard turn(turn_);
     task_ = task, closure_ = closure, count_ = count;
@@ -110,7 +112,7 @@ class Pool {
   std::mutex turn_, sleep_;
   std::condition_variable alarm_;
   std::vector<std::thread> workers_;
-  int threads_ = 1;
+  std::atomic<int> threads_{1};
   std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};
   alignas(64) std::atomic<int64_t> unclaimed_{0};
@@ -130,6 +132,7 @@ Pool& pool() {
 }  // namespace
 
 void set_threads(int count) { pool().resize(count); }
+int thread_count() { return pool().size(); }
 
 void run_tasks(int64_t count, int64_t longest, Task task, const void* closure) {
   if (count == 1) task(closure, 0, 1);

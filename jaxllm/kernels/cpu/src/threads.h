@@ -7,6 +7,7 @@
 namespace jaxllm {
 
 void set_threads(int count);
+int thread_count();
 
 using Task = void (*)(const void* closure, int64_t begin, int64_t end);
 void run_tasks(int64_t count, int64_t longest, Task task, const void* closure);

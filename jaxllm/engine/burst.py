@@ -1,0 +1,51 @@
+"""Several decode steps in one dispatch, each fed by the draws of the one before."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jaxllm import steps
+from jaxllm.engine.draws import Draws
+from jaxllm.kv import KVCache
+from jaxllm.models.model import Model
+from jaxllm.sampling import SamplerState
+
+LONGEST = 16
+
+
+def burst_length(model: Model) -> int:
+    """As many steps of one sequence as take about a tenth of a second, so that text still flows."""
+    bytes_a_second = 30e9 if jax.default_backend() == "cpu" else 1e12
+    return int(min(max(0.1 * bytes_a_second // model.nbytes, 1), LONGEST))
+
+
+@partial(jax.jit, donate_argnames=("cache", "states"))
+def decode_burst(
+    model: Model,
+    cache: KVCache,
+    batch: steps.Batch,
+    draws: Draws,
+    states: SamplerState,
+    end_tokens: Int[Array, " ends"],
+    rounds: Int[Array, ""],
+) -> tuple[KVCache, SamplerState, Int[Array, "LONGEST outputs 3"], Int[Array, ""]]:
+    """Stops early when a sequence ends or fails. The last result is the number of rounds run."""
+
+    def going(carry: tuple) -> Array:
+        _, _, tokens, _, done = carry
+        over = (jnp.isin(tokens, end_tokens) | (tokens < 0)) & (jnp.asarray(batch.seq) >= 0)
+        return (done == 0) | (done < rounds) & ~over.any()
+
+    def one_round(carry: tuple) -> tuple:
+        cache, states, tokens, results, done = carry
+        cache, out = steps.step(model, cache, batch._replace(tokens=tokens))
+        states, drawn = draws(states, out.logits)
+        return cache, states, drawn[:, 0], results.at[done].set(drawn), done + 1
+
+    results = jnp.zeros((LONGEST, jnp.size(batch.outputs), 3), jnp.int32)
+    start = cache, states, batch.tokens, results, jnp.int32(0)
+    cache, states, _, results, done = lax.while_loop(going, one_round, start)
+    return cache, states, results, done
