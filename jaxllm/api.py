@@ -113,7 +113,7 @@ class LLM:
         """Checks every prompt. An error names the one at fault by its key, if there are several."""
         shared = merge(self.defaults, options)
         own = {name: x for name, x in shared.items() if name not in _PROMPT_OPTIONS}
-        shared["seed"] = Options.parse(own).seed
+        Options.parse(own)  # a fault here is no one prompt's
         generations = []
         for label, prompt in prompts.items():
             try:

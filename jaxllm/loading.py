@@ -119,9 +119,7 @@ def load(
             drafter = ModelDrafter(
                 draft_min, draft_max, cost, guide, new_pool(guide), config.vocab_size
             )
-        scheduler: Scheduler = Scheduler(
-            new_pool(target), capacity.slots, capacity.batch_size, capacity.max_outputs
-        )
+        scheduler: Scheduler = Scheduler(new_pool(target), capacity.slots, capacity.batch_size)
         return Stepper(target, requests, scheduler, drafter)
 
     recommended = dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS)

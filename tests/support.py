@@ -1,10 +1,16 @@
 """What many tests share."""
 
+import functools
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxllm.kv import KVCache
+from jaxllm.kv.append import append
+from jaxllm.steps import bucket
 
 
 def outcome(completion):
@@ -34,3 +40,22 @@ def in_new_process(*arguments, **details):
     return subprocess.run(
         command(*arguments), capture_output=True, text=True, timeout=300, **details
     )
+
+
+def bare_cache(sequences, context, cells, page_size=16):
+    """A cache of one number a cell, for tests that need no model."""
+    shape = {"layers": 1, "kv_heads": 1, "head_dim": 1, "dtype": jnp.float32}
+    return KVCache.empty(
+        sequences=sequences, context=context, cells=cells, page_size=page_size, **shape
+    )
+
+
+_append = jax.jit(functools.partial(append, vocab_size=2**30, positions=2**30))
+
+
+def append_tokens(cache, tokens, seqs):
+    padding = [-1] * (bucket(max(len(tokens), 16)) - len(tokens))
+    cache, _, status = _append(
+        cache, np.int32(tokens + padding), np.int32(seqs + padding), len(tokens)
+    )
+    return cache, status

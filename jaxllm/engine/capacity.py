@@ -12,7 +12,6 @@ from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.kv.cache import DTYPES
 from jaxllm.models.config import ModelConfig
-from jaxllm.steps import bucket
 
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart
@@ -57,10 +56,6 @@ class Capacity:
     def rows(self) -> int:
         """As many rows again as slots keep finished requests, for reuse."""
         return 2 * self.slots
-
-    @property
-    def max_outputs(self) -> int:
-        return bucket(max(64, self.slots))
 
     def cache_bytes(self, config: ModelConfig, cache_type: str) -> int:
         cell = 2 * len(config.layers) * config.kv_heads * config.head_dim

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from jaxllm.engine.pool import Pool, common_prefix
 from jaxllm.engine.window import Window
 from jaxllm.kv.snapshot import Snapshot
+from jaxllm.steps import bucket
 
 WORTH_WAITING = 16  # tokens of a prefix that another sequence is about to evaluate
 
@@ -41,11 +42,11 @@ class Scheduler(Generic[S]):
     sequences move to the host. The pool holds a whole context, so the oldest can always go on.
     """
 
-    def __init__(self, pool: Pool, slots: int, batch_size: int, max_outputs: int) -> None:
+    def __init__(self, pool: Pool, slots: int, batch_size: int) -> None:
         self.pool = pool
         self.slots = slots
         self.batch_size = batch_size
-        self.max_outputs = max_outputs
+        self.max_outputs = bucket(max(64, slots))  # logits a step: one for each slot, and drafts
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
