@@ -65,6 +65,14 @@ class XlaKernels(Kernels):
     def tile(self) -> int:
         return 16 if self.platform == "cpu" else 128
 
+    def cell_shape(self, kv_heads: int, head_dim: int) -> tuple[int, int]:
+        """A pool that does not fill a TPU's tiles of 8 by 128 is stored with its cells innermost,
+        and then transposed whole in every step. One padded run for each cell avoids that.
+        """
+        if self.platform != "tpu" or (kv_heads % 8 == 0 and head_dim % 128 == 0):
+            return kv_heads, head_dim
+        return 1, -(-kv_heads * head_dim // 128) * 128
+
     def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
         kind, planes = planes_of(tensor)
         outputs = tensor.shape[-2]
@@ -106,9 +114,8 @@ class XlaKernels(Kernels):
     ) -> tuple[Array, Pool, Pool]:
         real = jnp.arange(len(q)) < at.real
         cells = jnp.where(real, at.cells[at.seq, at.column], len(keys))
-        keys = keys.at[cells].set(k.astype(keys.dtype), mode="drop")
-        values = values.at[cells].set(v.astype(values.dtype), mode="drop")
-        return xla_attention.attend(q, keys, values, at, focus), keys, values
+        keys, values = xla_attention.write(keys, cells, k), xla_attention.write(values, cells, v)
+        return xla_attention.attend(q, keys, values, k.shape[1], at, focus), keys, values
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         def normalize(tile: Array) -> Array:

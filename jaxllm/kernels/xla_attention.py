@@ -24,8 +24,22 @@ def rotate(
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
 
+def write(
+    pool: Pool, cells: Int[Array, " tokens"], x: Float[Array, "tokens kv_heads head_dim"]
+) -> Pool:
+    """Skips cells past the pool's end. A cell may hold its heads as one padded run."""
+    flat = x.astype(pool.dtype).reshape(len(x), -1)
+    padded = jnp.pad(flat, [(0, 0), (0, pool.shape[1] * pool.shape[2] - flat.shape[1])])
+    return pool.at[cells].set(padded.reshape(len(x), *pool.shape[1:]), mode="drop")
+
+
 def attend(
-    q: Float[Array, "tokens heads head_dim"], keys: Pool, values: Pool, at: Placement, focus: Focus
+    q: Float[Array, "tokens heads head_dim"],
+    keys: Pool,
+    values: Pool,
+    kv_heads: int,
+    at: Placement,
+    focus: Focus,
 ) -> Float[Array, "tokens heads head_dim"]:
     count = lax.optimization_barrier(at.real)
 
@@ -36,7 +50,8 @@ def attend(
         stranger = (at.seq[tokens] != at.seq[first]) | (tokens >= count)
         length = jnp.where(stranger.any(), stranger.argmax(), QUERIES)
         tokens = jnp.minimum(tokens, first + length - 1)
-        result = _attend_tile(q[tokens], at.seq[first], at.column[tokens], keys, values, at, focus)
+        seq, newest = at.seq[first], at.column[tokens]
+        result = _attend_tile(q[tokens], seq, newest, keys, values, kv_heads, at, focus)
         return first + length, out.at[tokens].set(result)
 
     start = jnp.int32(0), jnp.zeros_like(q)
@@ -49,12 +64,17 @@ def _attend_tile(
     newest: Int[Array, " queries"],
     keys: Pool,
     values: Pool,
+    kv_heads: int,
     at: Placement,
     focus: Focus,
 ) -> Float[Array, "queries heads head_dim"]:
     oldest = jnp.maximum(newest - focus.window + 1, 0) if focus.window else jnp.zeros_like(newest)
     grouped = rotate(q, focus.rope[at.pos[seq, newest]])
-    grouped = grouped.reshape(QUERIES, keys.shape[1], -1, q.shape[-1]).swapaxes(0, 1)
+    grouped = grouped.reshape(QUERIES, kv_heads, -1, q.shape[-1]).swapaxes(0, 1)
+
+    def read(pool: Pool, cells: Int[Array, " keys"]) -> Float[Array, "keys kv_heads head_dim"]:
+        flat = pool[cells].reshape(KEYS, -1)[:, : kv_heads * q.shape[-1]]
+        return flat.reshape(KEYS, kv_heads, -1).astype(jnp.float32)
 
     def add_block(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, sums = state
@@ -62,7 +82,7 @@ def _attend_tile(
         # Past the row's end, reread its last cell: a stale infinity there would make NaN.
         within = jnp.minimum(index, newest[-1])
         cells = at.cells[seq, within]
-        k = rotate(keys[cells].astype(jnp.float32), focus.rope[at.pos[seq, within]])
+        k = rotate(read(keys, cells), focus.rope[at.pos[seq, within]])
         scores = jnp.einsum("hqgd,khd->hqgk", grouped, k, precision="highest") * focus.scale
         if focus.cap:
             scores = jnp.tanh(scores / focus.cap) * focus.cap
@@ -70,7 +90,7 @@ def _attend_tile(
         scores = jnp.where(seen, scores, _UNSEEN)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.where(seen, jnp.exp(scores - new_peak), 0), jnp.exp(peak - new_peak)
-        v = values[cells].astype(jnp.float32)
+        v = read(values, cells)
         products = jnp.einsum("hqgk,khd->hqgd", weights, v, precision="highest")
         return new_peak, total * decay + weights.sum(-1, keepdims=True), sums * decay + products
 
