@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import sys
 from typing import NoReturn
 
@@ -22,6 +23,25 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         return importlib.import_module(f"jaxllm.cli.{name}").command if name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            _refuse_foreign_flags(command.get_params(ctx), rest)
+        return name, command, rest
+
+
+def _refuse_foreign_flags(params: list[click.Parameter], arguments: list[str]) -> None:
+    """click would read llama.cpp's -fa as `-f a`, and -rea as the stop string "ea"."""
+    known = {spelling: param for param in params for spelling in param.opts}
+    words = iter(arguments)
+    for word in words:
+        if word not in known and re.fullmatch(r"-[a-z][a-z-]+", word):
+            raise click.NoSuchOption(word)
+        if word in known and not getattr(known[word], "is_flag", False):
+            next(words, None)  # its value
 
 
 @click.group(

@@ -26,6 +26,8 @@ def command(prompt: int, new: int, depth: int, rounds: int, as_json: bool, **val
     sequences, threads = values["slots"] or 1, values["threads"]
     if values["context"] is None:
         values["context"] = max(prompt, depth + new)
+    if 0 < values["context"] < max(prompt, depth + new):
+        raise click.UsageError(f"these sizes need a -c of at least {max(prompt, depth + new)}")
     if values["cells"] is None:
         values["cells"] = max(values["context"], sequences * (depth + new + 16))
     figures = measure(flags.load(values), prompt, new, depth, sequences, rounds, threads)

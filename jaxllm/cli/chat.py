@@ -3,9 +3,9 @@
 import codecs
 import itertools
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -68,9 +68,9 @@ def _act(chat: "Conversation", line: str, terminal: bool) -> "Stream | None":
         case "/reset", "":
             chat.reset()
         case "/save", path if path:
-            chat.save(Path(path).expanduser())
+            chat.save(_path(path))
         case "/load", path if path:
-            chat.load(Path(path).expanduser())
+            chat.load(_path(path))
         case name, _ if name in _COMMANDS or (terminal and name[0] == "/" and name[1:].isalpha()):
             if name != "/help":
                 raise InputError(f"the commands are {HELP}")
@@ -79,6 +79,12 @@ def _act(chat: "Conversation", line: str, terminal: bool) -> "Stream | None":
             return chat.stream(line[1:] if line.startswith("//") else line)
     log.info(f"{word.lower()}: the history has {len(chat.messages)} messages")
     return None
+
+
+def _path(typed: str) -> str:
+    """As a shell would read it: terminals put quotes around a file that is dropped on them."""
+    quoted = len(typed) > 2 and typed[0] == typed[-1] and typed[0] in "'\""
+    return os.path.expanduser(typed[1:-1] if quoted else typed)  # noqa: PTH111
 
 
 def _show(reply: "Stream", as_json: bool, terminal: bool) -> None:
@@ -138,11 +144,17 @@ def _typed_lines() -> Iterator[str]:
     session: PromptSession[str] = PromptSession(
         "> ", multiline=True, key_bindings=keys, output=create_output(sys.stderr)
     )
+    warned = False
     while True:
         try:
             yield session.prompt()
+            warned = False
         except KeyboardInterrupt:
-            if not session.default_buffer.text:  # with text, it only clears the line
+            # One that was meant for a reply, and came just too late, must not end the chat.
+            empty = not session.default_buffer.text
+            if empty and warned:
                 return
+            if warned := empty:
+                log.info("press Ctrl-C again, or Ctrl-D, to leave")
         except EOFError:
             return

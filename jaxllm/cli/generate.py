@@ -30,7 +30,7 @@ cache_flags = flags.Flags(
 @click.option("--prompts", type=flags.FILE, help="JSON Lines, each with a prompt and any options.")
 @click.option("--chat", is_flag=True, help="Wrap the prompt as a user's turn.")
 @click.option("-sys", "--system-prompt", help="A system prompt; implies --chat.")
-@click.option("--samples", type=int, help="Completions of each prompt.  [1]")
+@click.option("--samples", type=click.IntRange(min=1), help="Completions of each prompt.  [1]")
 @click.option("--no-display-prompt", is_flag=True, help="Do not echo a raw prompt.")
 @flags.json_flag
 @cache_flags
@@ -82,19 +82,20 @@ def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: b
 
     log = logging.getLogger("jaxllm")
     generations = llm._prepare_all(batch, options)
+    labels = [label for label, line in batch.items() for _ in range(_samples(line, options))]
     started, failures, totals = time.perf_counter(), 0, Counter[str]()
     with contextlib.closing(llm._complete(generations, "return")) as completions:
         bar = tqdm(
             completions, total=len(generations), unit="completion", leave=False, disable=None
         )
-        for number, completion in enumerate(bar, 1):
+        for completion, label in zip(bar, labels, strict=True):
             with bar.external_write_mode():
                 if as_json:
                     output.write_json(completion.to_json())
                 else:
                     output.write(completion.text + "\n")
                 if completion.error:
-                    log.warning(f"completion {number} failed: {completion.error}")
+                    log.warning(f"{label}: {completion.error}")
                     failures += 1
             totals.update(completion.timings)
     rate = totals["predicted_n"] / (time.perf_counter() - started)
@@ -109,3 +110,8 @@ def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: b
     log.info(", ".join(parts))
     if failures:
         raise JaxllmError(f"{failures} of {len(generations)} completions failed")
+
+
+def _samples(line: Any, options: dict[str, Any]) -> int:
+    own = line.get("n") if isinstance(line, dict) else None
+    return int(own or options["n"] or 1)

@@ -25,7 +25,7 @@ class PromptCache:
     out: str | os.PathLike[str] | None = None  # write here, and leave `path` as it is
 
     def __post_init__(self) -> None:
-        if self.path is None and self.out is None:
+        if not (self.path or self.out):
             raise InputError("a prompt cache needs a file to read or to write")
 
     @property
@@ -49,8 +49,14 @@ class PromptCache:
 
     def read(self, requests: Requests) -> SavedState | None:
         if self.target:
-            prompt_cache.check_target(self.target, requests.identity)
-        if self.path is None or prompt_cache.is_absent(self.path):
+            # A conversation at `path` is not refused: `attach` only reads it.
+            spare = bool(self.out)
+            prompt_cache.check_target(self.target, requests.identity, spare_conversation=spare)
+        if self.path is None:
+            return None
+        if prompt_cache.is_absent(self.path):
+            if self.target != Path(self.path):  # so this run will not make it: perhaps a typo
+                log.warning(f"prompt cache: {self.path} does not exist, or is empty")
             return None
         return prompt_cache.read(self.path, requests.identity)
 

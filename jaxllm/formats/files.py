@@ -53,7 +53,7 @@ def read_json_lines(path: str | os.PathLike[str]) -> dict[int, dict[str, Any]]:
                 (key.strip().lower(), x) for key, x in record.items()
             )
         except json.JSONDecodeError as error:
-            cause = f"not JSON ({error.msg} at column {error.colno})"
+            cause = f"not JSON ({error.msg} at column {error.colno}); write one object a line"
             raise InputError(f"{path}, line {number}: {cause}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
@@ -64,6 +64,8 @@ def read_json_lines(path: str | os.PathLike[str]) -> dict[int, dict[str, Any]]:
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     text = read_text(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty")
     try:
         return _without_repeats((key.lower(), x) for key, x in tomllib.loads(text).items())
     except (ValueError, RecursionError) as error:
@@ -90,18 +92,19 @@ def replacing(path: Path) -> Iterator[Path]:
 
     Of several writers the last wins, and a reader always sees one writer's whole file.
     """
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     for stale in path.parent.glob(f".{glob.escape(path.name)}.*.*.partial"):
         pid = stale.name.split(".")[-3]
         if pid.isdigit() and not psutil.pid_exists(int(pid)):  # its writer was killed
             stale.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
     try:
+        partial.touch()
+        if path.exists():  # before any content, which may be private
+            shutil.copymode(path, partial)
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

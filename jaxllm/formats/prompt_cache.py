@@ -60,7 +60,7 @@ class SavedState:
 
 def write(path: str | os.PathLike[str], state: SavedState) -> None:
     path = Path(path)
-    check_target(path, state.identity)
+    check_target(path, state.identity, spare_conversation=state.messages is None)
     tensors = {
         "history": np.array(state.tokens, np.int32),
         "contents": np.ascontiguousarray(state.snapshot.contents),
@@ -106,11 +106,16 @@ def is_absent(path: str | os.PathLike[str]) -> bool:
         return True
 
 
-def check_target(path: Path, identity: Identity) -> None:
+def check_target(path: Path, identity: Identity, spare_conversation: bool) -> None:
     """Refuses to write over anything but this model's own cache."""
+    folder = Path(os.path.realpath(path)).parent
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise CacheFileError(f"cannot write {path}: its folder does not exist")
+    # Renaming over a file ignores its permissions, so they are honoured here.
+    protected = os.path.exists(path) and not path.stat().st_mode & 0o222  # noqa: PTH110
+    if protected or not os.access(folder, os.W_OK):
+        raise CacheFileError(f"cannot write {path}: it or its folder is write-protected")
     if is_absent(path):
-        if not os.path.isdir(path.parent):  # noqa: PTH112
-            raise CacheFileError(f"cannot write {path}: its folder does not exist")
         return
     with _open(path) as file:
         try:
@@ -118,6 +123,8 @@ def check_target(path: Path, identity: Identity) -> None:
             _check_identity(path, header["identity"], header["model"], identity)
         except (KeyError, TypeError, ValueError):
             raise CacheFileError(f"{path} is corrupted; it was left as it is") from None
+    if spare_conversation and header.get("messages") is not None:
+        raise CacheFileError(f"{path} is a saved conversation; name another file")
 
 
 def _open(path: Path) -> Any:
