@@ -49,7 +49,7 @@ SMOLLM2 = {
 }
 SHAPES = {"SmolLM2-360M": SMOLLM2, "Llama-3.1-8B": LLAMA}
 STEPS = {"decode": (16, 16), "prefill": (256, 1)}  # tokens and outputs
-LAYERS, SEQUENCES, CONTEXT = 2, 64, 8192
+LAYERS, SEQUENCES, CONTEXT = 2, 16, 8192
 MIB = 1 << 20
 
 
