@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxllm.loading import load
     from jaxllm.steps import Batch, decode, prefill, step
 
-# Imported on first use, so that `jaxllm --help` and `jaxllm tokenize` do not wait for JAX.
+# Imported on first use, so that `jaxllm --help` does not wait for JAX.
 _HOMES = {
     "api": ["LLM"],
     "engine.cache_file": ["PromptCache"],

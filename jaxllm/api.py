@@ -99,6 +99,8 @@ class LLM:
     ) -> Conversation:
         """Starts a conversation, empty or with a history. `options` hold for every turn."""
         history = [*_system(system_prompt), *messages]
+        if not all(isinstance(message, Mapping) for message in history):
+            raise InputError("messages must be dicts with a role and content; to talk, use send")
         return Conversation(self._engine, self._template, history, options, self.defaults)
 
     @cached_property
@@ -172,7 +174,7 @@ class LLM:
 
 
 def _as_batch(prompts: Any) -> list[Any]:
-    if prompts is None or isinstance(prompts, str | Mapping):
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch

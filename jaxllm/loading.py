@@ -47,7 +47,7 @@ def load(
     cells: int | None = None,
     batch_size: int | None = None,
     threads: int | None = None,
-    draft: Source | None = None,
+    draft: Source | Checkpoint | None = None,
     draft_ngram: bool = False,
     draft_min: int = 0,
     draft_max: int = 16,
@@ -94,7 +94,7 @@ def load(
     both = [checkpoint, small] if small else [checkpoint]
     capacity.require_memory(
         sum(each.nbytes for each in both),
-        sum(capacity.cache_bytes(each.config, cache_type) for each in both),
+        sum(capacity.cache_bytes(each.config, chosen, cache_type) for each in both),
     )
     if capacity.context > config.trained_context:
         log.warning(
@@ -107,7 +107,8 @@ def load(
         digest, checkpoint.tokenizer.identity, cache_type, chosen.name, chosen.revision
     )
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
-    requests = Requests(name, config, checkpoint.tokenizer, identity, capacity.context)
+    cell_shape = chosen.cell_shape(config.kv_heads, config.head_dim)
+    requests = Requests(name, config, checkpoint.tokenizer, identity, capacity.context, cell_shape)
 
     def new_pool(owner: Model) -> Pool:
         return Pool(owner.new_cache(capacity.rows, cells=capacity.cells, cache_type=cache_type))
@@ -127,10 +128,14 @@ def load(
     return LLM(target, Engine(requests, make_stepper), recommended, template)
 
 
-def _open_draft(source: Source, target: Checkpoint, context: int, progress: bool) -> Checkpoint:
-    draft = open_checkpoint(source, context=context, progress=progress)
+def _open_draft(
+    source: Source | Checkpoint, target: Checkpoint, context: int, progress: bool
+) -> Checkpoint:
+    draft = source
+    if not isinstance(draft, Checkpoint):
+        draft = open_checkpoint(draft, context=context, progress=progress)
     if not draft.tokenizer.same_vocabulary(target.tokenizer):
-        raise InputError(f"the draft model {source} has another vocabulary than the model")
+        raise InputError("the draft model has another vocabulary than the model")
     return draft
 
 

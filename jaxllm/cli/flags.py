@@ -1,5 +1,6 @@
 """The flags that commands share. They are spelled as llama.cpp's, and named as the library's."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -132,7 +133,21 @@ def load(values: Values, slots: int = 1) -> "LLM":
         settings["chat_template"] = read_text(settings["chat_template"])
     llm = loading.load(model, **source, **settings)
     logging.getLogger("jaxllm").info(f"context {llm.context}, fingerprint {llm.fingerprint}")
+    _announce_compilation()
     return llm
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    """Explains, once, the pauses of a first run."""
+    import jax.monitoring
+
+    @functools.cache
+    def listen(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_misses":
+            logging.getLogger("jaxllm").info("compiling, which slows this run only")
+
+    jax.monitoring.register_event_listener(listen)
 
 
 def request_options(values: Values) -> Values:

@@ -80,8 +80,12 @@ def command(
 def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
     from tqdm import tqdm
 
+    from jaxllm.engine.options import Options
+
     log = logging.getLogger("jaxllm")
-    generations = llm._prepare_all(batch, options)
+    generations = llm._prepare_all(
+        batch, options | {"seed": Options.parse({"seed": options.get("seed")}).seed}
+    )
     labels = [label for label, line in batch.items() for _ in range(_samples(line, options))]
     started, failures, totals = time.perf_counter(), 0, Counter[str]()
     with contextlib.closing(llm._complete(generations, "return")) as completions:

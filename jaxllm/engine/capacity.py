@@ -1,6 +1,7 @@
 """How much of everything an engine gets, and whether that fits in memory."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import psutil
 
 from jaxllm.engine.options import number
 from jaxllm.errors import InputError
+from jaxllm.kernels import Kernels
 from jaxllm.kv.cache import DTYPES
 from jaxllm.models.config import ModelConfig
 
@@ -57,12 +59,15 @@ class Capacity:
         """As many rows again as slots keep finished requests, for reuse."""
         return 2 * self.slots
 
-    def cache_bytes(self, config: ModelConfig, cache_type: str) -> int:
-        cell = 2 * len(config.layers) * config.kv_heads * config.head_dim
-        per_position = 4 * (4 * self.rows + config.head_dim)  # the rows, histories and rope
-        return (
-            self.cells * cell * np.dtype(DTYPES[cache_type]).itemsize + self.context * per_position
+    def cache_bytes(self, config: ModelConfig, kernels: Kernels, cache_type: str) -> int:
+        """Of the cells, and of the tables beside them: rows, samplers and rope."""
+        cell = (
+            2 * len(config.layers) * math.prod(kernels.cell_shape(config.kv_heads, config.head_dim))
         )
+        words = (
+            self.rows * (4 * self.context + 2 * config.vocab_size) + self.context * config.head_dim
+        )
+        return self.cells * cell * np.dtype(DTYPES[cache_type]).itemsize + 4 * words
 
     def require_memory(self, weights: int, cache: int) -> None:
         available = available_memory()

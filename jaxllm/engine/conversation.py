@@ -1,5 +1,6 @@
 """A chat. Its only state is its messages: every turn renders them all, and reuses what matches."""
 
+import bisect
 import copy
 import dataclasses
 import logging
@@ -149,14 +150,18 @@ class Conversation:
     ) -> tuple[list[dict[str, Any]], list[int]]:
         """Leaves room for a reply. It frees half the context at once, so it is seldom needed."""
         context, turns = self._engine.requests.context, _turns(messages)
-        kept, tokens = messages, self._template.encode(messages)
-        if len(tokens) + min(options.max_tokens or context, context // 4) > context and turns:
-            for start in turns[1:]:
-                kept = messages[: turns[0]] + messages[start:]
-                tokens = self._template.encode(kept)
-                if len(tokens) <= context // 2:
-                    break
-        return kept, tokens
+        tokens = self._template.encode(messages)
+        if len(tokens) + min(options.max_tokens or context, context // 4) <= context or not turns:
+            return messages, tokens
+
+        def leaves_half(start: int) -> bool:
+            return (
+                len(self._template.encode(messages[: turns[0]] + messages[start:])) <= context // 2
+            )
+
+        first = bisect.bisect_left(turns, True, hi=len(turns) - 1, key=leaves_half)
+        kept = messages[: turns[0]] + messages[turns[first] :]
+        return kept, self._template.encode(kept)
 
     def _system_length(self, messages: list[dict[str, Any]]) -> int:
         """How many tokens come before the text of the first turn."""

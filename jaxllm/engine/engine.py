@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 
@@ -20,13 +21,14 @@ class Engine:
         self._make_stepper = make_stepper
         self._stepper: Stepper | None = None
         self._lock = threading.RLock()
+        self._callers: list[None] = []  # one for each call that holds or wants the lock
         self._depth = 0
         self._cancelled: deque[Generation] = deque()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[Stepper]:
         """The engine between two steps. Its cache is allocated on first use."""
-        with self._lock, deferred_interrupt():
+        with self._counted(), self._lock, deferred_interrupt():
             self._stepper = self._stepper or self._make_stepper()
             stepper = self._stepper
             self._depth += 1
@@ -39,6 +41,14 @@ class Engine:
                         stepper.finish(generation, "cancelled")
                 self._depth -= 1
 
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._callers.append(None)
+        try:
+            yield
+        finally:
+            self._callers.pop()
+
     def submit(self, generations: Iterable[Generation]) -> None:
         with self.locked() as stepper:
             stepper.scheduler.waiting.extend(generations)
@@ -49,21 +59,23 @@ class Engine:
             with self.locked():
                 self._cancelled += unfinished
 
-    def step(self) -> bool:
-        """Runs one step if there is work, and says whether there was."""
+    def advance(self, generation: Generation) -> None:
+        """Runs one step, unless another thread has meanwhile moved this generation on."""
+        made = len(generation.chunks)
+        if self._callers:  # Python's locks are not fair: let a waiting thread have this one.
+            time.sleep(0.001)
         with self.locked() as stepper:
             scheduler = stepper.scheduler
-            if not scheduler.running and not scheduler.waiting:
-                return False
+            if generation.finished or len(generation.chunks) > made:
+                return
             try:
                 stepper.step()
             except BaseException as cause:
                 # The cache may have been given away in mid-step, so start again with a new one.
                 self._stepper = None
-                for generation in [*scheduler.running, *scheduler.waiting]:
-                    stepper.finish(generation, "error", JaxllmError(f"a step failed: {cause!r}"))
+                for other in [*scheduler.running, *scheduler.waiting]:
+                    stepper.finish(other, "error", JaxllmError(f"a step failed: {cause!r}"))
                 raise
-            return True
 
     def run(self, generations: list[Generation]) -> Generator[Generation, None, None]:
         """Yields each one when it has finished, in the order given. Closing cancels the rest."""
@@ -71,7 +83,7 @@ class Engine:
             self.submit(generations)
             for generation in generations:
                 while not generation.finished:
-                    self.step()
+                    self.advance(generation)
                 yield generation
         finally:
             self.cancel(generations)

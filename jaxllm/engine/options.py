@@ -13,6 +13,7 @@ from jaxllm.errors import InputError
 from jaxllm.sampling.chain import Transform
 from jaxllm.sampling.params import SCALARS, STAGES, stage_names
 from jaxllm.text.grammar import Grammar
+from jaxllm.text.tokenizer import require_unicode
 
 MAX_ALTERNATIVES = 20
 MAX_STRINGS, MAX_STRING_LENGTH = 256, 4096
@@ -145,7 +146,7 @@ def number(name: str, value: Any, low: float, high: float) -> Any:
 
 def _checked(name: str, value: Any) -> Any:
     if name not in NAMES:
-        close = difflib.get_close_matches(name, NAMES, n=1)
+        close = difflib.get_close_matches(str(name), NAMES, n=1)
         raise InputError(
             f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
         )
@@ -181,7 +182,7 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
         raise InputError(
             f"{name} takes {MAX_STRINGS} strings of {MAX_STRING_LENGTH} characters at most"
         )
-    return tuple(strings)
+    return tuple(require_unicode(string, name) for string in strings)
 
 
 def _bias(pair: Any) -> tuple[int | str, float]:

@@ -65,6 +65,7 @@ class Pool:
         self.truncate(row, count if source == row else 0)
         if count and source != row:
             self._apply(kv.copy, [source, row], 0, 1, 0, count)
+            self.truncate(row, count)  # after self-extend, later tokens have those positions too
 
     def snapshot(self, row: int) -> Snapshot:
         return snapshot.take(self.cache, row)

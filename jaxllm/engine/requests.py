@@ -31,13 +31,20 @@ log = logging.getLogger("jaxllm")
 
 class Requests:
     def __init__(
-        self, name: str, config: ModelConfig, tokenizer: Tokenizer, identity: Identity, context: int
+        self,
+        name: str,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        identity: Identity,
+        context: int,
+        cell_shape: tuple[int, int],
     ) -> None:
         self.name = name
         self.config = config
         self.tokenizer = tokenizer
         self.identity = identity
         self.context = context
+        self.cell_shape = cell_shape
         self.grammars = GrammarCompiler(tokenizer, config.vocab_size)
 
     def start(self, tokens: Sequence[int], options: Options) -> Generation:
@@ -66,6 +73,9 @@ class Requests:
                 f"the saved text has {len(snapshot.tokens)} tokens and the context {self.context}"
             )
         stored = Options.parse(state.settings)
+        grouping = stored.group_factor, stored.group_width
+        if stored.group_factor > 1 and (options.group_factor, options.group_width) != grouping:
+            raise InputError("the saved text uses self-extend, whose settings cannot be changed")
         generation = self._make(state.tokens, options, cells, state.prompt_length)
         generation.stream.held = state.held
         if (options.seed, options.sample) == (stored.seed, stored.sample):
@@ -78,9 +88,8 @@ class Requests:
 
     def adopt(self, generation: Generation, snapshot: Snapshot, evaluated: int) -> None:
         """Starts a generation from cells that stand for its first `evaluated` tokens."""
-        layers, _, *head = snapshot.contents.shape
-        config = self.config
-        if (layers, *head) != (2 * len(config.layers), config.kv_heads, config.head_dim):
+        layers, _, *cell = snapshot.contents.shape
+        if (layers, *cell) != (2 * len(self.config.layers), *self.cell_shape):
             raise InputError("the saved cells do not have this model's shape")
         generation.snapshot = snapshot
         generation.evaluated = generation.cached = evaluated

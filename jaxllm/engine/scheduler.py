@@ -106,7 +106,8 @@ class Scheduler(Generic[S]):
         promised = sum(min(other.pending, self.room(other)) + 1 for other in self.running)
         row = min(self._idle, key=lambda row: self.pool.length(row) > 0)
         if sequence.snapshot is not None:
-            if not self.free_cells(len(sequence.snapshot.tokens) + promised):
+            needed = min(len(sequence.snapshot.tokens) + sequence.pending, sequence.window.context)
+            if not self.free_cells(needed + promised):
                 return False
             self.pool.truncate(row, 0)
             self.pool.restore(row, sequence.snapshot)

@@ -153,7 +153,9 @@ class Stepper:
         rounds = self.burst // -(-len(parts) // free_tokens())
         if rounds < 2 or self.drafter or len(parts) < len(self.scheduler.running):
             return 1
-        if any(not g.chunks or g.matcher or g.options.top_logprobs for g in generations):
+        if any(
+            not g.chunks or g.matcher or g.options.top_logprobs or g.hold_back for g in generations
+        ):
             return 1
         limits = [min(self.scheduler.room(g), g.remaining) for g in generations]
         self.scheduler.free_cells(rounds * len(parts))

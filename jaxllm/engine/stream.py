@@ -73,7 +73,7 @@ def _follow(
         yield
         while not generation.finished or shown < len(generation.chunks):
             if shown == len(generation.chunks):
-                engine.step()
+                engine.advance(generation)
                 continue
             if not generation.finished:
                 hand_over()
@@ -83,9 +83,11 @@ def _follow(
             raise generation.error
     finally:
         engine.cancel([generation])
-        if shown < len(generation.chunks):  # the result is what the reader saw
-            del generation.chunks[shown:]
-            generation.finish_reason = "cancelled"
-        hand_over()
-        if on_end:
-            on_end(generation)
+        # It is unfinished only if the garbage collector closed it in mid-step: nobody is reading.
+        if generation.finished:
+            if shown < len(generation.chunks):  # the result is what the reader saw
+                del generation.chunks[shown:]
+                generation.finish_reason = "cancelled"
+            hand_over()
+            if on_end:
+                on_end(generation)

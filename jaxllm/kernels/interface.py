@@ -62,6 +62,10 @@ class Kernels(ABC):
     def cache_type(self) -> str:
         return "f16"
 
+    def cell_shape(self, kv_heads: int, head_dim: int) -> tuple[int, int]:
+        """How a pool holds the heads of one cell."""
+        return kv_heads, head_dim
+
     @abstractmethod
     def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
         """Lays a host tensor out in panels, in memory from `zeros`."""

@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 
 PLAIN_KINDS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_STRIP = 256  # outputs; no panel on a CPU is wider
 
 
 class Matrix(struct.PyTreeNode):
@@ -20,8 +22,24 @@ class Matrix(struct.PyTreeNode):
     def rows(self, outputs: Int[Array, " tokens"]) -> Float[Array, "tokens inputs"]:
         """The weights of some outputs, which is how an embedding is looked up."""
         panel, lane = jnp.divmod(outputs, self.planes["low"].shape[-1])
-        columns = {name: plane[0, panel, :, lane].T for name, plane in self.planes.items()}
+        columns = {name: _columns(plane, panel, lane).T for name, plane in self.planes.items()}
         return expand(self.kind, columns).T.astype(jnp.float32)
+
+
+def _columns(plane: Array, panel: Array, lane: Array) -> Shaped[Array, "tokens _"]:
+    *_, depth, width = plane.shape
+    if width <= _STRIP:
+        return plane[0, panel, :, lane]
+
+    # To gather single columns, a TPU would transpose the whole plane in every step.
+    def from_strip(place: tuple[Array, Array]) -> Array:
+        panel, lane = place
+        start = jnp.minimum(lane // _STRIP * _STRIP, width - _STRIP)
+        strip = lax.dynamic_slice(plane, (0, panel, 0, start), (1, 1, depth, _STRIP))[0, 0]
+        bits = strip.view(f"uint{8 * plane.dtype.itemsize}")
+        return jnp.where(jnp.arange(_STRIP) == lane - start, bits, 0).max(1).view(plane.dtype)
+
+    return lax.map(from_strip, (panel, lane))
 
 
 def planes_of(tensor: Tensor) -> tuple[str, dict[str, Shaped[np.ndarray, "matrices outputs _"]]]:

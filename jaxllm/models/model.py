@@ -53,10 +53,11 @@ class Model(struct.PyTreeNode):
         if cache_type not in DTYPES:
             raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {cache_type!r}")
         context = context or self.positions
+        kv_heads, head_dim = self.kernels.cell_shape(self.config.kv_heads, self.config.head_dim)
         return KVCache.empty(
             layers=len(self.layers),
-            kv_heads=self.config.kv_heads,
-            head_dim=self.config.head_dim,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             sequences=sequences,
             context=context,
             cells=cells or sequences * context,

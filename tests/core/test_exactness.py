@@ -138,7 +138,7 @@ def test_a_real_model_gives_the_recorded_bits_on_any_cpu_and_jax_version(smollm)
     """If a deliberate change to the arithmetic moves these, raise `CpuKernels.revision` too."""
     tokens = smollm.tokenizer.encode("The same bits on every machine: 1, 2, 3, naïve, 猫. " * 4)
     logits = in_chunks(smollm.model, smollm.model.new_cache(), tokens, [64])
-    assert hashlib.sha256(logits.tobytes()).hexdigest()[:32] == "LOGITS"
+    assert hashlib.sha256(logits.tobytes()).hexdigest()[:32] == "d509859827b7a1ebb9057fd8dde77d54"
 
     filters = {"top_k": 500, "top_p": 0.99, "min_p": 1e-4, "typical_p": 0.99, "top_n_sigma": 9}
     shaping = {"repeat_penalty": 1.1, "frequency_penalty": 0.1, "dry_multiplier": 0.5}
@@ -146,7 +146,7 @@ def test_a_real_model_gives_the_recorded_bits_on_any_cpu_and_jax_version(smollm)
     requests += [{"mirostat": 1}, {"mirostat": 2}]
     outs = smollm.generate([{"prompt": tokens, **x} for x in requests], max_tokens=12, seed=7)
     drawn = repr([(out.tokens, out.logprobs) for out in outs])
-    assert hashlib.sha256(drawn.encode()).hexdigest()[:32] == "DRAWN"
+    assert hashlib.sha256(drawn.encode()).hexdigest()[:32] == "e278696fb9d8d529075b31952180fb75"
 
 
 def test_a_step_changes_its_cache_only_when_it_is_donated(case):

@@ -56,31 +56,31 @@ class Rules(RuleBasedStateMachine):
             row.append(Entry(token, pos, [*(x[:2] for x in row), (token, pos)]))
 
     @rule(seq=one_or_all, start=position, end=position)
-    def remove(self, seq, start, end):
+    def removes(self, seq, start, end):
         self.cache = remove(self.cache, seq, start, end)
         self.change(seq, start, end, lambda pos: -1)
 
     @rule(seq=one_or_all, start=position, end=position)
-    def keep(self, seq, start, end):
+    def keeps(self, seq, start, end):
         self.cache = keep(self.cache, seq, start, end)
         self.change(seq, start, end, lambda pos: pos, lambda pos: -1)
 
     @rule(seq=one_or_all, start=position, end=position, delta=st.integers(-5, 5))
-    def shift(self, seq, start, end, delta):
+    def shifts(self, seq, start, end, delta):
         self.cache = shift(self.cache, seq, start, end, delta)
         self.change(seq, start, end, lambda pos: pos + delta)
 
     @rule(seq=one_or_all, start=position, end=position, by=st.integers(1, 3))
-    def divide(self, seq, start, end, by):
+    def divides(self, seq, start, end, by):
         self.cache = divide(self.cache, seq, start, end, by)
         self.change(seq, start, end, lambda pos: pos // by)
 
-    @rule(source=one, target=one_or_all, start=position, end=position)
-    def copy(self, source, target, start, end):
-        self.cache = copy(self.cache, source, target, start, end)
+    @rule(source=one, taker=one_or_all, start=position, end=position)
+    def copies(self, source, taker, start, end):
+        self.cache = copy(self.cache, source, taker, start, end)
         shared = [x for x in self.rows[source] if within(x.pos, start, end)]
         for index, row in enumerate(self.rows):
-            if target in (index, -1) and index != source:
+            if taker in (index, -1) and index != source:
                 after = [x for x in row if x.pos >= start and not within(x.pos, start, end)]
                 self.rows[index] = ([x for x in row if x.pos < start] + shared + after)[:CONTEXT]
 

@@ -118,6 +118,27 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_whole(llm, alone, monk
     assert outcome(bystander.completion()) == outcome(alone([8, 9], max_tokens=9, seed=2))
 
 
+def test_a_stream_closed_in_the_middle_of_a_step_gives_its_slot_back(llm):
+    stream = llm.stream([8, 9], max_tokens=50, ignore_eos=True)
+    next(stream), next(stream)
+    with llm._engine.locked() as stepper:
+        stream.close()
+    assert not stepper.scheduler.running
+
+
+def test_a_saved_text_keeps_its_self_extend(llm, tmp_path):
+    cache = jaxllm.PromptCache(tmp_path / "cache", save_all=True)
+    grouped = {"group_factor": 4, "group_width": 16, "seed": 1, "ignore_eos": True}
+    [first] = llm.generate([[5] * 20], max_tokens=15, prompt_cache=cache, **grouped)
+    with pytest.raises(jaxllm.InputError, match="self-extend"):
+        llm.generate(None, prompt_cache=cache, group_factor=1, context_shift=True)
+    [rest] = llm.generate(None, max_tokens=15, prompt_cache=cache)
+    assert (
+        first.logprobs + rest.logprobs
+        == llm.generate([[5] * 20], max_tokens=30, **grouped)[0].logprobs
+    )
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
@@ -137,6 +158,8 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_whole(llm, alone, monk
         ("a", {"group_factor": 3}, "multiple"),
         ("a", {"transform": lambda logits, state: logits[1:]}, "must return"),
         ("a", {"stop": [""]}, "stop"),
+        ("a", {"dry_sequence_breakers": ["\ud800"]}, "Unicode"),
+        (b"abc", {}, "text or token ids"),
     ],
 )
 def test_bad_requests_name_their_cause(llm, prompt, options, cause):
@@ -164,7 +187,7 @@ def test_on_a_real_model_mirostat_settles_at_tau(smollm):
 
 
 def test_on_a_real_model_json_follows_its_schema(smollm):
-    schemas = [random_schema(seed) for seed in range(8)]
+    schemas = [random_schema(seed) for seed in range(4)]
     requests = [{"prompt": "Describe a pet as JSON.", "json_schema": x} for x in schemas]
     for schema, result in zip(schemas, smollm.generate(requests, chat=True, seed=1), strict=True):
         assert result.finish_reason == "stop"

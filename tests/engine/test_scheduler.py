@@ -110,6 +110,15 @@ def test_self_extend_groups_each_full_width():
     assert np.asarray(s.pool.cache.pos)[sequence.row, :30].tolist() == expected
 
 
+def test_a_grouped_row_lends_only_its_true_prefix():
+    s = scheduler()
+    submit(s, range(20), Grouped(64, 4, 12))
+    step(s), step(s)
+    second = submit(s, range(5))
+    step(s)
+    assert second.cached == 1 and s.pool.tokens(second.row) == [0, 1, 2, 3, 4]
+
+
 def test_drafts_grow_while_they_hit_and_nearly_stop_when_they_miss():
     good, poor, drafted = Speculation(), Speculation(), 0
     for _ in range(500):

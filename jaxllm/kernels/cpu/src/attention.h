@@ -81,7 +81,7 @@ class QueryTile {
     return static_cast<const T*>(pool) + (cells_[index] * op_.kv_heads + kv_head_) * op_.head_dim;
   }
 
-  // Lays out a block as panels: keys [kKeys / kPanel][width][kPanel], values [width / kPanel][kKeys][kPanel].
+  // Lays a block out as panels: of 32 keys for the scores, and of 32 dimensions for the values.
   void unpack(int64_t start, int count, int64_t end) {
     constexpr int kAhead = 12;
     for (int key = 0; key < count; ++key) {

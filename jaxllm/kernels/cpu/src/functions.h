@@ -21,7 +21,7 @@ INLINE Floats exp(Floats x) {
 
 // For finite x that is not negative.
 INLINE Floats log(Floats x) {
-  const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;  // leaves m between sqrt(1/2) and sqrt(2)
+  const Ints exponent = (Ints)((Words)x - 0x3f3504f3) >> 23;  // so m is within sqrt(2) of 1
   const Floats m = (Floats)((Words)x - ((Words)exponent << 23)), n = to_floats(exponent);
   const Floats s = (m - 1.f) / (m + 1.f), square = s * s;
   Floats series = splat(2.f / 9);

@@ -18,11 +18,11 @@ struct Piece {
 // Calls alone(piece, panels as a constant) for a matrix with one row, else several(piece).
 template <class Alone, class Several>
 void for_panels(const Linear& op, const Alone& alone, const Several& several) {
-  const int64_t panels = ceil_div(op.outputs, kPanel);
+  const int64_t panels = ceil_div(op.outputs, kPanel), threads = thread_count();
   for (int64_t matrix = 0; matrix < op.matrices; ++matrix) {
     const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first;
     if (rows <= 0) continue;
-    const int64_t even = ceil_div(panels, kStreams * thread_count()) * thread_count();
+    const int64_t even = ceil_div(panels, kStreams * threads) * threads;
     const int64_t tasks = rows == 1 ? std::min(panels, even) : panels;
     parallel_for(tasks, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -59,8 +60,11 @@ class Pool {
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_ = false;
-    threads_ = threads;
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
+    try {
+      for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
+    } catch (const std::system_error&) {  // the system allows no more, so these will do
+    }
+    threads_ = static_cast<int>(workers_.size()) + 1;
   }
 
   int size() const { return threads_; }
