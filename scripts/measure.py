@@ -119,11 +119,12 @@ def restore() -> None:
         return time.perf_counter() - started
 
     with tempfile.TemporaryDirectory() as folder:
+        first_token(prompt_cache=f"{folder}/cache")
         jobs = {
             "restored": lambda: first_token(prompt_cache=f"{folder}/cache"),
             "evaluated": first_token,
         }
-        in_turns(jobs, "s", rounds=2)
+        in_turns(jobs, "s", rounds=3)
 
 
 @main.command()
@@ -132,10 +133,10 @@ def start() -> None:
     peer = (
         "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T\n"
         f"path = {str(folder_of(MEDIUM))!r}\n"
-        "ids = T.from_pretrained(path)('Why is the sky blue?', return_tensors='pt')\n"
+        "ids = T.from_pretrained(path)('Once upon a time', return_tensors='pt')\n"
         "print(M.from_pretrained(path).generate(**ids, max_new_tokens=1), flush=True)"
     )
-    ours = ["-m", "jaxllm", "generate", "-m", MEDIUM, "-p", "Why is the sky blue?", "-n", "1"]
+    ours = ["-m", "jaxllm", "generate", "-m", MEDIUM, "-p", "Once upon a time", "-n", "1"]
 
     def first_output(*arguments: str) -> float:
         started = time.perf_counter()

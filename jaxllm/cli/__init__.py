@@ -1,5 +1,6 @@
 """The command line. Text goes to stdout, and everything else to stderr."""
 
+import gc
 import importlib
 import io
 import logging
@@ -91,6 +92,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     status = run(sys.argv[1:])

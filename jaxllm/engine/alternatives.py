@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.engine.options import MAX_ALTERNATIVES
 from jaxllm.kernels import Kernels
+from jaxllm.sampling.stage import largest
 
 
 def alternatives(
@@ -34,7 +35,7 @@ def _likeliest(
     most = min(MAX_ALTERNATIVES, logits.shape[1])
 
     def best(row: Array) -> tuple[Array, Array]:
-        ids = lax.top_k(row, most)[1]
+        _, ids = largest(row, most)
         return ids, kernels.log_softmax(row)[ids]
 
     nothing = jnp.zeros(most, jnp.int32), jnp.zeros(most, jnp.float32)

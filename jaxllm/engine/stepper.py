@@ -151,7 +151,13 @@ class Stepper:
         """More than one step only for plain decodes, which need nothing from the host."""
         generations = [part.generation for part in parts]
         rounds = self.burst // -(-len(parts) // free_tokens())
-        if rounds < 2 or self.drafter or len(parts) < len(self.scheduler.running):
+        if rounds < 2 or len(parts) < len(self.scheduler.running):
+            return 1
+        resting = (
+            not p.draft and p.generation.speculation and p.generation.speculation.rest
+            for p in parts
+        )
+        if self.drafter and not all(resting):
             return 1
         if any(
             not g.chunks or g.matcher or g.options.top_logprobs or g.hold_back for g in generations
@@ -195,6 +201,8 @@ class Stepper:
             generation.speculation.record(len(part.draft), taken)
             generation.drafted += len(part.draft)
             generation.accepted += taken
+        elif generation.speculation:
+            generation.speculation.rest += taken
         if reason:
             self.finish(generation, reason, error)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import Kernels
 from jaxllm.sampling.params import SamplerParams
-from jaxllm.sampling.stage import Logits, Stage, best, only
+from jaxllm.sampling.stage import Logits, Stage, best, largest, only
 from jaxllm.sampling.state import SamplerState
 
 _LN2 = math.log(2)
@@ -36,7 +36,7 @@ def next_mu(
 
 
 def _zipf_rank(logits: Logits, mu: Float[Array, ""], kernels: Kernels) -> Int[Array, ""]:
-    top = lax.top_k(logits, min(_FITTED, len(logits)))[0]
+    top, _ = largest(logits, _FITTED)
     steps = np.array([math.log((rank + 1) / rank) for rank in range(1, len(top))], np.float32)
 
     def weighted(x: Array | np.ndarray) -> Float[Array, ""]:

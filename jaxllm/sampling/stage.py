@@ -30,6 +30,12 @@ def best(logits: Logits, count: Int[Array, ""], kernels: Kernels) -> Kept:
     return kernels.shortest_prefix(logits, (logits > -jnp.inf).astype(jnp.int32), count)
 
 
+def largest(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Array, " count"]]:
+    """The best logits, in order, and their tokens."""
+    # Without the barrier, XLA merges later slices into this and falls back on a whole sort.
+    return lax.optimization_barrier(tuple(lax.top_k(logits, min(count, len(logits)))))
+
+
 def at_least(kept: Kept, scores: Logits, params: SamplerParams, kernels: Kernels) -> Kept:
     """Adds the next best scores until `min_keep` tokens are kept."""
     floor = params.min_keep
