@@ -17,6 +17,7 @@ from jaxllm.models.model import Model
 
 _MEMORY = 0.8  # the weight of the past at each new draft
 _LONGEST_REST = 1024
+_OVERHEAD = 0.3  # of any draft, in steps: more dispatches, a slower product, and no burst
 
 
 @dataclass
@@ -33,7 +34,8 @@ class Speculation:
     def length(self, cost: float, longest: int) -> int:
         """The length with the most tokens a second, if each drafted token costs `cost` steps."""
         chance = self.hits / (self.hits + self.misses)
-        gains = [(1 - chance ** (n + 1)) / (1 + n * cost) for n in range(longest + 1)]
+        costs = [1, *(1 + _OVERHEAD + n * cost for n in range(1, longest + 1))]
+        gains = [(1 - chance ** (n + 1)) / total for n, total in enumerate(costs)]
         if best := gains.index(max(gains)):
             return best
         self.rest += 1

@@ -13,7 +13,7 @@ _STRIP = 256  # outputs; no panel on a CPU is wider
 
 
 class Matrix(struct.PyTreeNode):
-    """One matrix, or a stack of experts. A plain one has only the plane `low`, with bf16 as bits."""
+    """One matrix, or a stack of experts. A plain one has only the plane `low`; bf16 as bits."""
 
     planes: dict[str, Shaped[Array, "matrices panels _ width"]]
     kind: str = struct.field(pytree_node=False)

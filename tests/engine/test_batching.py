@@ -144,7 +144,7 @@ def test_seeds_decide_and_are_reported(llm, alone):
 def test_a_shifted_row_is_no_prefix(llm, alone):
     prompt = random_tokens(40, 12)
     llm.generate([prompt], max_tokens=60, context_shift=True, keep=5, ignore_eos=True)
-    again = prompt[:20] + [9, 9]
+    again = [*prompt[:20], 9, 9]
     [result] = llm.generate([again], max_tokens=10, seed=1)
     assert result.cached_tokens == 5
     assert outcome(result) == outcome(alone(again, max_tokens=10, seed=1))

@@ -63,7 +63,7 @@ def test_a_reply_that_tokenizes_anew_is_reused_up_to_the_first_difference(load):
 
 
 def test_a_template_that_rewrites_old_turns(load):
-    template = "{% for m in messages %}{{ m.content if loop.last or m.role == 'user' else '-' }};{% endfor %}"
+    template = "{% for m in messages %}{{ m.content if m.role == 'user' else '-' }};{% endfor %}"
     llm = load(chat_template=template)
     chat = llm.chat(**SHORT)
     chat.send("one and more")
