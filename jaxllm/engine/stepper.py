@@ -51,7 +51,6 @@ class Stepper:
         rows, context = self.pool.cache.cells.shape
         vocab_size = model.config.vocab_size
         self.samplers = Samplers(model.kernels, requests.tokenizer, vocab_size, rows, context)
-        self.evaluated = 0  # tokens, over all steps
 
     def step(self) -> None:
         plan = self.scheduler.plan()
@@ -72,7 +71,6 @@ class Stepper:
             results = self._run_burst(batch, turns, rounds)
         else:
             results, tops = self._run_once(batch, turns)
-        self.evaluated += len(results) * sum(len(run.tokens) for run in runs)
         for part in parts:
             draws = [drawn[turn.output] for drawn in results for turn in part.turns]
             self._commit(

@@ -163,7 +163,8 @@ void write_and_attend(const Attention& op) {
       store(static_cast<T*>(op.keys) + cell * size + i, load(op.k + t * size + i, n), n);
       store(static_cast<T*>(op.values) + cell * size + i, load(op.v + t * size + i, n), n);
     });
-    if (t == 0 || op.seq[t] != op.seq[t - 1] || t - starts[tiles - 1] == longest) starts[tiles++] = t;
+    if (t == 0 || op.seq[t] != op.seq[t - 1] || t - starts[tiles - 1] == longest)
+      starts[tiles++] = t;
   }
   starts[tiles] = op.tokens;
   const auto run_tiles = [&](int64_t begin, int64_t end) {

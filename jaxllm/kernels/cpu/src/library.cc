@@ -19,9 +19,10 @@ using Result = ffi::Result<ffi::AnyBuffer>;
 // In the order of INSTRUCTION_SETS in library.py; null where this CPU cannot run the set.
 const Kernels* find_kernels(int32_t instruction_set) {
 #if defined(__x86_64__)
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#define HAS __builtin_cpu_supports
+  const bool has_avx2 = HAS("avx2") && HAS("fma");
+  const bool has_avx512 = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")
+                          && HAS("avx512vnni");
   if (instruction_set == 1 && has_avx2) return &avx2;
   if (instruction_set == 2 && has_avx512) return &avx512;
 #endif

@@ -14,7 +14,8 @@ INLINE uint32_t rank_of(float score) {
 }
 
 // A score that the prefix does not go below. Most tokens lie far under it, and need no more work.
-inline float loose_floor(const float* scores, const int32_t* weights, int32_t target, int64_t size) {
+inline float loose_floor(const float* scores, const int32_t* weights, int32_t target,
+                         int64_t size) {
   const float peak = largest(scores, size);
   for (float margin : {6.f, 10.f, 16.f}) {
     Ints sums = {};
