@@ -122,7 +122,8 @@ def test_a_grouped_row_lends_only_its_true_prefix():
 def test_drafts_grow_while_they_hit_and_nearly_stop_when_they_miss():
     good, poor, drafted = Speculation(), Speculation(), 0
     for _ in range(500):
-        good.record(*[good.length(0.5, 16)] * 2)
+        if length := good.length(0.5, 16):
+            good.record(length, length)
         if length := poor.length(0.5, 16):
             poor.record(length, 0)
             drafted += length
