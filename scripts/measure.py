@@ -62,6 +62,14 @@ def costs() -> None:
 
 
 @main.command()
+def batching() -> None:
+    """A step of 16 sequences, beside a step of one."""
+    llm = jaxllm.load(MEDIUM, slots=16, context=512)
+    options = {**PLAIN, **LLAMA_CPP_DEFAULTS, "max_tokens": 17}
+    in_turns({f"{n} at once": decode_time(llm, [5], n=n, **options) for n in (1, 16)}, "ms")
+
+
+@main.command()
 def drafts() -> None:
     """Speculation on a task that copies, on prose, and with a draft that is never right."""
     plain, ngram = (jaxllm.load(MEDIUM, slots=1, draft_ngram=x) for x in (False, True))
