@@ -27,7 +27,7 @@ from jaxllm.formats.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.matrix import planes_of
 from jaxllm.kernels.quantized import Tensor
-from jaxllm.kv.cache import DTYPES
+from jaxllm.kv.cache import checked_cache_type
 from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
 
@@ -64,9 +64,7 @@ def load(
     """
     use_compilation_cache()
     chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend)
-    cache_type = cache_type or chosen.cache_type
-    if cache_type not in DTYPES:
-        raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {cache_type!r}")
+    cache_type = checked_cache_type(cache_type or chosen.cache_type)
     if context is not None:
         context = number("context", context, 0, MAX_CONTEXT)
     draft_max = number("draft_max", draft_max, 1, 63)

@@ -5,9 +5,16 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
+from jaxllm.errors import InputError
 from jaxllm.kernels.interface import Pool
 
 DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
+
+
+def checked_cache_type(name: str) -> str:
+    if name not in DTYPES:
+        raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {name!r}")
+    return name
 
 
 class KVCache(struct.PyTreeNode):

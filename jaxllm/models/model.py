@@ -6,9 +6,8 @@ import jax
 from flax import struct
 from jaxtyping import Array, Float
 
-from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
-from jaxllm.kv.cache import DTYPES, KVCache
+from jaxllm.kv.cache import DTYPES, KVCache, checked_cache_type
 from jaxllm.models.config import ModelConfig, Rope
 
 
@@ -49,9 +48,7 @@ class Model(struct.PyTreeNode):
         page_size: int | None = None,
     ) -> KVCache:
         """An empty cache. By default each sequence can fill the model's loaded context."""
-        cache_type = cache_type or self.kernels.cache_type
-        if cache_type not in DTYPES:
-            raise InputError(f"cache_type must be one of {', '.join(DTYPES)}, not {cache_type!r}")
+        cache_type = checked_cache_type(cache_type or self.kernels.cache_type)
         context = context or self.positions
         kv_heads, head_dim = self.kernels.cell_shape(self.config.kv_heads, self.config.head_dim)
         return KVCache.empty(
