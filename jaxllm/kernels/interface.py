@@ -12,9 +12,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from jaxllm.kernels.matrix import Matrix
 from jaxllm.kernels.quantized import Tensor
@@ -23,6 +24,7 @@ Function = Literal["exp", "log", "tanh", "silu", "gelu_tanh"]
 Count = Int[Array, ""]
 Pool = Float[Array, "cells kv_heads head_dim"]
 Zeros = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+Panels = dict[str, Shaped[np.ndarray, "matrices panels _n width"]]
 
 
 class Placement(NamedTuple):
@@ -66,9 +68,18 @@ class Kernels(ABC):
         """How a pool holds the heads of one cell."""
         return kv_heads, head_dim
 
+    def checked(self, heads: int, kv_heads: int, head_dim: int, cache_type: str) -> "Kernels":
+        """These kernels, less any that fail on this device at a model's shapes."""
+        return self
+
     @abstractmethod
+    def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
+        """A host tensor's kind, and its planes laid out in panels, in memory from `zeros`."""
+
     def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
-        """Lays a host tensor out in panels, in memory from `zeros`."""
+        """Puts a host tensor on the device, in panels."""
+        kind, planes = self.panels(tensor, zeros)
+        return Matrix(jax.device_put(planes, may_alias=True), kind, tensor.shape[-2])
 
     @abstractmethod
     def linear(

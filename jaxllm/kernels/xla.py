@@ -23,6 +23,7 @@ from jaxllm.kernels.interface import (
     Focus,
     Function,
     Kernels,
+    Panels,
     Placement,
     Pool,
     Zeros,
@@ -73,7 +74,7 @@ class XlaKernels(Kernels):
             return kv_heads, head_dim
         return 1, -(-kv_heads * head_dim // 128) * 128
 
-    def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
+    def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         kind, planes = planes_of(tensor)
         outputs = tensor.shape[-2]
         # A CPU widens each panel to float32, which is quick only while it fits in a cache.
@@ -85,8 +86,8 @@ class XlaKernels(Kernels):
             for panel in range(panels.shape[1]):
                 rows = plane[:, panel * width : (panel + 1) * width]
                 panels[:, panel, :, : rows.shape[1]] = rows.swapaxes(1, 2)
-            packed[name] = jax.device_put(panels, may_alias=True)
-        return Matrix(packed, kind, outputs)
+            packed[name] = panels
+        return kind, packed
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         matrices, panels = matrix.planes["low"].shape[:2]

@@ -16,6 +16,7 @@ from jaxllm.kernels.interface import (
     Focus,
     Function,
     Kernels,
+    Panels,
     Placement,
     Pool,
     Zeros,
@@ -59,15 +60,15 @@ class CpuKernels(Kernels):
         isa = np.int32(library.INSTRUCTION_SETS.index(self.instruction_set))
         return call(*operands, isa=isa, **typed)
 
-    def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
+    def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         kind, planes = planes_of(tensor)
         packed = {}
         for name, plane in planes.items():
             stack = zeros(panel_shape(plane, _PANEL), plane.dtype)
             for rows, panels in zip(plane, stack, strict=True):
                 library.pack(rows, panels)
-            packed[name] = jax.device_put(stack, may_alias=True)
-        return Matrix(packed, kind, tensor.shape[-2])
+            packed[name] = stack
+        return kind, packed
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         chex.assert_shape(matrix.planes["low"], (len(bounds) - 1, None, None, _PANEL))
