@@ -1,0 +1,198 @@
+"""A back end for lm-evaluation-harness. Importing this module registers it as `jaxllm`."""
+
+import functools
+import inspect
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401  The harness lists its own back ends only in an empty registry.
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from jaxllm import loading
+from jaxllm._version import __version__
+from jaxllm.api import LLM
+from jaxllm.engine.options import number
+from jaxllm.errors import InputError
+from jaxllm.evaluation import feeding
+
+_LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+# The harness passes these to every back end. The engine batches by itself, on JAX's device.
+_IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
+
+
+@register_model("jaxllm")
+class JaxllmLM(TemplateLM):
+    """Tokenizes and truncates as the harness's `hf` back end does, so that scores compare.
+
+    `pretrained` is a model's name or a loaded `LLM`, and `arguments` are those of `jaxllm.load`.
+    The harness has its own `batch_size`, so the tokens in one step are `batch_tokens` here.
+    """
+
+    def __init__(
+        self,
+        pretrained: loading.Source | LLM | None = None,
+        *,
+        seed: int = 0,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool = True,
+        batch_tokens: int | None = None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__()
+        if pretrained is None:
+            raise InputError("name a model with --model_args pretrained=MODEL")
+        arguments = {name: x for name, x in arguments.items() if name not in _IGNORED}
+        if unknown := arguments.keys() - inspect.signature(loading.load).parameters:
+            raise InputError(f"the jaxllm back end has no argument {min(unknown)!r}")
+        arguments = {"context": max_length, "batch_size": batch_tokens} | arguments
+        self.llm = (
+            pretrained if isinstance(pretrained, LLM) else loading.load(pretrained, **arguments)
+        )
+        self.seed = number("seed", seed, 0, 2**64 - 1)
+        self.max_length = min(max_length or self.llm.context, self.llm.context)
+        self.max_gen_toks = max_gen_toks
+        self.add_bos_token = add_bos_token
+        # A question's choices come one after another, each with the same context.
+        self._encode = functools.lru_cache(4)(self.llm.tokenizer.encode)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._special_id("eos_token", min(self.llm.tokenizer.end_tokens, default=0))
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._special_id("bos_token", self.eot_token_id)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.llm.tokenizer.identity
+
+    def get_model_info(self) -> dict[str, Any]:
+        return {"jaxllm_version": __version__, "fingerprint": self.llm.fingerprint}
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        add_special = self.add_bos_token if add_special_tokens is None else add_special_tokens
+        return list(self._encode(string, add_special=add_special))
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self.llm._template.source if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        text = self.llm._template.render(chat_history, add_generation_prompt=add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        # The model is to continue the last message, so what closes that message goes.
+        last = chat_history[-1]["content"]
+        for ending in last, last.strip():
+            if ending in text:
+                return text[: text.rindex(ending) + len(ending)]
+        raise InputError("the chat template changes the last message, so it cannot be continued")
+
+    def _loglikelihood_tokens(
+        self,
+        requests: Sequence[tuple[tuple[str, str] | None, list[int], list[int]]],
+        disable_tqdm: bool = False,
+        **_: Any,
+    ) -> list[tuple[float, bool]]:
+        # Sorting puts side by side the requests that share a prefix.
+        order = sorted(
+            (index for index, request in enumerate(requests) if request[2]),
+            key=lambda index: requests[index][1:],
+        )
+        scores = feeding.scores(self.llm, (self._fit(*requests[index][1:]) for index in order))
+        results = [(0.0, True)] * len(requests)  # which an empty continuation keeps
+        for index, score in zip(tqdm(order, "Scoring", disable=disable_tqdm), scores, strict=True):
+            results[index] = score.logprob, score.greedy
+            if key := requests[index][0]:
+                self.cache_hook.add_partial("loglikelihood", key, results[index])
+        return results
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        owners, windows = [], []
+        for owner, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for pair in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
+                owners.append(owner)
+                windows.append((None, *make_disjoint_window(pair)))
+        parts: list[list[float]] = [[] for _ in requests]
+        scores = self._loglikelihood_tokens(windows, disable_tqdm)
+        for owner, (logprob, _) in zip(owners, scores, strict=True):
+            parts[owner].append(logprob)
+        return list(map(math.fsum, parts))
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        texts, completions = [], feeding.completions(self.llm, self._numbered(requests))
+        bar = tqdm(requests, "Generating", disable=disable_tqdm)
+        for request, completion in zip(bar, completions, strict=True):
+            texts.append(completion.text)
+            self.cache_hook.add_partial("generate_until", request.args, completion.text)
+        return texts
+
+    def _numbered(self, requests: list[Instance]) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        """The harness repeats a request unchanged, so each repeat gets the next sample number."""
+        repeats = Counter[str]()
+        for request in requests:
+            context, settings = request.args
+            options = {"seed": self.seed} | self._options(settings)
+            key = json.dumps([context, options], sort_keys=True)
+            room = self.max_length - options["max_tokens"]
+            prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
+            yield prompt, options | {"sample": repeats[key]}
+            repeats[key] += 1
+
+    def _options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """jaxllm's options for the harness's, which are mostly those of transformers."""
+        options = dict(settings)
+        lengths = [options.pop(name) for name in _LENGTH_NAMES if name in options]
+        length = lengths[0] if lengths else self.max_gen_toks
+        options["max_tokens"] = number("max_gen_toks", length, 1, self.max_length - 1)
+        until = options.pop("until", None) or []
+        options["stop"] = [text for text in ([until] if isinstance(until, str) else until) if text]
+        sampled = options.pop("do_sample", None)
+        options.setdefault("temperature", 1.0 if sampled else 0.0)
+        if sampled is False:
+            options["temperature"] = 0.0
+        if "repetition_penalty" in options:
+            options |= {"repeat_penalty": options.pop("repetition_penalty"), "repeat_last_n": -1}
+        if options.pop("num_beams", 1) != 1:
+            raise InputError("the jaxllm back end has no beam search")
+        return options
+
+    def _fit(self, context: list[int], continuation: list[int]) -> feeding.Pair:
+        room = self.max_length + 1 - len(continuation)
+        if room < 1:
+            raise InputError(
+                f"a continuation has {len(continuation)} tokens, "
+                f"more than the context of {self.max_length}"
+            )
+        return context[-room:] or [self.prefix_token_id], continuation
+
+    def _special_id(self, name: str, default: int) -> int:
+        tokenizer = self.llm.tokenizer
+        return tokenizer.special_ids.get(tokenizer.special_tokens.get(name, ""), default)
+
+
+def launch(arguments: Sequence[str]) -> None:
+    """Runs the harness's own command line, which reads nothing but `sys.argv`."""
+    from lm_eval.__main__ import cli_evaluate
+
+    before, sys.argv = sys.argv, ["lm-eval", *arguments]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = before

@@ -1,0 +1,60 @@
+"""Estimates and their uncertainty."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jax.typing import ArrayLike
+from scipy.special import ndtri, stdtrit
+
+_UPPER = 0.975  # the quantile that ends a 95% interval
+
+
+@dataclass
+class Mean:
+    """A mean and its standard error, from values that come a part at a time."""
+
+    count: int = 0
+    value: float = 0.0
+    squares: float = 0.0  # of the deviations from `value`
+
+    def add(self, part: ArrayLike | Sequence[float]) -> "Mean":
+        values = np.asarray(part, np.float64)
+        mean = math.fsum(values) / len(values)  # fsum has no order, so no machine differs
+        gap, share = mean - self.value, len(values) / (self.count + len(values))
+        self.squares += math.fsum((values - mean) ** 2) + gap * gap * self.count * share
+        self.value += gap * share
+        self.count += len(values)
+        return self
+
+    @property
+    def error(self) -> float | None:
+        """Unknown while there is only one value."""
+        return math.sqrt(self.squares / (self.count - 1) / self.count) if self.count > 1 else None
+
+
+def share_interval(mean: Mean) -> tuple[float, float]:
+    """Wilson's 95% interval for the mean of values from 0 to 1.
+
+    Values in between vary less than 0s and 1s do, and so count as a larger number of those.
+    """
+    p, z = mean.value, float(ndtri(_UPPER))
+    size = p * (1 - p) * mean.count**2 / mean.squares if mean.squares > 1e-12 else mean.count
+    centre = p + z * z / (2 * size)
+    reach = z * math.sqrt(p * (1 - p) / size + (z / (2 * size)) ** 2)
+    scale = 1 + z * z / size
+    return max(0.0, (centre - reach) / scale), min(1.0, (centre + reach) / scale)
+
+
+def difference_interval(mean: Mean) -> tuple[float, float]:
+    """Student's 95% interval for the mean of paired differences from -1 to 1."""
+    if mean.error is None:
+        return -1.0, 1.0
+    reach = float(stdtrit(mean.count - 1, _UPPER)) * mean.error
+    return max(-1.0, mean.value - reach), min(1.0, mean.value + reach)
+
+
+def pass_at(k: int, correct: int, samples: int) -> float:
+    """The chance that `k` of the samples, drawn without replacement, include a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
