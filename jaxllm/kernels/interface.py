@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
@@ -21,6 +22,7 @@ from jaxllm.kernels.matrix import Matrix
 from jaxllm.kernels.quantized import Tensor
 
 Function = Literal["exp", "log", "tanh", "silu", "gelu_tanh"]
+Part = Literal["panels", "heads", "whole"]  # how an array is split over a mesh
 Count = Int[Array, ""]
 Pool = Float[Array, "cells kv_heads head_dim"]
 Zeros = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
@@ -71,6 +73,14 @@ class Kernels(ABC):
     def checked(self, heads: int, kv_heads: int, head_dim: int, cache_type: str) -> "Kernels":
         """These kernels, less any that fail on this device at a model's shapes."""
         return self
+
+    def sharding(self, part: Part = "whole") -> Sharding | None:
+        """Where arrays belong. None is the default device."""
+        return None
+
+    def put(self, array: np.ndarray) -> Array:
+        """Puts a host array on the device, or whole on each of a mesh's."""
+        return jax.device_put(array)
 
     @abstractmethod
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
@@ -45,14 +46,17 @@ class KVCache(struct.PyTreeNode):
         cells: int,
         dtype: DTypeLike = jnp.float16,
         page_size: int = 16,
+        pool_sharding: Sharding | None = None,
+        row_sharding: Sharding | None = None,
     ) -> "KVCache":
         def pools() -> tuple[Pool, ...]:
-            return tuple(jnp.zeros((cells, kv_heads, head_dim), dtype) for _ in range(layers))
+            shape = cells, kv_heads, head_dim
+            return tuple(jnp.zeros(shape, dtype, device=pool_sharding) for _ in range(layers))
 
         def rows() -> Int[Array, "sequences context"]:
-            return jnp.full((sequences, context), -1, jnp.int32)
+            return jnp.full((sequences, context), -1, jnp.int32, device=row_sharding)
 
-        prefix, users = jnp.zeros(sequences, jnp.int32), jnp.zeros(cells, jnp.int32)
+        prefix, users = (jnp.zeros(n, jnp.int32, device=row_sharding) for n in (sequences, cells))
         return cls(pools(), pools(), rows(), rows(), rows(), prefix, users, page_size)
 
     @property

@@ -1,9 +1,12 @@
-"""Putting a checkpoint's tensors on the device, one at a time."""
+"""Putting a checkpoint's tensors on the device, with few of them on the host at a time."""
 
 import contextlib
 import math
 import mmap
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,24 +18,50 @@ from jaxllm.models import rope
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Block, Model, Weights, distinct_ropes
 
+_AT_ONCE = 8
+
 
 def build_model(
     config: ModelConfig, read: Callable[[str], Tensor], kernels: Kernels, positions: int
 ) -> Model:
     """`read` gives each tensor of `config.tensor_shapes()`."""
-    zeros = _Arena().zeros if jax.default_backend() == "cpu" else np.zeros
+    on_cpu = jax.default_backend() == "cpu"
+    zeros = _Arena().zeros if on_cpu else np.zeros
+
+    def place(tensor: Tensor) -> Any:
+        if len(tensor.shape) > 1:
+            return kernels.pack(tensor, zeros)
+        return kernels.put(np.asarray(tensor, np.float32))
+
+    names = config.tensor_shapes()
+    placed = map(place, map(read, names)) if on_cpu else _overlapped(place, map(read, names))
+    tensors = dict(zip(names, placed, strict=True))
+    ropes = [kernels.put(rope.table(kind, positions)) for kind in distinct_ropes(config)]
+    return assemble(config, kernels, tensors, ropes)
+
+
+def assemble(
+    config: ModelConfig, kernels: Kernels, tensors: Mapping[str, Any], ropes: Iterable[Any]
+) -> Model:
+    """From the matrices and vectors of `config.tensor_shapes()`, in that order."""
     ends: Block = {}
     layers: tuple[Block, ...] = tuple({} for _ in config.layers)
-    for name, shape in config.tensor_shapes().items():
+    for name, tensor in tensors.items():
         *path, owner, field = name.split(".")
         block = layers[int(path[1])] if path else ends
-        if len(shape) > 1:
-            block[owner] = Weights(kernels.pack(read(name), zeros))
-            continue
-        vector = jax.device_put(np.asarray(read(name), np.float32))
-        block[owner] = Weights(vector) if field == "weight" else block[owner]._replace(bias=vector)
-    ropes = tuple(jax.device_put(rope.table(kind, positions)) for kind in distinct_ropes(config))
-    return Model(ends, layers, ropes, config, kernels)
+        block[owner] = Weights(tensor) if field == "weight" else block[owner]._replace(bias=tensor)
+    return Model(ends, layers, tuple(ropes), config, kernels)
+
+
+def _overlapped(place: Callable[[Tensor], Any], tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Like `map`, a few at once: one core lays panels out far slower than an accelerator loads."""
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        started: deque[Future] = deque()
+        for tensor in tensors:
+            started.append(threads.submit(place, tensor))
+            if len(started) > _AT_ONCE:
+                yield started.popleft().result()
+        yield from (future.result() for future in started)
 
 
 class _Arena:

@@ -16,6 +16,7 @@ class Weights(NamedTuple):
 
     weight: Any  # a Matrix, or a norm's Float[Array, " size"]
     bias: Float[Array, " size"] | None = None
+    adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
 
 
 Block = dict[str, Weights]  # by the names in ModelConfig.tensor_shapes
@@ -60,6 +61,8 @@ class Model(struct.PyTreeNode):
             cells=cells or sequences * context,
             dtype=DTYPES[cache_type],
             page_size=page_size or self.kernels.page_size,
+            pool_sharding=self.kernels.sharding("heads"),
+            row_sharding=self.kernels.sharding(),
         )
 
 

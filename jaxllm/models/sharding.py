@@ -1,0 +1,119 @@
+"""A model on a mesh: which meshes suit it, and what each device holds.
+
+How each kind of array is split is in one table, `RULES` in kernels/sharded.py.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxllm.errors import InputError
+from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import Part
+from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
+from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
+from jaxllm.kernels.sharded import AXES, ShardedKernels, ShardedMatrix
+from jaxllm.kv.cache import KVCache
+from jaxllm.models.build import assemble
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.model import Model, distinct_ropes
+
+
+def divides(config: ModelConfig, devices: int) -> bool:
+    """Whether every device can have as many whole KV heads as the others."""
+    return config.kv_heads % devices == 0 or devices % config.kv_heads == 0
+
+
+def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
+    count, heads = len(devices), config.kv_heads
+    if not divides(config, count):
+        fewer = max(size for size in range(1, count) if divides(config, size))
+        more = min(size for size in range(count, count + heads) if divides(config, size))
+        raise InputError(
+            f"{count} devices cannot share the model's {heads} KV heads evenly: "
+            f"use --tensor-parallel {fewer} or {more}, or --data-parallel {count}"
+        )
+    return Mesh(np.array(devices).reshape(min(count, heads), -1), AXES)
+
+
+def copy_to(model: Model, mesh: Mesh) -> Model:
+    """A sharded model again, on another mesh of the same shape."""
+    assert isinstance(model.kernels, ShardedKernels)
+    kernels = replace(model.kernels, mesh=mesh)
+
+    def copy(leaf: Any) -> Any:
+        if not isinstance(leaf, ShardedMatrix):
+            return jax.device_put(leaf, kernels.sharding())
+        planes = jax.device_put(leaf.planes, kernels.sharding("panels"))
+        return leaf.replace(planes=planes, mesh=mesh)
+
+    copied = jax.tree.map(copy, model, is_leaf=lambda leaf: isinstance(leaf, Matrix))
+    return copied.replace(kernels=kernels)
+
+
+def abstract_model(config: ModelConfig, kernels: Kernels, kind: str, positions: int) -> Model:
+    """The shapes and shardings of a model whose matrices are all "bf16", "q8_0" or the like.
+
+    It takes no memory, and is enough to compile a step for devices that are not at hand.
+    """
+    shapes = config.tensor_shapes()
+
+    @functools.cache
+    def matrix(*shape: int) -> Matrix:
+        *stack, outputs, inputs = shape
+        _, planes = kernels.panels(_empty_stack(kind, outputs, inputs))
+
+        def abstract(plane: np.ndarray) -> Any:
+            size = math.prod(stack), *plane.shape[1:]
+            size = kernels.padded(size) if isinstance(kernels, ShardedKernels) else size
+            return _abstract(kernels, "panels", size, plane.dtype)
+
+        fields = jax.tree.map(abstract, planes), kind, outputs
+        if isinstance(kernels, ShardedKernels):
+            return ShardedMatrix(*fields, kernels.mesh)
+        return Matrix(*fields)
+
+    def floats(*shape: int) -> Any:
+        return _abstract(kernels, "whole", shape, np.float32)
+
+    tensors = {name: (matrix if len(x) > 1 else floats)(*x) for name, x in shapes.items()}
+    ropes = [floats(positions, rope.dims if rope else 0) for rope in distinct_ropes(config)]
+    return assemble(config, kernels, tensors, ropes)
+
+
+def abstract_cache(model: Model, sequences: int = 1, **settings: Any) -> KVCache:
+    """The shapes and shardings of `model.new_cache(sequences, **settings)`."""
+
+    def abstract(leaf: Any) -> Any:
+        part: Part = "heads" if leaf.ndim == 3 else "whole"
+        return _abstract(model.kernels, part, leaf.shape, leaf.dtype)
+
+    return jax.tree.map(abstract, jax.eval_shape(lambda: model.new_cache(sequences, **settings)))
+
+
+def bytes_on_each_device(arrays: Any) -> int:
+    """Of a pytree of arrays, real or abstract."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(arrays)
+    )
+
+
+def _abstract(kernels: Kernels, part: Part, shape: tuple[int, ...], dtype: Any) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=kernels.sharding(part))
+
+
+def _empty_stack(kind: str, outputs: int, inputs: int) -> Tensor:
+    """A stack of no matrices, whose panels have the right shape and cost nothing to lay out."""
+    if kind in FORMATS:
+        planes = FORMATS[kind].planes(inputs).items()
+        return Quantized(kind, {name: np.empty((0, outputs, n), x) for name, (n, x) in planes})
+    [name] = [name for name, short in PLAIN_KINDS.items() if short == kind]
+    return np.empty((0, outputs, inputs), ml_dtypes.bfloat16 if kind == "bf16" else name)
