@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jaxllm.api import LLM
     from jaxllm.engine.cache_file import PromptCache
     from jaxllm.engine.conversation import Conversation
-    from jaxllm.engine.results import Chunk, Completion
+    from jaxllm.engine.results import Chunk, Completion, Score
     from jaxllm.engine.stream import Stream
     from jaxllm.loading import load
     from jaxllm.steps import Batch, decode, prefill, step
@@ -25,7 +25,7 @@ _HOMES = {
     "api": ["LLM"],
     "engine.cache_file": ["PromptCache"],
     "engine.conversation": ["Conversation"],
-    "engine.results": ["Chunk", "Completion"],
+    "engine.results": ["Chunk", "Completion", "Score"],
     "engine.stream": ["Stream"],
     "loading": ["load"],
     "steps": ["Batch", "decode", "prefill", "step"],
@@ -43,6 +43,7 @@ __all__ = [
     "JaxllmError",
     "ModelError",
     "PromptCache",
+    "Score",
     "Stream",
     "__version__",
     "decode",

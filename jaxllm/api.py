@@ -4,24 +4,27 @@ import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jaxllm.engine.cache_file import PromptCache
 from jaxllm.engine.conversation import Conversation
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.options import Options, merge, number
-from jaxllm.engine.results import Completion
+from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.stream import Stream
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
 from jaxllm.text.template import ChatTemplate, Message
 
+T = TypeVar("T")
 Prompt = str | Sequence[int]
+Pair = tuple[Prompt, Prompt] | Mapping[str, Any]
 MAX_SAMPLES = 4096
 _PROMPT_OPTIONS = ("n", "chat", "system_prompt")  # read here; the others are the engine's
+_PAIR_FIELDS = ("prompt", "continuation", "chat", "system_prompt", "top_logprobs")
 
 
 class LLM:
@@ -103,6 +106,16 @@ class LLM:
             raise InputError("messages must be dicts with a role and content; to talk, use send")
         return Conversation(self._engine, self._template, history, options, self.defaults)
 
+    def score(self, pairs: Iterable[Pair], *, top_logprobs: int = 0) -> list[Score]:
+        """How likely each continuation is after its prompt. What pairs share is evaluated once.
+
+        A pair is `(prompt, continuation)`, each text or token ids, or a dict with those two keys.
+        """
+        if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
+            raise InputError("score takes a list of (prompt, continuation) pairs")
+        labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
+        return list(self._score_all(labelled, top_logprobs))
+
     @cached_property
     def _template(self) -> ChatTemplate:
         if self._chat_template is None:
@@ -144,6 +157,38 @@ class LLM:
             for index in range(samples)
         ]
 
+    def _score_all(
+        self, pairs: Mapping[str, Any], top_logprobs: int = 0
+    ) -> Generator[Score, None, None]:
+        """Checks every pair at once, and scores them as they are read."""
+        generations = []
+        for label, pair in pairs.items():
+            try:
+                generations.append(self._prepare_pair(pair, top_logprobs))
+            except InputError as error:
+                raise InputError(f"{label}: {error}") from error.__cause__
+        return self._finish(generations, Generation.score)
+
+    def _prepare_pair(self, pair: Any, top_logprobs: int) -> Generation:
+        if isinstance(pair, list | tuple) and len(pair) == 2:
+            pair = {"prompt": pair[0], "continuation": pair[1]}
+        if not isinstance(pair, Mapping):
+            raise InputError(f"expected a prompt and a continuation, not {pair!r:.40}")
+        if unknown := [name for name in pair if name not in _PAIR_FIELDS]:
+            raise InputError(f"unknown field {unknown[0]!r}; a pair has {', '.join(_PAIR_FIELDS)}")
+        prompt, ending = pair.get("prompt"), pair.get("continuation")
+        head = self._encode(prompt, pair.get("chat", False), pair.get("system_prompt"))
+        if isinstance(ending, str):
+            # Where it can, the text is cut into the tokens that the model would have read.
+            whole = self.tokenizer.encode(prompt + ending) if isinstance(prompt, str) else []
+            joined = len(whole) > len(head) and whole[: len(head)] == head
+            tail = (
+                whole[len(head) :] if joined else self.tokenizer.encode(ending, add_special=False)
+            )
+        else:
+            tail = _token_ids(ending, "a continuation")
+        return self._engine.requests.score(head, tail, pair.get("top_logprobs", top_logprobs))
+
     def _encode(self, prompt: Any, chat: Any = False, system_prompt: Any = None) -> list[int]:
         if not isinstance(chat, bool):
             raise InputError(f"chat must be true or false, not {chat!r:.40}")
@@ -156,21 +201,26 @@ class LLM:
             return self._template.encode([*_system(system_prompt), turn])
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
-        tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(tokens, list | tuple | range):
-            raise InputError(f"a prompt must be text or token ids, not {prompt!r:.40}")
-        return list(tokens)
+        return _token_ids(prompt, "a prompt")
 
     def _complete(
         self, generations: list[Generation], errors: str
     ) -> Generator[Completion, None, None]:
+        return self._finish(generations, Generation.completion, errors)
+
+    def _finish(
+        self,
+        generations: list[Generation],
+        result: Callable[[Generation], T],
+        errors: str = "raise",
+    ) -> Generator[T, None, None]:
         if errors not in ("raise", "return"):
             raise InputError(f'errors must be "raise" or "return", not {errors!r}')
         with contextlib.closing(self._engine.run(generations)) as finished:
             for generation in finished:
                 if generation.error and errors == "raise":
                     raise generation.error
-                yield generation.completion()
+                yield result(generation)
 
 
 def _as_batch(prompts: Any) -> list[Any]:
@@ -178,6 +228,13 @@ def _as_batch(prompts: Any) -> list[Any]:
         return [prompts]
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
+
+
+def _token_ids(given: Any, what: str) -> list[int]:
+    tokens = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(tokens, list | tuple | range):
+        raise InputError(f"{what} must be text or token ids, not {given!r:.40}")
+    return list(tokens)
 
 
 def _system(prompt: str | None) -> list[Message]:

@@ -23,7 +23,7 @@ def make_batch(runs: Sequence[Run], max_outputs: int) -> Batch:
         rows += [run.row] * len(run.tokens)
         outputs += range(len(tokens) - run.outputs, len(tokens))
     size = bucket(len(tokens))
-    output_size = 1 if len(outputs) <= 1 else min(size, max_outputs)
+    output_size = next(n for n in (1, min(size, max_outputs), size) if len(outputs) <= n)
     return Batch(_padded(tokens, size), _padded(rows, size), _padded(outputs, output_size))
 
 

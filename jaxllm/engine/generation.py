@@ -1,11 +1,12 @@
 """One request on its way through the engine: its text, its grammar and its end."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.engine.options import Options
-from jaxllm.engine.results import Chunk, Completion, rates
+from jaxllm.engine.results import Chunk, Completion, Score, Scored, rates
 from jaxllm.engine.scheduler import Sequence
 from jaxllm.errors import JaxllmError
 from jaxllm.formats.prompt_cache import SavedState
@@ -29,8 +30,11 @@ class Generation(Sequence):
     save_prompt: bool = False
     save_end: bool = False
     hold_back: bool = False
+    targets: tuple[int, ...] = ()  # tokens to score, which stand in the text from `score_from` on
+    score_from: int = 0
 
     chunks: list[Chunk] = field(default_factory=list)
+    scores: list[Scored] = field(default_factory=list)
     saved: SavedState | None = None  # the latest that `save_prompt` or `save_end` asked for
     finish_reason: str | None = None
     error: JaxllmError | None = None
@@ -50,6 +54,17 @@ class Generation(Sequence):
     @property
     def remaining(self) -> float:
         return self.limit - len(self.chunks)
+
+    @property
+    def reusable(self) -> int:
+        return min(super().reusable, self.score_from - 1) if self.targets else super().reusable
+
+    def due_targets(self, count: int) -> tuple[int, tuple[int, ...]]:
+        """Of its next `count` tokens, the first whose logits score a target, and those targets."""
+        done = len(self.scores)
+        skipped = self.score_from - 1 + done - self.evaluated
+        due = self.targets[done : done + max(count - skipped, 0)]
+        return (skipped if due else count), due
 
     def mark(self, phase: int) -> None:
         self.times += [time.perf_counter()] * (phase + 1 - len(self.times))
@@ -72,6 +87,20 @@ class Generation(Sequence):
             self.grammar_start = len(self.tokens)
         self.chunks.append(chunk._replace(text=text))
         return reason
+
+    def score(self) -> Score:
+        logprobs = [scored.logprob for scored in self.scores]
+        tops = [scored.top for scored in self.scores]
+        return Score(
+            tokens=list(self.targets),
+            logprobs=logprobs,
+            logprob=math.fsum(logprobs),
+            greedy=all(scored.greedy for scored in self.scores),
+            prompt_tokens=self.score_from,
+            cached_tokens=self.cached,
+            fingerprint=self.fingerprint,
+            top_logprobs=tops if self.options.top_logprobs else None,
+        )
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

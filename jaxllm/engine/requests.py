@@ -47,8 +47,31 @@ class Requests:
         self.cell_shape = cell_shape
         self.grammars = GrammarCompiler(tokenizer, config.vocab_size)
 
-    def start(self, tokens: Sequence[int], options: Options) -> Generation:
-        return self._make(tokens, options, cells=len(tokens), prompt_length=len(tokens))
+    def start(
+        self, tokens: Sequence[int], options: Options, score_from: int | None = None
+    ) -> Generation:
+        """With `score_from`, 1 or more, the prompt's tokens from that index on are scored too."""
+        generation = self._make(tokens, options, cells=len(tokens), prompt_length=len(tokens))
+        if score_from is not None:
+            generation.score_from = score_from
+            generation.targets = tuple(generation.tokens[score_from:])
+        return generation
+
+    def score(
+        self, prompt: Sequence[int], continuation: Sequence[int], top_logprobs: int
+    ) -> Generation:
+        """Scores the continuation. Its last token needs no cell, since nothing follows it."""
+        prompt = self.checked_tokens(prompt)
+        targets = self.checked_tokens(continuation, "the continuation")
+        if (total := len(prompt) + len(targets)) > self.context + 1:
+            raise InputError(
+                f"the prompt and continuation have {total} tokens, "
+                f"too many for the context of {self.context}"
+            )
+        options = Options.parse({"seed": 0, "max_tokens": 0, "top_logprobs": top_logprobs})
+        generation = self.start(prompt + targets[:-1], options)
+        generation.score_from, generation.targets = len(prompt), tuple(targets)
+        return generation
 
     def offer(self, generation: Generation, state: SavedState) -> int:
         """Lets a new generation start from a saved prefix, and says how many tokens match."""

@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""What generating and scoring return."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,7 +32,37 @@ class Completion:
     error: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return _fields_given(self)
+
+
+class Scored(NamedTuple):
+    """One given token, as the model saw it."""
+
+    token: int
+    logprob: float
+    greedy: bool
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is after its prompt."""
+
+    tokens: list[int]  # of the continuation
+    logprobs: list[float]
+    logprob: float  # their sum
+    greedy: bool  # whether every token was the model's first choice
+    prompt_tokens: int
+    cached_tokens: int
+    fingerprint: str
+    top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return _fields_given(self)
+
+
+def _fields_given(result: Completion | Score) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if value is not None}
 
 
 def rates(name: str, count: int, seconds: float, steps: int) -> dict[str, float]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxllm import steps
 from jaxllm.engine.alternatives import alternatives
@@ -13,9 +14,10 @@ from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.requests import Requests
-from jaxllm.engine.results import Chunk
+from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.samplers import Drawn, Samplers, Turn, unpack
 from jaxllm.engine.scheduler import Scheduler
+from jaxllm.engine.scoring import score_targets
 from jaxllm.errors import InputError, JaxllmError, ModelError
 from jaxllm.models.model import Model
 
@@ -32,6 +34,8 @@ class Part:
     draft: list[int]
     turns: list[Turn]
     length: int  # of its row before the step
+    outputs: int  # how many of its last tokens need logits
+    targets: dict[int, int]  # by output, the tokens to score
 
 
 class Stepper:
@@ -60,9 +64,7 @@ class Stepper:
         parts = self._lay_out(plan, self._drafts(plan))
         if not parts:
             return
-        runs = [
-            Run(part.generation.row, part.tokens + part.draft, len(part.turns)) for part in parts
-        ]
+        runs = [Run(part.generation.row, part.tokens + part.draft, part.outputs) for part in parts]
         turns = [turn for part in parts for turn in part.turns]
         batch = make_batch(runs, self.scheduler.max_outputs)
 
@@ -70,14 +72,17 @@ class Stepper:
         if (rounds := self._burst_length(parts)) > 1:
             results = self._run_burst(batch, turns, rounds)
         else:
-            results, tops = self._run_once(batch, turns)
+            results, tops = self._run_once(batch, parts, turns)
+        places = {turn.output: place for place, turn in enumerate(turns)}
         for part in parts:
-            draws = [drawn[turn.output] for drawn in results for turn in part.turns]
-            self._commit(
-                part, draws, [tops.get(turn.output, ()) for turn in part.turns] * len(results)
-            )
+            if not part.generation.finished:
+                outputs = [turn.output for turn in part.turns]
+                draws = [drawn[places[output]] for drawn in results for output in outputs]
+                self._commit(part, draws, [tops.get(x, ()) for x in outputs] * len(results))
 
-    def _run_once(self, batch: steps.Batch, turns: list[Turn]) -> tuple[list[list[Drawn]], dict]:
+    def _run_once(
+        self, batch: steps.Batch, parts: list[Part], turns: list[Turn]
+    ) -> tuple[list[list[Drawn]], dict[int, tuple]]:
         self.pool.cache, out = steps.step(self.model, self.pool.cache, batch, donate=True)
         drawn: list[Drawn] = []
         if turns:
@@ -85,8 +90,24 @@ class Stepper:
                 self.samplers.states, out.logits, turns
             )
         out.check()
-        wanted = {turn.output: n for turn in turns if (n := turn.generation.options.top_logprobs)}
-        return [drawn], alternatives(self.model.kernels, out.logits, wanted)
+        wanted = {
+            output: count
+            for part in parts
+            if (count := part.generation.options.top_logprobs)
+            for output in (*part.targets, *(turn.output for turn in part.turns))
+        }
+        tops = alternatives(self.model.kernels, out.logits, wanted)
+        self._score(parts, out.logits, tops)
+        return [drawn], tops
+
+    def _score(self, parts: list[Part], logits: Array, tops: dict[int, tuple]) -> None:
+        targets = {output: token for part in parts for output, token in part.targets.items()}
+        scores = score_targets(self.model.kernels, logits, targets)
+        for part in parts:
+            new = [Scored(token, *scores[x], tops.get(x, ())) for x, token in part.targets.items()]
+            part.generation.scores += new
+            if any(math.isnan(scored.logprob) for scored in new):
+                self.finish(part.generation, "error", ModelError(_NOT_NUMBERS))
 
     def _run_burst(self, batch: steps.Batch, turns: list[Turn], rounds: int) -> list[list[Drawn]]:
         draws = self.samplers.prepare(turns, np.size(batch.outputs))
@@ -132,17 +153,22 @@ class Stepper:
     ) -> list[Part]:
         parts, output = [], 0
         for generation, count in plan.items():
+            skipped, due = generation.due_targets(count)
             turns: list[Turn] = []
             if count == generation.pending and generation.limit:
+                skipped = min(skipped, count - 1)
+                last = output + count - skipped - 1
                 try:
-                    turns = _turns(generation, output, drafts.get(generation, []))
+                    turns = _turns(generation, last, drafts.get(generation, []))
                 except JaxllmError as error:
                     self.finish(generation, "error", error)
                     continue
             tokens = generation.tokens[generation.evaluated : generation.evaluated + count]
             draft = [turn.after for turn in turns[1:]]
-            parts.append(Part(generation, tokens, draft, turns, self.pool.length(generation.row)))
-            output += len(turns)
+            length, outputs = self.pool.length(generation.row), count - skipped + len(draft)
+            targets = dict(enumerate(due, output))
+            parts.append(Part(generation, tokens, draft, turns, length, outputs, targets))
+            output += outputs
         return parts
 
     def _burst_length(self, parts: list[Part]) -> int:
