@@ -34,6 +34,9 @@ class _Ops(NamedTuple):
         if bounds is None:
             bounds = jnp.stack([jnp.int32(0), self.real])
         y = self.kernels.linear(x, weights.weight, bounds)
+        if weights.adapter:
+            down, up = weights.adapter
+            y += self.kernels.linear(self.kernels.linear(x, down, bounds), up, bounds)
         return y if weights.bias is None else y + weights.bias
 
     def norm(self, x: Array, weights: Weights) -> Array:

@@ -1,0 +1,8 @@
+"""jaxllm verify"""
+
+import click
+
+
+@click.command()
+def command() -> None:
+    """Check the exactness contract on this device."""

@@ -1,0 +1,1 @@
+"""Training a LoRA adapter through the decoder that serves it."""

@@ -1,0 +1,98 @@
+"""What a training keeps in its folder, beside the adapter that it ends with:
+
+training.json    the version, and everything that decides the result
+checkpoints/N/   an Orbax checkpoint of the factors and the optimizer after step N
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from jaxllm.errors import InputError
+from jaxllm.formats.files import replacing
+from jaxllm.formats.orbax_model import quiet_orbax
+from jaxllm.formats.reading import first_line, parsing, read_json
+
+with quiet_orbax():
+    import orbax.checkpoint as ocp
+
+VERSION = 1
+MANIFEST, CHECKPOINTS = "training.json", "checkpoints"
+
+
+class Checkpoints:
+    """The newest state of one training: a dict of arrays."""
+
+    def __init__(self, manager: ocp.CheckpointManager) -> None:
+        self._manager, self._folder = manager, Path(manager.directory)
+
+    def restore(self, start: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        """The last step that was saved and its state, or else 0 and `start`."""
+        if (step := self._manager.latest_step()) is None:
+            return 0, start
+        with parsing(self._folder / str(step), "as a checkpoint"):
+            items = {"state": ocp.args.StandardRestore(start), "digest": ocp.args.JsonRestore()}
+            saved = self._manager.restore(step, args=ocp.args.Composite(**items))
+            if saved["digest"] != _digest(saved["state"]):
+                raise ValueError("it is damaged or incomplete")
+        return step, saved["state"]
+
+    def save(self, step: int, state: dict[str, Any]) -> None:
+        digest = ocp.args.JsonSave(_digest(state))
+        try:
+            items = ocp.args.Composite(state=ocp.args.StandardSave(state), digest=digest)
+            self._manager.save(step, args=items)
+        except ValueError as error:  # how TensorStore reports a full disk
+            raise InputError(f"cannot write {self._folder}: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def open_checkpoints(folder: Path, settings: Mapping[str, Any]) -> Iterator[Checkpoints]:
+    """Claims a new or empty folder, or one whose training had just these settings."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; name a new folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another training is running in {folder}") from None
+        _agree_on(folder, settings)
+        stack.enter_context(quiet_orbax())
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        manager = ocp.CheckpointManager((folder / CHECKPOINTS).resolve(), options=options)
+        yield Checkpoints(stack.enter_context(manager))
+
+
+def _agree_on(folder: Path, settings: Mapping[str, Any]) -> None:
+    if not (folder / MANIFEST).exists():
+        if any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise InputError(f"{folder} holds other files; name a new folder")
+        with replacing(folder / MANIFEST) as partial:
+            partial.write_text(json.dumps({"version": VERSION, **settings}, indent=1) + "\n")
+    saved = read_json(folder / MANIFEST)
+    if saved.get("version") != VERSION:
+        raise InputError(
+            f"{folder} has format version {saved.get('version')!r:.20}, "
+            f"and this jaxllm reads version {VERSION}"
+        )
+    changes = [
+        f"{name} was {saved.get(name)!r:.40} and is now {value!r}"
+        for name, value in settings.items()
+        if saved.get(name) != value
+    ]
+    if changes:
+        raise InputError(f"cannot resume {folder}: {'; '.join(changes)}; name a new folder")
+
+
+def _digest(state: dict[str, Any]) -> dict[str, str]:
+    return {name: xxhash.xxh3_64_hexdigest(array.tobytes()) for name, array in state.items()}

@@ -1,0 +1,118 @@
+"""From JSON Lines of chats or texts to runs of tokens, with those to be learned marked."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxllm.api import LLM
+from jaxllm.engine.pool import common_prefix
+from jaxllm.errors import InputError
+from jaxllm.formats.files import read_json_lines
+
+
+class Example(NamedTuple):
+    tokens: list[int]
+    learned: list[bool]  # for each token, whether predicting it counts in the loss
+
+
+class Run(NamedTuple):
+    """Examples end to end, and then padding. Positions start again at each."""
+
+    tokens: Int[np.ndarray, " width"]
+    pos: Int[np.ndarray, " width"]
+    targets: Int[np.ndarray, " width"]
+    learned: Bool[np.ndarray, " width"]
+
+
+def read_examples(path: str | os.PathLike[str], llm: LLM) -> list[list[Example]]:
+    """Each line's examples, none longer than the context."""
+    lines, cut = [], []
+    for number, record in read_json_lines(path).items():
+        try:
+            if (record.get("messages") is None) == (record.get("text") is None):
+                raise InputError('a line needs either "messages" or "text"')
+            is_chat = record.get("text") is None
+            examples = _chat(record, llm) if is_chat else _text(record["text"], llm)
+            if any(max(example.tokens) >= llm.model.config.vocab_size for example in examples):
+                raise InputError("it has a token that lies outside the model's vocabulary")
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        if any(len(example.tokens) > llm.context for example in examples):
+            cut.append(number)
+        fitting = (Example(*(part[: llm.context] for part in example)) for example in examples)
+        lines.append([example for example in fitting if any(example.learned)])
+    if cut:
+        logging.getLogger("jaxllm").warning(
+            f"{path}: cut {len(cut)} of {len(lines)} lines, first line {cut[0]}, "
+            f"to the context (-c) of {llm.context} tokens"
+        )
+    if not any(lines):
+        raise InputError(f"{path} has no answer within the context (-c) of {llm.context} tokens")
+    return [examples for examples in lines if examples]
+
+
+def run_width(examples: Iterable[Example]) -> int:
+    """Enough for the longest, whose last token is only a target."""
+    return -(-max(len(example.tokens) - 1 for example in examples) // 64) * 64
+
+
+def pack(examples: Iterable[Example], width: int) -> Iterator[Run]:
+    """Runs of one width, so that one program is compiled and memory holds one at a time."""
+    rows: list[tuple[int, int, int, bool]] = []
+
+    def padded() -> Run:
+        tokens, pos, targets, learned = np.pad(np.int32(rows), [(0, width - len(rows)), (0, 0)]).T  # type: ignore[arg-type]
+        return Run(tokens, pos, targets, learned > 0)
+
+    for tokens, learned in examples:
+        if len(rows) + len(tokens) - 1 > width:
+            yield padded()
+            rows = []
+        rows += zip(tokens, range(len(tokens)), tokens[1:], learned[1:], strict=False)
+    yield padded()
+
+
+def _text(text: Any, llm: LLM) -> list[Example]:
+    """The text and an end token, in windows that overlap by one so that no target is lost."""
+    if not isinstance(text, str) or not text:
+        raise InputError(f'"text" must be some text, not {text!r:.40}')
+    tokenizer = llm.tokenizer
+    tokens = tokenizer.encode(text)
+    end = tokenizer.special_ids.get(tokenizer.special_tokens.get("eos_token", ""))
+    if end is not None and tokens[-1:] != [end]:
+        tokens.append(end)
+    windows = (tokens[at : at + llm.context] for at in range(0, len(tokens) - 1, llm.context - 1))
+    return [Example(window, [False] + [True] * (len(window) - 1)) for window in windows]
+
+
+def _chat(record: Mapping[str, Any], llm: LLM) -> list[Example]:
+    """Each answer is learned after just the tokens that would prompt it in a conversation.
+
+    That makes one example, unless the template rewrites earlier turns, as some do with reasoning.
+    """
+    messages, tools, template = record["messages"], record.get("tools"), llm._template
+    template.render(messages, tools=tools)  # checks them all
+    examples: list[Example] = []
+    for turn, message in enumerate(messages):
+        if message["role"] not in ("system", "developer", "user", "assistant", "tool"):
+            raise InputError(f"the role {message['role']!r:.40} is not system, user or assistant")
+        if message["role"] != "assistant" or not turn:
+            continue
+        tokens = template.encode(messages[: turn + 1], add_generation_prompt=False, tools=tools)
+        start = max(1, common_prefix(template.encode(messages[:turn], tools=tools), tokens))
+        while len(tokens) > start and llm.tokenizer.token_bytes(tokens[-1]).isspace():
+            tokens.pop()  # the template's own line end, after the token that ends the turn
+        learned = [place >= start for place in range(len(tokens))]
+        if examples and common_prefix(examples[-1].tokens, tokens) == len(examples[-1].tokens):
+            earlier = examples.pop().learned
+            learned[: len(earlier)] = earlier
+        examples.append(Example(tokens, learned))
+        if len(tokens) > llm.context:
+            break
+    if not examples:
+        raise InputError("the chat has no answer from the assistant to learn")
+    return examples

@@ -1,0 +1,96 @@
+"""The decoder as a function that JAX can differentiate."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jaxllm.finetune.examples import Run
+from jaxllm.kernels.interface import Count, Focus, Function, Kernels, Panels, Zeros
+from jaxllm.kernels.matrix import Matrix, expand, planes_of
+from jaxllm.kernels.quantized import Tensor
+from jaxllm.kernels.xla import XlaKernels
+from jaxllm.kernels.xla_attention import rotate
+from jaxllm.models import decoder
+from jaxllm.models.model import Model
+
+
+@dataclass(frozen=True)
+class DifferentiableKernels(XlaKernels):
+    """Whole arrays at once: gradients cannot pass back through a loop of unknown length."""
+
+    name = "training"
+    revision = "1"
+
+    def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
+        """Just one. The adapter's matrices come here as tracers."""
+        kind, planes = planes_of(tensor)
+        return kind, {name: plane.swapaxes(1, 2)[:, None] for name, plane in planes.items()}
+
+    def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
+        return _product(x, matrix, bounds)
+
+    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
+        if bias is not None:
+            return (
+                jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=eps) * weight
+                + bias
+            )
+        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * weight
+
+    def apply(
+        self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
+    ) -> Array:
+        return super().apply(function, x, factor)
+
+    def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+        return jnp.multiply(a, b) + c
+
+    def log_softmax(self, x: Array) -> Array:
+        return jax.nn.log_softmax(x)
+
+
+def total_loss(model: Model, run: Run) -> Float[Array, ""]:
+    """The cross entropy, summed over the run's learned tokens."""
+    tokens, pos, targets, learned = map(jnp.asarray, run)
+    count, states = jnp.int32(len(tokens)), [None] * len(model.layers)
+    x, _ = decoder.hidden_states(model, tokens, pos, count, _attention, states, pos)
+    logits = decoder.logits(model, x, count)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum(where=learned)
+
+
+@jax.checkpoint  # or every matrix would be kept in float32 until the backward pass
+def _product(x: Array, matrix: Matrix, bounds: Array) -> Array:
+    stack = {name: plane[:, 0] for name, plane in matrix.planes.items()}
+    weights = jax.vmap(partial(expand, matrix.kind))(stack).astype(jnp.float32)
+    return x @ weights[0] if len(weights) == 1 else lax.ragged_dot(x, weights, jnp.diff(bounds))
+
+
+def _attention(
+    kernels: Kernels,
+    q: Float[Array, "tokens heads head_dim"],
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"],
+    state: None,
+    pos: Int[Array, " tokens"],
+    focus: Focus,
+) -> tuple[Float[Array, "tokens heads head_dim"], None]:
+    """With no cache. A token looks back as far as its position, so only into its own example."""
+
+    @jax.checkpoint  # the scores grow with the square of the length
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        back = jnp.arange(len(q))[:, None] - jnp.arange(len(q))
+        seen = (back >= 0) & (back <= pos[:, None]) & (back < (focus.window or len(q)))
+        grouped = rotate(q, focus.rope[pos]).reshape(*k.shape[:2], -1, q.shape[-1])
+        scores = jnp.einsum("qhgd,khd->hgqk", grouped, rotate(k, focus.rope[pos])) * focus.scale
+        if focus.cap:
+            scores = jnp.tanh(scores / focus.cap) * focus.cap
+        return jnp.einsum("hgqk,khd->qhgd", jax.nn.softmax(scores, where=seen), v).reshape(q.shape)
+
+    return attend(q, k, v), state
