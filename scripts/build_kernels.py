@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import platform
 import shlex
 import subprocess
 import sysconfig
@@ -14,36 +13,47 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = Path(__file__).resolve().parent.parent / "jaxllm" / "kernels" / "cpu"
+SOURCES = PACKAGE / "src"
 LIBRARY = PACKAGE / "libjaxllm.so"
 
 # Without -ffp-contract=off the compiler would fuse multiplies and adds wherever it liked.
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
+INSTRUCTION_SETS = {"x86_64": {"avx2": AVX2, "avx512": AVX512}, "aarch64": ARM, "arm64": ARM}
 
 
 def build(library: Path = LIBRARY) -> None:
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     jaxlib = importlib.util.find_spec("jaxlib")
     assert jaxlib and jaxlib.origin
+    headers = ["-isystem", str(Path(jaxlib.origin).parent / "include")]
+    compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}")
+    link(compiler, SOURCES / "library.cc", headers, ["-shared"], library)
+
+
+def link(
+    compiler: list[str], main: Path, main_flags: list[str], link_flags: list[str], output: Path
+) -> None:
+    """Builds `main` with the kernels for each instruction set of the compiler's target."""
+    target = subprocess.check_output([*compiler, "-dumpmachine"], text=True).split("-")[0]
     # Plain code comes first: of several copies of an inline function, the linker keeps the first.
     units = [
-        ("library.cc", ["-O2", "-isystem", str(Path(jaxlib.origin).parent / "include")]),
-        ("threads.cc", ["-O2"]),
-        ("kernels.cc", ["-O2", "-DINSTRUCTION_SET=portable"]),
+        (main, ["-O2", *main_flags]),
+        (SOURCES / "threads.cc", ["-O2"]),
+        (SOURCES / "dispatch.cc", ["-O2"]),
+        (SOURCES / "kernels.cc", ["-O2", "-DINSTRUCTION_SET=portable"]),
     ]
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        units.append(("kernels.cc", ["-O3", "-DINSTRUCTION_SET=avx2", *AVX2]))
-        units.append(("kernels.cc", ["-O3", "-DINSTRUCTION_SET=avx512", *AVX512]))
+    for name, flags in INSTRUCTION_SETS.get(target, {}).items():
+        units.append((SOURCES / "kernels.cc", ["-O3", f"-DINSTRUCTION_SET={name}", *flags]))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
         commands = [
-            [*compiler, *FLAGS, *flags, *extra, "-c", str(PACKAGE / "src" / source), "-o", output]
-            for (source, flags), output in zip(units, objects, strict=True)
+            [*compiler, *FLAGS, *flags, "-c", str(source), "-o", name]
+            for (source, flags), name in zip(units, objects, strict=True)
         ]
         list(pool.map(subprocess.check_call, commands))
-        subprocess.check_call([*compiler, *extra, "-shared", "-pthread", *objects, "-o", library])
+        subprocess.check_call([*compiler, *link_flags, "-pthread", *objects, "-o", output])
 
 
 class KernelHook(BuildHookInterface):

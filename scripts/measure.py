@@ -7,6 +7,8 @@ Timed ones take turns with their baseline and report medians.
 
 import dataclasses
 import json
+import multiprocessing
+import resource
 import statistics
 import subprocess
 import sys
@@ -23,6 +25,7 @@ import numpy as np
 import jaxllm
 from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
 from jaxllm.formats import open_checkpoint
+from jaxllm.kernels.cpu import library
 from scripts.model_files import folder_of
 from scripts.schemas import random_schema
 
@@ -159,6 +162,60 @@ def start() -> None:
         "jaxllm": lambda: first_output(*ours, "--no-display-prompt", "--temp", "0"),
     }
     in_turns(jobs, "s", rounds=3)
+
+
+@main.command()
+def crowded() -> None:
+    """Decode while another process takes a core, beside one thread on a quiet machine."""
+    decode = decode_time(jaxllm.load(MEDIUM, slots=1), [5], **PLAIN)
+
+    def with_threads(count: int) -> float:
+        library.set_threads(count)
+        return decode()
+
+    def beside_a_hog() -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+            try:
+                return with_threads(library.default_threads())
+            finally:
+                hog.kill()
+
+    jobs = {
+        "one thread": lambda: with_threads(1),
+        "all threads": lambda: with_threads(library.default_threads()),
+        "all threads, one core taken": beside_a_hog,
+    }
+    in_turns(jobs, "ms")
+
+
+@main.command()
+def scaling() -> None:
+    """Ten times the prompts, the prompt's length, the context and the generated length."""
+    jobs = {  # prompts, their length, new tokens, context
+        "prompts": [(count, 8, 4, 512) for count in (32, 320)],
+        "prompt length": [(1, length, 1, 10 * length // 9) for length in (400, 4000)],
+        "context": [(1, 8, 100, context) for context in (800, 8000)],
+        "new tokens": [(1, 8, count, 256) for count in (300, 3000)],
+    }
+    for name, sizes in jobs.items():
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
+            # The first of the three compiles.
+            _, small, large = processes.starmap(_job_cost, [sizes[1], *sizes], chunksize=1)
+        print(
+            f"{name}: {small[0]:.2f} to {large[0]:.2f} s, {large[0] / small[0]:.1f}x; "
+            f"peak {small[1]:.0f} to {large[1]:.0f} MB",
+            flush=True,
+        )
+
+
+def _job_cost(prompts: int, length: int, new: int, context: int) -> tuple[float, float]:
+    llm = jaxllm.load(SMALL, context=context, slots=min(prompts, 8), quantize="q8_0")
+    options = PLAIN | LLAMA_CPP_DEFAULTS | {"max_tokens": new, "context_shift": new > context}
+    warm, batch = np.random.default_rng(0).integers(49152, size=(2, prompts, length))
+    llm.generate(warm[:32, : 256 + length % 256], **options | {"max_tokens": min(new, 300)})
+    started = time.perf_counter()
+    llm.generate(batch, **options)
+    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
 
 @main.command()

@@ -248,6 +248,23 @@ def test_rope_tables_match_numpy():
     np.testing.assert_allclose(rope.table(settings, 9000), expected, atol=4e-8)
 
 
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"proc": "0::/", "cpu.max": "max 100000"}, []),
+        ({"proc": "0::/a/b", "a/b/cpu.max": "800000 100000", "a/cpu.max": "150000 100000"}, [8, 2]),
+        ({"proc": "2:cpu:/x", "cpu/cpu.cfs_quota_us": "300", "cpu/cpu.cfs_period_us": "100"}, [3]),
+        ({"proc": "2:cpu:/", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
+    ],
+)
+def test_container_quotas_are_found(tmp_path, files, cores):
+    for name, text in files.items():
+        path = tmp_path / ("proc/self/cgroup" if name == "proc" else f"sys/fs/cgroup/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert list(library.cpu_quotas(tmp_path)) == cores
+
+
 def test_callers_on_many_threads_get_their_own_results_and_then_the_workers_sleep():
     kernels = CPU[-1]
     matrix, bounds = kernels.pack(normal(512, 256)), np.array([0, 8], np.int32)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from jaxllm.kernels.cells import cache_type_of, stored_size
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import (
     Count,
@@ -79,14 +80,14 @@ class CpuKernels(Kernels):
     def attention(
         self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
     ) -> tuple[Array, Pool, Pool]:
-        chex.assert_shape([keys, values], (None, *k.shape[1:]))
+        chex.assert_shape([keys, values], (None, k.shape[1], stored_size(k.shape[2], keys.dtype)))
         pool = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
         return self._call(
             "attention",
             (_floats(*q.shape), pool, pool),
             *(q, k, v, keys, values, *at, focus.rope),
             aliases={3: 1, 4: 2},
-            type=_TYPES.index(PLAIN_KINDS[keys.dtype.name]),
+            type=_TYPES.index(cache_type_of(keys.dtype)),
             window=focus.window or 0,
             scale=float(focus.scale),
             cap=float(focus.cap or 0),

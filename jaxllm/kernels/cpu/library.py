@@ -1,9 +1,11 @@
 """Loads the compiled kernels and sizes their pool of threads."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -11,7 +13,7 @@ import numpy as np
 import psutil
 
 PATH = Path(__file__).with_name("libjaxllm.so")
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "neon")
 _HANDLERS = (
     *("linear", "attention", "norm", "apply", "multiply_add"),
     *("total", "log_softmax", "shortest_prefix", "gumbel_argmax"),
@@ -39,12 +41,25 @@ def default_threads() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
+    return min(*limits, *cpu_quotas(), 1024)
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """In cores, of this process's control groups and of those above them, in either version."""
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        pass  # no quota
-    return min(limits)
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, name = membership.split(":", 2)
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with contextlib.suppress(OSError, ValueError):  # no quota there
+                quota, period = map(int, " ".join((folder / x).read_text() for x in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def set_threads(count: int) -> None:

@@ -43,6 +43,15 @@ struct Dot {
   }
   INLINE Ints total() const { return wide; }
 
+#elif defined(NEON)
+  static constexpr int kExcess = 0;
+  int32x4_t sums = {};
+
+  INLINE void add(int, Words codes, const int8_t* x) {
+    sums = vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)vdupq_n_s32(read<int32_t>(x)));
+  }
+  INLINE Ints total() const { return sums; }
+
 #else
   static constexpr int kExcess = 0;
   Ints sums = {};

@@ -9,6 +9,9 @@ namespace {
 constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
+// Ties go to even. For magnitudes below 2^22.
+INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + kRounder) - (Words)splat(kRounder)); }
+
 INLINE Floats exp(Floats x) {
   const Floats shifted = fma(x, splat(0x1.715476p0f), splat(kRounder)), n = shifted - kRounder;
   const Floats r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
@@ -57,6 +60,16 @@ inline float largest(const float* x, int64_t size) {
     peaks = larger(peaks, lane_numbers() < n ? load(x + i, n) : peaks);
   });
   return largest_lane(peaks);
+}
+
+// NaN if any value is not finite.
+INLINE float largest_magnitude(const float* x, int64_t size) {
+  Floats peaks = {}, poison = {};
+  for_vectors(size, [&](int64_t i, int n) INLINE_LAMBDA {
+    peaks = larger(peaks, (Floats)((Words)load(x + i, n) & 0x7fffffff));
+    poison += load(x + i, n) * 0.f;
+  });
+  return any(poison != poison) ? NAN : largest_lane(peaks);
 }
 
 // Sums term(offset, lanes in use) in one order for every width: 16 running sums, folded in halves.

@@ -31,7 +31,7 @@ struct Linear {
 struct Attention {
   const float *q, *k, *v;      // [tokens][heads or kv_heads][head_dim], before rotation
   Type type;                   // of the cache
-  void *keys, *values;         // [cells][kv_heads][head_dim]
+  void *keys, *values;         // [cells][kv_heads], each a head as cells.h stores it
   const int32_t *cells, *pos;  // [sequences][context]
   const int32_t *seq, *index;  // [tokens]: each token's row, and its place in that row
   const float* rope;           // [positions][rope_dims]: cosines, then sines
@@ -63,6 +63,9 @@ struct Kernels {
   int32_t (*gumbel_argmax)(const float* logits, const uint32_t* key, int64_t n);
 };
 
-extern const Kernels portable, avx2, avx512;
+extern const Kernels portable, avx2, avx512, neon;
+
+// In the order of INSTRUCTION_SETS in library.py; null where this CPU cannot run the set.
+const Kernels* find_kernels(int32_t instruction_set);
 
 }  // namespace jaxllm

@@ -16,19 +16,6 @@ namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
 
-// In the order of INSTRUCTION_SETS in library.py; null where this CPU cannot run the set.
-const Kernels* find_kernels(int32_t instruction_set) {
-#if defined(__x86_64__)
-#define HAS __builtin_cpu_supports
-  const bool has_avx2 = HAS("avx2") && HAS("fma");
-  const bool has_avx512 = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")
-                          && HAS("avx512vnni");
-  if (instruction_set == 1 && has_avx2) return &avx2;
-  if (instruction_set == 2 && has_avx512) return &avx512;
-#endif
-  return instruction_set == 0 ? &portable : nullptr;
-}
-
 template <class T = float>
 T* data(const Buffer& buffer) {
   return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;

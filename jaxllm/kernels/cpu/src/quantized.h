@@ -29,16 +29,11 @@ struct Block {
 
 template <class F>
 void round_block(const float* x, Block& block) {
-  Floats peaks = {}, poison = {};
-  for (int i = 0; i < kBlock; i += kLanes) {
-    peaks = larger(peaks, (Floats)((Words)load(x + i) & 0x7fffffff));
-    poison += load(x + i) * 0.f;  // NaN if any input is not finite
-  }
-  const float peak = largest_lane(peaks), inverse = peak > 1e-30f ? 127.f / peak : 0.f;
-  block.scale = any(poison != poison) ? NAN : peak / 127.f;
+  const float peak = largest_magnitude(x, kBlock), inverse = peak > 1e-30f ? 127.f / peak : 0.f;
+  block.scale = peak / 127.f;
   int32_t codes[kBlock];
   for (int i = 0; i < kBlock; i += kLanes) {
-    const Words rounded = (Words)(load(x + i) * inverse + kRounder) - (Words)splat(kRounder);
+    const Ints rounded = nearest(load(x + i) * inverse);
     std::memcpy(codes + i, &rounded, sizeof rounded);
   }
   for (int i = 0; i < kBlock; ++i) block.codes[i] = static_cast<int8_t>(codes[i]);

@@ -10,6 +10,9 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#define NEON
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -23,6 +26,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(NEON)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -79,6 +84,16 @@ INLINE Floats load(const int8_t* p) {
 }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 
+#elif defined(NEON)
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats load(const F16* p) { return vcvt_f32_f16(read<float16x4_t>(p)); }
+INLINE Floats load(const BF16* p) { return (Floats)vshll_n_u16(read<uint16x4_t>(p), 16); }
+INLINE Floats load(const int8_t* p) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p))))));
+}
+INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+
 #else
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -100,6 +115,11 @@ INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 #endif
 
 INLINE Floats load(const float* p) { return read<Floats>(p); }
+
+INLINE Floats splat(F16 x) {
+  const Halves copies = Halves{} + x.bits;
+  return load(reinterpret_cast<const F16*>(&copies));
+}
 
 // Stores round to nearest, ties to even.
 INLINE void store(float* p, Floats x) { std::memcpy(p, &x, sizeof x); }
@@ -172,6 +192,18 @@ INLINE void transpose_8x8(const float* in, int64_t in_stride, float* out, int64_
     _mm256_storeu_ps(to + 2 * out_stride, _mm256_shuffle_ps(c, d, 0x44));
     _mm256_storeu_ps(to + 3 * out_stride, _mm256_shuffle_ps(c, d, 0xee));
   }
+#elif defined(NEON)
+  for (int row = 0; row < 8; row += 4)
+    for (int column = 0; column < 8; column += 4) {
+      const float* from = in + row * in_stride + column;
+      const float32x4x2_t even = vzipq_f32(load(from), load(from + 2 * in_stride));
+      const float32x4x2_t odd = vzipq_f32(load(from + in_stride), load(from + 3 * in_stride));
+      UNROLL for (int half = 0; half < 2; ++half) {
+        float* to = out + (column + 2 * half) * out_stride + row;
+        store(to, vzip1q_f32(even.val[half], odd.val[half]));
+        store(to + out_stride, vzip2q_f32(even.val[half], odd.val[half]));
+      }
+    }
 #else
   for (int r = 0; r < 8; ++r)
     for (int c = 0; c < 8; ++c) out[c * out_stride + r] = in[r * in_stride + c];

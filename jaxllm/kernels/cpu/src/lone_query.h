@@ -1,0 +1,116 @@
+// Attention of one token over a long row, with the blocks shared out among the threads.
+// The blocks are then joined in order, so the bits are those of one thread that walks the row.
+#pragma once
+
+#include "key_block.h"
+#include "threads.h"
+
+namespace jaxllm {
+namespace {
+
+template <class T>
+class LoneQuery {
+ public:
+  LoneQuery(const Attention& op, int64_t token)
+      : op_(op), token_(token), group_(op.heads / op.kv_heads), newest_(op.index[token]),
+        oldest_(oldest_seen(op, newest_)), blocks_(newest_ / kKeys - oldest_ / kKeys + 1),
+        width_(ceil_div(op.head_dim, kPanel) * kPanel) {
+    const int64_t parts = blocks_ * op.heads, floats = (parts + op.heads) * (kKeys + width_ + 2);
+    queries_ = static_cast<float*>(scratch(Purpose::shared, floats * sizeof(float)));
+    scores_ = queries_ + op.heads * width_;
+    products_ = scores_ + parts * kKeys;
+    peaks_ = products_ + parts * width_;
+    totals_ = peaks_ + parts;
+  }
+
+  void run() {
+    const int64_t position = op_.pos[op_.seq[token_] * op_.context + newest_];
+    for (int64_t head = 0; head < op_.heads; ++head)
+      rotate(op_, op_.q + offset(head), position, queries_ + head * width_);
+    for_blocks([&](auto... at) { score(at...); });
+    for (int64_t part = op_.heads; part < blocks_ * op_.heads; ++part)
+      peaks_[part] = std::max(peaks_[part - op_.heads], peaks_[part]);
+    for_blocks([&](auto... at) { mix(at...); });
+    parallel_for(op_.heads, [&](int64_t begin, int64_t end) {
+      for (int64_t head = begin; head < end; ++head) join(head);
+    });
+  }
+
+ private:
+  int64_t offset(int64_t head) const { return (token_ * op_.heads + head) * op_.head_dim; }
+
+  // Calls body(row, the block's start, its first query head, that head's part of the results).
+  // A task takes all the heads of a block, which lie together in memory.
+  template <class Body>
+  void for_blocks(const Body& body) const {
+    parallel_for(blocks_, [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block)
+        for (int64_t head = 0; head < op_.heads; head += group_)
+          body(RowHead<T>(op_, op_.seq[token_], head / group_, newest_),
+               (oldest_ / kKeys + block) * kKeys, head, block * op_.heads + head);
+    });
+  }
+
+  void score(const RowHead<T>& row, int64_t start, int64_t head, int64_t part) const {
+    auto* panels = (float*)scratch(Purpose::task, (kKeys + 8) * width_ * sizeof(float));
+    row.unpack_keys(start, panels);
+    for_tiles<kTileRows>(group_, [&](int64_t r, auto height) {
+      row.template multiply_keys<height>(queries_ + (head + r) * width_, panels, start,
+                                         scores_ + (part + r) * kKeys);
+    });
+    for (int64_t p = part; p < part + group_; ++p)
+      peaks_[p] = finish_scores(op_, scores_ + p * kKeys, oldest_ - start, newest_ - start);
+  }
+
+  void mix(const RowHead<T>& row, int64_t start, int64_t, int64_t part) const {
+    for (int64_t p = part; p < part + group_; ++p)
+      totals_[p] = weigh(scores_ + p * kKeys, peaks_[p]);
+    const T* values[kKeys];
+    const int count = row.count(start);
+    for (int key = 0; key < count; ++key) values[key] = row.fetch(op_.values, start + key);
+    for_tiles<4>(group_, [&](int64_t r, auto height) {
+      int64_t i = 0;
+      for (; i + 2 * kLanes <= op_.head_dim; i += 2 * kLanes)
+        multiply_values<height, 2>(values, count, i, kLanes, part + r);
+      for (; i < op_.head_dim; i += kLanes)
+        multiply_values<height, 1>(values, count, i, std::min<int64_t>(kLanes, op_.head_dim - i),
+                                   part + r);
+    });
+  }
+
+  // So few queries read the values straight from their cells, `lanes` of each vector.
+  template <int Rows, int Vectors>
+  INLINE void multiply_values(const T* const* values, int count, int64_t i, int lanes,
+                              int64_t part) const {
+    const float* weights = scores_ + part * kKeys;
+    Floats sums[Rows][Vectors] = {};
+    for (int key = 0; key < count; ++key)
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Floats value = load_head(values[key], op_.head_dim, i + v * kLanes, lanes);
+        UNROLL for (int r = 0; r < Rows; ++r)
+          sums[r][v] = fma(splat(weights[r * kKeys + key]), value, sums[r][v]);
+      }
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int v = 0; v < Vectors; ++v)
+        store(products_ + (part + r) * width_ + i + v * kLanes, sums[r][v]);
+  }
+
+  void join(int64_t head) const {
+    float* sums = queries_ + head * width_;  // which has been used
+    std::fill_n(sums, width_, 0.f);
+    float total = 0, peak = -INFINITY;
+    for (int64_t part = head; part < blocks_ * op_.heads; part += op_.heads) {
+      const float factor = decay(peak, peaks_[part]);
+      add_block(sums, factor, products_ + part * width_, width_);
+      total = total * factor + totals_[part], peak = peaks_[part];
+    }
+    store_mean(op_, sums, total, op_.out + offset(head));
+  }
+
+  const Attention op_;
+  const int64_t token_, group_, newest_, oldest_, blocks_, width_;
+  float *queries_, *scores_, *products_, *peaks_, *totals_;  // all but the first: [blocks][heads]
+};
+
+}  // namespace
+}  // namespace jaxllm

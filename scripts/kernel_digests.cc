@@ -1,0 +1,130 @@
+// Runs every kernel on seeded inputs, with no Python, and prints a digest of each result for each
+// instruction set and several thread counts. check_kernels.py compares them.
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "threads.h"
+
+using namespace jaxllm;
+using std::vector;
+
+namespace {
+
+std::mt19937 generator;
+std::string variant;
+
+// Built from integers, because the standard distributions differ between libraries.
+vector<float> floats(int64_t n, float scale = 1) {
+  vector<float> values(n);
+  for (float& x : values) x = (static_cast<int32_t>(generator()) >> 8) * 0x1p-23f * scale;
+  return values;
+}
+
+template <class T>
+vector<T> bits(int64_t n, uint32_t kept = ~0u) {
+  vector<T> values(n);
+  for (T& x : values) x = static_cast<T>(generator() & kept);
+  return values;
+}
+
+template <class T>
+void report(const std::string& name, const T* values, size_t count) {
+  uint64_t digest = 0xcbf29ce484222325;
+  for (size_t i = 0; i < count * sizeof(T); ++i)
+    digest = (digest ^ reinterpret_cast<const uint8_t*>(values)[i]) * 0x100000001b3;
+  std::printf("%s %s %016llx\n", variant.c_str(), name.c_str(), (unsigned long long)digest);
+}
+
+void check_linear(const Kernels& kernels, Type type, int rows) {
+  const int64_t inputs = 512, outputs = 230, size = 2 * 8 * kPanel * inputs;
+  constexpr int kLowBits[] = {32, 16, 16, 8, 4, 4, 4, 4, 4};
+  const uint32_t finite = type <= Type::bf16 ? 0xbbffbbff : ~0u;
+  const auto low = bits<uint32_t>(size * kLowBits[int(type)] / 32, finite);
+  const int64_t factors = size / (type >= Type::q4_k ? 256 : 32);
+  const auto d = bits<uint16_t>(factors, 0xbbff), dmin = bits<uint16_t>(factors, 0xbbff);
+  const auto high = bits<uint32_t>(size / (type == Type::q6_k ? 16 : 32));
+  const auto scales = bits<int8_t>(high.size()), mins = bits<int8_t>(high.size());
+  const int32_t bounds[] = {0, rows, rows + 1};
+  const auto x = floats((rows + 1) * inputs);
+  vector<float> out((rows + 1) * outputs);
+  const Planes planes{low.data(), d.data(), high.data(), scales.data(), dmin.data(), mins.data()};
+  kernels.linear({x.data(), bounds, type, planes, out.data(), 2, inputs, outputs});
+  report("linear/" + std::to_string(int(type)) + "/" + std::to_string(rows), out.data(), out.size());
+}
+
+// Fills a shuffled row in one call, then takes its last token alone, which must change nothing.
+void check_attention(const Kernels& kernels, Type type, int64_t head_dim, int64_t window) {
+  const int64_t tokens = 330, heads = 6, kv_heads = 2, rope_dims = head_dim / 4 * 2;
+  const int64_t bytes = type == Type::q8_0 ? head_dim + (head_dim + 31) / 32 * 2
+                                           : head_dim * (type == Type::f32 ? 4 : 2);
+  vector<char> keys(tokens * kv_heads * bytes), values(keys.size());
+  vector<int32_t> cells(tokens), index(tokens), seq(tokens);
+  std::iota(index.begin(), index.end(), 0);
+  for (int i : index) cells[i] = i * 7 % tokens;
+  const auto q = floats(tokens * heads * head_dim, 3), k = floats(tokens * kv_heads * head_dim);
+  const auto v = floats(k.size()), rope = floats(tokens * rope_dims);
+  vector<float> out(q.size());
+  for (int64_t first : {int64_t{0}, tokens - 1}) {
+    const int64_t at = first * head_dim;
+    kernels.attention({&q[at * heads], &k[at * kv_heads], &v[at * kv_heads], type, keys.data(),
+                       values.data(), cells.data(), index.data(), &seq[first], &index[first],
+                       rope.data(), &out[at * heads], tokens - first, heads, kv_heads, head_dim,
+                       tokens, rope_dims, window, 0.3f, window ? 5.f : 0.f});
+    report("attention/" + std::to_string(int(type)) + "/" + std::to_string(head_dim), out.data(),
+           out.size());
+  }
+}
+
+void check_rows(const Kernels& kernels) {
+  const int64_t size = 1003, rows = 21, n = rows * size;
+  auto x = floats(n, 30), weight = floats(n), bias = floats(n), out = floats(n);
+  for (const float* shift : {(float*)nullptr, bias.data()}) {
+    kernels.norm({x.data(), weight.data(), shift, out.data(), rows, size, 1e-5f});
+    report(shift ? "layer_norm" : "rms_norm", out.data(), n);
+  }
+  for (int function = 0; function <= int(Function::gelu_tanh); ++function) {
+    auto input = x;
+    if (Function{function} == Function::log)
+      for (float& value : input) value *= value;
+    kernels.apply(Function{function}, input.data(), weight.data(), out.data(), n);
+    report("apply/" + std::to_string(function), out.data(), n);
+  }
+  kernels.multiply_add(x.data(), weight.data(), bias.data(), out.data(), n);
+  report("multiply_add", out.data(), n);
+  const float total = kernels.total(x.data(), n);
+  report("total", &total, 1);
+  kernels.log_softmax(x.data(), out.data(), n);
+  report("log_softmax", out.data(), n);
+  const auto keep = std::make_unique<bool[]>(n);
+  kernels.shortest_prefix(x.data(), bits<int32_t>(n, 255).data(), 5000, keep.get(), n);
+  report("shortest_prefix", keep.get(), n);
+  const int32_t token = kernels.gumbel_argmax(x.data(), bits<uint32_t>(2).data(), n);
+  report("gumbel_argmax", &token, 1);
+}
+
+}  // namespace
+
+int main() {
+  const char* names[] = {"portable", "avx2", "avx512", "neon"};
+  FlushSubnormals mode;
+  for (int set = 0; set < 4; ++set)
+    for (int threads : {1, 5}) {
+      const Kernels* kernels = find_kernels(set);
+      if (!kernels) continue;
+      set_threads(threads);
+      generator.seed(0);
+      variant = names[set] + ("/" + std::to_string(threads));
+      for (int type = 0; type <= int(Type::q6_k); ++type)
+        for (int rows : {1, 2, 7, 37}) check_linear(*kernels, Type{type}, rows);
+      for (Type type : {Type::f32, Type::f16, Type::bf16, Type::q8_0})
+        check_attention(*kernels, type, 64, 0), check_attention(*kernels, type, 42, 270);
+      check_rows(*kernels);
+    }
+  set_threads(1);
+}
