@@ -7,22 +7,45 @@ import jax
 
 from jaxllm.errors import InputError
 from jaxllm.kernels.cpu import CpuKernels
+from jaxllm.kernels.inexact import InexactKernels
 from jaxllm.kernels.interface import Kernels
 from jaxllm.kernels.xla import XlaKernels
 
-BACKENDS = ("auto", "cpu", "xla")
+BACKENDS = ("auto", "cpu", "gpu", "tpu", "xla")
 
 
 @functools.cache
-def choose(backend: str = "auto") -> Kernels:
-    """The kernels of a back end: `auto` is `cpu` on a CPU where they were built, else `xla`."""
+def choose(backend: str = "auto", inexact: bool = False) -> Kernels:
+    """The kernels of a back end: `auto` is the device's own, or `xla` where there are none.
+
+    `inexact` leaves everything to XLA, in whatever shape and order it likes.
+    """
     if backend not in BACKENDS:
         raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
     platform = jax.default_backend()
+    if inexact:
+        if backend not in ("auto", "xla"):
+            raise InputError(f"inexact leaves all to XLA, so it cannot use the {backend} back end")
+        return InexactKernels(platform)
     if backend == "cpu" and platform != "cpu":
         raise InputError("the cpu back end needs JAX on the CPU: set JAX_PLATFORMS=cpu")
-    if backend == "xla" or platform != "cpu":
+    if backend in ("gpu", "tpu") and backend != platform:
+        extra = "cuda" if backend == "gpu" else "tpu"
+        raise InputError(
+            f"the {backend} back end needs a {backend.upper()}, but JAX is on the "
+            f"{platform.upper()}: install jaxllm[{extra}], and check JAX_PLATFORMS"
+        )
+    if backend == "xla" or platform not in BACKENDS:
         return XlaKernels(platform)
+    # Pallas is slow to import, so only its users do.
+    if platform == "gpu":
+        from jaxllm.kernels.gpu import GpuKernels
+
+        return GpuKernels()
+    if platform == "tpu":
+        from jaxllm.kernels.tpu import TpuKernels
+
+        return TpuKernels()
     try:
         return CpuKernels()
     except OSError:

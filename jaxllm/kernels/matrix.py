@@ -4,12 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 
 PLAIN_KINDS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_STRIP = 256  # outputs; no panel on a CPU is wider
 
 
 class Matrix(struct.PyTreeNode):
@@ -27,19 +27,30 @@ class Matrix(struct.PyTreeNode):
 
 
 def _columns(plane: Array, panel: Array, lane: Array) -> Shaped[Array, "tokens _"]:
-    *_, depth, width = plane.shape
-    if width <= _STRIP:
+    def gather() -> Array:
         return plane[0, panel, :, lane]
 
-    # To gather single columns, a TPU would transpose the whole plane in every step.
-    def from_strip(place: tuple[Array, Array]) -> Array:
+    def select(place: tuple[Array, Array]) -> Array:
         panel, lane = place
-        start = jnp.minimum(lane // _STRIP * _STRIP, width - _STRIP)
-        strip = lax.dynamic_slice(plane, (0, panel, 0, start), (1, 1, depth, _STRIP))[0, 0]
-        bits = strip.view(f"uint{8 * plane.dtype.itemsize}")
-        return jnp.where(jnp.arange(_STRIP) == lane - start, bits, 0).max(1).view(plane.dtype)
+        bits = plane[0, panel].view(f"uint{8 * plane.dtype.itemsize}")
+        return jnp.where(jnp.arange(plane.shape[-1]) == lane, bits, 0).max(1).view(plane.dtype)
 
-    return lax.map(from_strip, (panel, lane))
+    # To gather single columns, a TPU would transpose the whole plane in every step.
+    return lax.platform_dependent(tpu=lambda: lax.map(select, (panel, lane)), default=gather)
+
+
+def operand_type(kind: str) -> DTypeLike:
+    """What an accelerator rounds both sides of a product to."""
+    return jnp.float32 if kind in ("f32", "f16") else jnp.bfloat16
+
+
+def product(
+    a: Float[Array, "rows inner"], b: Float[Array, "_ _"], transposed: bool = False
+) -> Float[Array, "rows columns"]:
+    """`a @ b`, or `a @ b.T`, summed in float32 and with no further rounding of the operands."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
+    axes = ((1,), (int(transposed),)), ((), ())
+    return lax.dot_general(a, b, axes, precision, preferred_element_type=jnp.float32)
 
 
 def planes_of(tensor: Tensor) -> tuple[str, dict[str, Shaped[np.ndarray, "matrices outputs _"]]]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from jaxllm.kernels import xla_attention
@@ -29,16 +29,18 @@ from jaxllm.kernels.interface import (
     Zeros,
     panel_shape,
 )
-from jaxllm.kernels.matrix import Matrix, expand, planes_of
+from jaxllm.kernels.matrix import Matrix, expand, operand_type, planes_of, product
 from jaxllm.kernels.quantized import Tensor
 
-_FUNCTIONS: dict[Function, Callable[[Array], Array]] = {
+FUNCTIONS: dict[Function, Callable[[Array], Array]] = {
     "exp": jnp.exp,
     "log": jnp.log,
     "tanh": jnp.tanh,
     "silu": jax.nn.silu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
+_PANEL_WIDTHS = {"gpu": 128, "tpu": 256}  # what their matrix units take at once
+_OUTPUTS_AT_ONCE = 1024  # on an accelerator
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,15 @@ class XlaKernels(Kernels):
     platform: str = "cpu"
     page_size: int = 16
 
+    version = 2
+
     @property
     def name(self) -> str:
         return "xla"
 
     @property
     def revision(self) -> str:
-        return f"1, JAX {jax.__version__}, {jax.devices()[0].device_kind}"
+        return f"{self.version}, JAX {jax.__version__}, {jax.devices()[0].device_kind}"
 
     @property
     def cache_type(self) -> str:
@@ -79,7 +83,7 @@ class XlaKernels(Kernels):
         outputs = tensor.shape[-2]
         # A CPU widens each panel to float32, which is quick only while it fits in a cache.
         narrow = math.gcd(-(-outputs // 32) * 32, 256)
-        width = narrow if self.platform == "cpu" else outputs
+        width = narrow if self.platform == "cpu" else _PANEL_WIDTHS.get(self.platform, 128)
         packed = {}
         for name, plane in planes.items():
             panels = zeros(panel_shape(plane, width), plane.dtype)
@@ -90,17 +94,18 @@ class XlaKernels(Kernels):
         return kind, packed
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
-        matrices, panels = matrix.planes["low"].shape[:2]
-        narrow = self.platform != "cpu" and matrix.kind not in ("f32", "f16")
-        dtype, precision = (jnp.bfloat16, None) if narrow else (jnp.float32, "highest")
+        matrices, panels, _, width = matrix.planes["low"].shape
+        dtype = self._operand_type(matrix.kind)
+        # Always as many, the last repeated if need be, so that a mesh does not change the shape.
+        together = None if self.platform == "cpu" else _OUTPUTS_AT_ONCE // width
+        indices = np.arange(panels + -panels % (together or 1)).clip(max=panels - 1)
 
         def multiply(which: Array | int, tile: Array) -> Array:
             def by_panel(index: Array) -> Array:
                 panel = {name: plane[which, index] for name, plane in matrix.planes.items()}
-                operands = tile.astype(dtype), expand(matrix.kind, panel).astype(dtype)
-                return jnp.dot(*operands, precision=precision, preferred_element_type=jnp.float32)
+                return product(tile.astype(dtype), expand(matrix.kind, panel).astype(dtype))
 
-            products = lax.map(by_panel, jnp.arange(panels))
+            products = lax.map(by_panel, indices, batch_size=together)
             return products.swapaxes(0, 1).reshape(len(tile), -1)[:, : matrix.outputs]
 
         def by_matrix(which: Array | int, out: Array) -> Array:
@@ -113,25 +118,19 @@ class XlaKernels(Kernels):
     def attention(
         self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
     ) -> tuple[Array, Pool, Pool]:
-        real = jnp.arange(len(q)) < at.real
-        cells = jnp.where(real, at.cells[at.seq, at.column], len(keys))
-        keys, values = xla_attention.write(keys, cells, k), xla_attention.write(values, cells, v)
-        return xla_attention.attend(q, keys, values, k.shape[1], at, focus), keys, values
+        keys, values = xla_attention.store(k, v, keys, values, at)
+        tiling = xla_attention.Tiling()
+        return xla_attention.attend(q, keys, values, k.shape[1], at, focus, tiling), keys, values
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
-        def normalize(tile: Array) -> Array:
-            if bias is not None:
-                tile -= tile.mean(-1, keepdims=True)
-            tile *= lax.rsqrt(jnp.square(tile).mean(-1, keepdims=True) + eps)
-            return tile * weight if bias is None else tile * weight + bias
-
+        normalize = partial(normalized, eps=eps, weight=weight, bias=bias)
         return _over_tiles(normalize, self.tile, 0, count, jnp.zeros_like(x), x)
 
     def apply(
         self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
     ) -> Array:
         def compute(x: Array, factor: ArrayLike = 1.0) -> Array:
-            return _FUNCTIONS[function](x) * factor
+            return FUNCTIONS[function](x) * factor
 
         operands = (x,) if factor is None else (x, factor)
         if count is None:
@@ -145,10 +144,13 @@ class XlaKernels(Kernels):
         return out.reshape(a.shape)
 
     def total(self, x: Array) -> Array:
-        return _by_rows(lambda row: jnp.broadcast_to(row.sum(), row.shape), x)[0]
+        def sums(rows: Array) -> Array:
+            return jnp.broadcast_to(rows.sum(-1, keepdims=True), rows.shape)
+
+        return self._by_rows(sums, x)[0]
 
     def log_softmax(self, x: Array) -> Array:
-        return _by_rows(jax.nn.log_softmax, x)
+        return self._by_rows(jax.nn.log_softmax, x)
 
     def shortest_prefix(self, scores: Array, weights: Array, target: Array) -> Array:
         bits = lax.bitcast_convert_type(scores, jnp.uint32)
@@ -171,7 +173,29 @@ class XlaKernels(Kernels):
         def noise(u: Array) -> Array:
             return -jnp.log(jnp.minimum(-jnp.log1p(-u), 25 * math.log(2)))
 
-        return jnp.argmax(logits + _by_rows(noise, uniform)).astype(jnp.int32)
+        return jnp.argmax(logits + self._by_rows(noise, uniform)).astype(jnp.int32)
+
+    def _operand_type(self, kind: str) -> DTypeLike:
+        return jnp.float32 if self.platform == "cpu" else operand_type(kind)
+
+    def _by_rows(self, compute: Callable[[Array], Array], x: Array) -> Array:
+        """`compute` takes some rows, and treats each by itself."""
+        rows = x.reshape(-1, x.shape[-1])
+        return _over_tiles(compute, 1, 0, len(rows), rows, rows).reshape(x.shape)
+
+
+def normalized(x: Array, eps: float, weight: Array, bias: Array | None = None) -> Array:
+    if bias is not None:
+        x -= x.mean(-1, keepdims=True)
+    x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+    return x * weight if bias is None else x * weight + bias
+
+
+def only_real(x: Array, count: Count | None) -> Array:
+    """Zeros for the tokens from `count` on."""
+    if count is None:
+        return x
+    return jnp.where(jnp.expand_dims(jnp.arange(len(x)), range(1, x.ndim)) < count, x, 0)
 
 
 def _over_tiles(
@@ -201,8 +225,3 @@ def _over_tiles(
 
     stop = jnp.where(end > start, -(-end // tile), 0)
     return lax.fori_loop(start // tile, stop, run, pad(out))[:length]
-
-
-def _by_rows(compute: Callable[[Array], Array], x: Array) -> Array:
-    rows = x.reshape(-1, x.shape[-1])
-    return _over_tiles(compute, 1, 0, len(rows), rows, rows).reshape(x.shape)

@@ -4,15 +4,27 @@ Blocks are counted from the start of the row and joined by an online softmax. A 
 cannot see multiplies its sums by one and adds zero, so its neighbours never show in its result.
 """
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import Focus, Placement, Pool
+from jaxllm.kernels.matrix import product
 
-QUERIES = 16
-KEYS = 128
-_UNSEEN = -1e30  # finite, so that two unseen scores differ by zero and not by NaN
+UNSEEN = -1e30  # finite, so that two unseen scores differ by zero and not by NaN
+_Sums = tuple[Array, Array, Array]  # the peak score, and the sums of weights and of values
+
+
+class Tiling(NamedTuple):
+    queries: int = 16
+    keys: int = 128
+    dtype: DTypeLike = jnp.float32  # of the products' operands
+    heads_apart: bool = True  # so that a head's bits do not depend on how many a device holds
 
 
 def rotate(
@@ -22,6 +34,18 @@ def rotate(
     cos, sin = angles[:, None, :half], angles[:, None, half:]
     a, b, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+
+
+def store(
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"],
+    keys: Pool,
+    values: Pool,
+    at: Placement,
+) -> tuple[Pool, Pool]:
+    """Writes the real tokens to their cells."""
+    cells = jnp.where(jnp.arange(len(k)) < at.real, at.cells[at.seq, at.column], len(keys))
+    return write(keys, cells, k), write(values, cells, v)
 
 
 def write(
@@ -40,25 +64,26 @@ def attend(
     kv_heads: int,
     at: Placement,
     focus: Focus,
+    tiling: Tiling,
 ) -> Float[Array, "tokens heads head_dim"]:
     count = lax.optimization_barrier(at.real)
 
     def attend_run(state: tuple[Array, Array]) -> tuple[Array, Array]:
         """Takes the tokens from `first` on that belong to one sequence, up to a tile of them."""
         first, out = state
-        tokens = first + jnp.arange(QUERIES)
+        tokens = first + jnp.arange(tiling.queries)
         stranger = (at.seq[tokens] != at.seq[first]) | (tokens >= count)
-        length = jnp.where(stranger.any(), stranger.argmax(), QUERIES)
+        length = jnp.where(stranger.any(), stranger.argmax(), tiling.queries)
         tokens = jnp.minimum(tokens, first + length - 1)
         seq, newest = at.seq[first], at.column[tokens]
-        result = _attend_tile(q[tokens], seq, newest, keys, values, kv_heads, at, focus)
+        result = attend_tile(q[tokens], seq, newest, keys, values, kv_heads, at, focus, tiling)
         return first + length, out.at[tokens].set(result)
 
     start = jnp.int32(0), jnp.zeros_like(q)
     return lax.while_loop(lambda state: state[0] < count, attend_run, start)[1]
 
 
-def _attend_tile(
+def attend_tile(
     q: Float[Array, "queries heads head_dim"],
     seq: Int[Array, ""],
     newest: Int[Array, " queries"],
@@ -67,34 +92,64 @@ def _attend_tile(
     kv_heads: int,
     at: Placement,
     focus: Focus,
+    tiling: Tiling,
 ) -> Float[Array, "queries heads head_dim"]:
+    size, head_dim = tiling.keys, q.shape[-1]
     oldest = jnp.maximum(newest - focus.window + 1, 0) if focus.window else jnp.zeros_like(newest)
-    grouped = rotate(q, focus.rope[at.pos[seq, newest]])
-    grouped = grouped.reshape(QUERIES, kv_heads, -1, q.shape[-1]).swapaxes(0, 1)
 
-    def read(pool: Pool, cells: Int[Array, " keys"]) -> Float[Array, "keys kv_heads head_dim"]:
-        flat = pool[cells].reshape(KEYS, -1)[:, : kv_heads * q.shape[-1]]
-        return flat.reshape(KEYS, kv_heads, -1).astype(jnp.float32)
+    def over_heads(compute: Callable, *operands: Any) -> Any:
+        return (_one_at_a_time(compute) if tiling.heads_apart else jax.vmap(compute))(*operands)
 
-    def add_block(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, sums = state
-        index = block * KEYS + jnp.arange(KEYS)
+    def read(pool: Pool, cells: Int[Array, " keys"]) -> Float[Array, "kv_heads keys head_dim"]:
+        flat = pool[cells].reshape(size, -1)[:, : kv_heads * head_dim]
+        return flat.reshape(size, kv_heads, -1).astype(jnp.float32).swapaxes(0, 1)
+
+    def add_block(block: Array | int, state: _Sums) -> _Sums:
+        index = block * size + jnp.arange(size)
         # Past the row's end, reread its last cell: a stale infinity there would make NaN.
         within = jnp.minimum(index, newest[-1])
-        cells = at.cells[seq, within]
-        k = rotate(read(keys, cells), focus.rope[at.pos[seq, within]])
-        scores = jnp.einsum("hqgd,khd->hqgk", grouped, k, precision="highest") * focus.scale
-        if focus.cap:
-            scores = jnp.tanh(scores / focus.cap) * focus.cap
+        cells, angles = at.cells[seq, within], focus.rope[at.pos[seq, within]]
         seen = ((index >= oldest[:, None]) & (index <= newest[:, None]))[:, None]
-        scores = jnp.where(seen, scores, _UNSEEN)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.where(seen, jnp.exp(scores - new_peak), 0), jnp.exp(peak - new_peak)
-        v = read(values, cells)
-        products = jnp.einsum("hqgk,khd->hqgd", weights, v, precision="highest")
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), sums * decay + products
 
-    zeros = jnp.zeros_like(grouped)
-    state = zeros[..., :1] + _UNSEEN, zeros[..., :1], zeros
-    _, total, sums = lax.fori_loop(oldest[0] // KEYS, newest[-1] // KEYS + 1, add_block, state)
+        def add_head(q: Array, k: Array, v: Array, state: _Sums) -> _Sums:
+            peak, total, sums = state
+            k = rotate(k[:, None], angles)[:, 0].astype(tiling.dtype)
+            scores = product(q.reshape(-1, head_dim), k, transposed=True) * focus.scale
+            if focus.cap:
+                scores = jnp.tanh(scores / focus.cap) * focus.cap
+            scores = jnp.where(seen, scores.reshape(len(q), -1, size), UNSEEN)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = (
+                jnp.where(seen, jnp.exp(scores - new_peak), 0),
+                jnp.exp(peak - new_peak),
+            )
+            mixed = product(weights.reshape(-1, size).astype(k.dtype), v.astype(k.dtype))
+            total = total * decay + weights.sum(-1, keepdims=True)
+            return new_peak, total, sums * decay + mixed.reshape(sums.shape)
+
+        return over_heads(add_head, grouped, read(keys, cells), read(values, cells), state)
+
+    angles = focus.rope[at.pos[seq, newest]]
+    grouped = q.reshape(len(q), kv_heads, -1, head_dim).swapaxes(0, 1)
+    grouped = over_heads(lambda q: rotate(q, angles).astype(tiling.dtype), grouped)
+    zeros = jnp.zeros(grouped.shape, jnp.float32)
+    state = zeros[..., :1] + UNSEEN, zeros[..., :1], zeros
+    if not tiling.heads_apart and at.cells.shape[1] <= size:
+        _, total, sums = add_block(0, state)
+    else:
+        _, total, sums = lax.fori_loop(oldest[0] // size, newest[-1] // size + 1, add_block, state)
     return (sums / total).swapaxes(0, 1).reshape(q.shape)
+
+
+def _one_at_a_time(compute: Callable) -> Callable:
+    """Like `jax.vmap`, but a loop whose length is hidden, or XLA would inline a single turn."""
+
+    def run(*operands: Any) -> Any:
+        def turn(index: Array, out: Any) -> Any:
+            new = compute(*jax.tree.map(lambda x: x[index], operands))
+            return jax.tree.map(lambda stack, x: stack.at[index].set(x), out, new)
+
+        out = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(compute), *operands))
+        return lax.fori_loop(0, lax.optimization_barrier(jnp.int32(len(operands[0]))), turn, out)
+
+    return run

@@ -1,0 +1,106 @@
+"""What the `gpu` and `tpu` back ends share.
+
+Products, attention and norms are Pallas kernels. The rest is left to XLA, at fixed shapes as in the
+`xla` back end, but fenced by barriers instead of loops: a GPU asks the host at every turn of a loop
+whose length it does not know.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from jaxllm.kernels import first_use, xla_attention
+from jaxllm.kernels.interface import Count, Focus, Function, Placement, Pool
+from jaxllm.kernels.matrix import Matrix
+from jaxllm.kernels.xla import FUNCTIONS, XlaKernels, only_real
+
+Ref = Any  # a Pallas reference to memory, or a pytree of them
+Interpret = Any  # False, True, or the settings of one of Pallas's interpreters
+
+_TILE = 1 << 14  # numbers in a tile of short rows
+
+
+@dataclass(frozen=True)
+class AcceleratorKernels(XlaKernels):
+    interpret: Interpret = False
+    failed: frozenset[str] = frozenset()  # the trials of `first_use` whose kernels `xla` replaces
+
+    pool_types: ClassVar[tuple[str, ...]]
+    _multiply: ClassVar[Any]
+    _attend: ClassVar[Any]
+    _normalize: ClassVar[Any]
+
+    @property
+    def name(self) -> str:
+        return self.platform
+
+    @property
+    def revision(self) -> str:
+        device = "interpreted" if self.interpret else jax.devices()[0].device_kind
+        own = f"1, JAX {jax.__version__}, {device}"
+        replaced = f", xla {XlaKernels.version} for {', '.join(sorted(self.failed))}"
+        return own + replaced * bool(self.failed)
+
+    def checked(
+        self, heads: int, kv_heads: int, head_dim: int, cache_type: str
+    ) -> "AcceleratorKernels":
+        trials = first_use.trials(heads, kv_heads, head_dim, cache_type)
+        reference, failed = XlaKernels(self.platform), set(self.failed)
+        for name, trial in trials.items():
+            if name not in failed and (fault := first_use.fault(trial, self, reference)):
+                message = f"the {self.name} kernel for {name} {fault}; using xla for it"
+                logging.getLogger("jaxllm").warning(message)
+                failed.add(name)
+        return replace(self, failed=frozenset(failed))
+
+    def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
+        if f"{matrix.kind} weights" in self.failed:
+            return super().linear(x, matrix, bounds)
+        return self._multiply(x, matrix, bounds, self.interpret)
+
+    def attention(
+        self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
+    ) -> tuple[Array, Pool, Pool]:
+        if "attention" in self.failed or keys.dtype.name not in self.pool_types or q.shape[2] % 2:
+            return super().attention(q, k, v, keys, values, at, focus)
+        keys, values = xla_attention.store(k, v, keys, values, at)
+        return self._attend(q, keys, values, k.shape[1], at, focus, self.interpret), keys, values
+
+    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
+        if "norms" in self.failed:
+            return super().norm(x, weight, bias, eps, count)
+        rows = x.reshape(-1, x.shape[-1])
+        real = jnp.int32(count) * (len(rows) // len(x))
+        return self._normalize(rows, weight, bias, eps, real, self.interpret).reshape(x.shape)
+
+    def apply(
+        self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
+    ) -> Array:
+        def compute(x: Array, factor: Array | None) -> Array:
+            y = FUNCTIONS[function](x)
+            return only_real(y if factor is None else y * factor, count)
+
+        return _fenced(compute, x, factor)
+
+    def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+        operands = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in (a, b, c)))
+        return _fenced(lambda a, b, c: a * b + c, *operands)
+
+    def _by_rows(self, compute: Callable[[Array], Array], x: Array) -> Array:
+        size = x.shape[-1]
+        rows, tile = x.reshape(-1, size), max(_TILE // size, 1)
+        tiles = jnp.pad(rows, [(0, -len(rows) % tile), (0, 0)]).reshape(-1, tile, size)
+        out = lax.map(lambda tile: _fenced(compute, tile), tiles)
+        return out.reshape(-1, size)[: len(rows)].reshape(x.shape)
+
+
+def _fenced(compute: Callable[..., Array], *operands: Any) -> Array:
+    """Keeps XLA from fusing `compute` with its neighbours, which would change how it rounds."""
+    return lax.optimization_barrier(compute(*lax.optimization_barrier(operands)))

@@ -1,0 +1,140 @@
+"""Matrix products on a TPU.
+
+A step of the grid takes one tile of rows and one whole panel, which is fetched while the last is
+multiplied. Quantized weights are widened only in the core's own memory.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxllm.kernels import schedule
+from jaxllm.kernels.accelerator import Interpret, Ref
+from jaxllm.kernels.matrix import Matrix, operand_type, product
+from jaxllm.kernels.quantized import FORMATS
+
+CORE_MEMORY = 60 << 20  # bytes to ask for; TPUs have 64 MiB or more from v5 on
+_TILE_BYTES = 8 << 20
+_CHUNK = 512  # inputs that are widened and multiplied at once
+
+
+def multiply(
+    x: Float[Array, "tokens inputs"],
+    matrix: Matrix,
+    bounds: Int[Array, " matrices+1"],
+    interpret: Interpret,
+) -> Float[Array, "tokens outputs"]:
+    x = x.astype(operand_type(matrix.kind))
+    (tokens, inputs), (matrices, panels, _, width) = x.shape, matrix.planes["low"].shape
+    fitting = _TILE_BYTES // (inputs * x.dtype.itemsize)
+    rows = max(
+        min(pl.next_power_of_2(pl.cdiv(tokens, matrices)), 1 << fitting.bit_length() - 1, 512), 16
+    )
+    visits = schedule.visits(bounds, tokens, rows)
+    # One matrix keeps its tile of rows while the panels go by. Experts share tiles, and a tile of
+    # results is written back only once, so their visits must follow each other.
+    order = slice(None, None, 1 if matrices == 1 else -1)
+
+    def kernel(visits: Ref, x: Ref, planes: dict[str, Ref], out: Ref) -> None:
+        index = pl.program_id((0, 1)[order][0])
+        visit = schedule.Visits(*(ref[index] for ref in visits))
+        row = visit.tile * rows + lax.broadcasted_iota(jnp.int32, out.shape, 0)
+        out[...] = jnp.where(row >= visit.start, 0.0, out[...])
+
+        @pl.when(visit.real_start < visit.real_end)
+        def _() -> None:
+            sums = jnp.zeros(out.shape, jnp.float32)
+            for start in range(0, inputs, _CHUNK):
+                end = min(start + _CHUNK, inputs)
+                chunk = {
+                    name: ref[start * ref.shape[0] // inputs : end * ref.shape[0] // inputs]
+                    for name, ref in planes.items()
+                }
+                sums += product(x[:, start:end], _weights(matrix.kind, chunk).astype(x.dtype))
+            out[...] = jnp.where((row >= visit.real_start) & (row < visit.real_end), sums, out[...])
+
+    def place(*where: Ref) -> tuple[Array, Array, Array, Array]:
+        (index, panel), visits = where[:2][order], where[2]
+        busy = (visits.real_start[index] < visits.real_end[index]) | (matrices > 1)
+        # A tile of padding stays on the last panel, so that nothing is fetched for it.
+        return visits.tile[index], panel, visits.matrix[index], jnp.where(busy, panel, panels - 1)
+
+    def panel_spec(plane: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, *plane.shape[2:]), lambda *at: (*place(*at)[2:], 0, 0))
+
+    planes = {
+        name: plane.view(jnp.uint16) if plane.dtype == jnp.float16 else plane
+        for name, plane in matrix.planes.items()
+    }
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((tokens, panels * width), jnp.float32),
+        grid_spec=tpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(len(visits.tile), panels)[order],
+            in_specs=[
+                pl.BlockSpec((rows, inputs), lambda *at: (place(*at)[0], 0)),
+                {name: panel_spec(plane) for name, plane in planes.items()},
+            ],
+            out_specs=pl.BlockSpec((rows, width), lambda *at: place(*at)[:2]),
+        ),
+        compiler_params=tpu.CompilerParams(
+            dimension_semantics=("arbitrary", "parallel")[order], vmem_limit_bytes=CORE_MEMORY
+        ),
+        interpret=interpret,
+        name=f"linear_{matrix.kind}",
+    )(visits, x, planes)[:, : matrix.outputs]
+
+
+def _weights(
+    kind: str, planes: dict[str, Shaped[Array, "_ width"]]
+) -> Float[Array, "inputs width"]:
+    """What `matrix.expand` gives, by steps that keep to whole registers of 8 rows."""
+    low = planes["low"]
+    if kind == "bf16":
+        return tpu.bitcast(low, jnp.bfloat16)
+    if kind not in FORMATS:
+        return _from_float16(low) if kind == "f16" else low
+    form, width = FORMATS[kind], low.shape[1]
+
+    def signed_bytes(words: Array, group: int) -> Int[Array, "groups group width"]:
+        flat = tpu.bitcast(words.reshape(-1, width), jnp.int8)
+        return flat.astype(jnp.int32).reshape(-1, group, width)
+
+    def spread(factors: Array, times: int) -> Float[Array, "inputs width"]:
+        repeated = jnp.broadcast_to(factors[:, None], (len(factors), times, width))
+        return repeated.reshape(-1, width)
+
+    def whole(name: str) -> Float[Array, "inputs width"]:
+        return spread(planes[name].astype(jnp.int32).astype(jnp.float32), form.group)
+
+    if form.bits == 8:
+        codes = signed_bytes(low, 32)
+    else:
+        codes = jnp.concatenate([signed_bytes(low >> n & 0x0F0F0F0F, 16) for n in (0, 4)], 1)
+    codes = codes.reshape(-1, width)
+    if extra := form.bits % 4:
+        high = jnp.broadcast_to(planes["high"][:, None], (len(planes["high"]), 8, width))
+        place = lax.broadcasted_iota(jnp.int32, high.shape, 1) * extra
+        tops = signed_bytes(high >> place.astype(jnp.uint32) & 0x01010101 * (2**extra - 1), 32)
+        codes |= tops[:, : 32 // extra].reshape(-1, width) << 4
+    weights = (codes - form.zero if form.zero else codes).astype(jnp.float32)
+    weights *= spread(_from_float16(planes["d"]), form.block)
+    if "scales" in planes:
+        weights *= whole("scales")
+    if form.has_mins:
+        weights -= spread(_from_float16(planes["dmin"]), form.block) * whole("mins")
+    return weights
+
+
+def _from_float16(bits: Array) -> Array:
+    """A TPU has no float16, and flushes the tiny float32 that the usual shortcut goes through."""
+    bits = bits.astype(jnp.int32)
+    size = bits & 0x7FFF
+    bias = jnp.where(size < 0x7C00, 127 - 15 << 23, 255 - 31 << 23)
+    normal = lax.bitcast_convert_type((size << 13) + bias, jnp.float32)
+    value = jnp.where(size < 0x400, size.astype(jnp.float32) * 2.0**-24, normal)
+    return jnp.where(bits > 0x7FFF, -value, value)
