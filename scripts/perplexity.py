@@ -67,12 +67,11 @@ def quantized(text: str) -> None:
         peer = llama_cpp.Llama(path, n_ctx=CONTEXT, logits_all=True, verbose=False)
         tokens, losses = llm.tokenizer.encode(read_text(text)[:50_000]), []
         for start in range(0, 4 * CONTEXT, CONTEXT):
-            *window, last = tokens[start : start + CONTEXT + 1]
-            _, out = jaxllm.prefill(llm.model, llm.model.new_cache(), window, all_logits=True)
+            first, *rest = tokens[start : start + CONTEXT + 1]
+            [score] = llm.score([([first], rest)])
             peer.reset()
-            peer.eval(window)
-            both = np.asarray(out.logits), peer.scores[:CONTEXT]
-            losses.append([surprise(logits, [*window[1:], last]) for logits in both])
+            peer.eval([first, *rest[:-1]])
+            losses.append([-score.logprob / CONTEXT, surprise(peer.scores[:CONTEXT], rest)])
         ours, theirs = np.exp(np.mean(losses, axis=0))
         print(
             f"{weights}: {ours:.3f}, llama.cpp {theirs:.3f}, {ours / theirs - 1:+.2%}", flush=True

@@ -1,61 +1,51 @@
 """Streams of any length through the engine, with its slots full and its queue short."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from jaxllm.api import LLM
+from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.results import Completion
-
-if TYPE_CHECKING:
-    from jaxllm import Score
+from jaxllm.engine.results import Completion, Score
 
 Pair = tuple[Sequence[int], Sequence[int]]
+Request = tuple[Sequence[int], Mapping[str, Any]]
 
-BLOCK_TOKENS = 1 << 18  # of pairs that wait at once
-AHEAD = 2048  # completions that may start while the oldest is unfinished
+# What may be handed in while the oldest request is unfinished.
+MAX_REQUESTS, MAX_TOKENS = 2048, 1 << 21
 
 
-def scores(llm: LLM, pairs: Iterable[Pair]) -> Generator["Score", None, None]:
+def scores(llm: LLM, pairs: Iterable[Pair]) -> Iterator[Score]:
     """The score of each pair of prompt and continuation, in order."""
-    for block in _blocks(pairs):
-        yield from llm._score_all(block, 0)
+    prepared = (llm._prepare_pair(pair, 0) for pair in pairs)
+    return (generation.score() for generation in _finished(llm._engine, prepared))
 
 
-def completions(
-    llm: LLM, requests: Iterable[tuple[Sequence[int], Mapping[str, Any]]]
-) -> Generator[Completion, None, None]:
-    """The completion of each prompt under its options, in order."""
-    engine, queue = llm._engine, deque[Generation]()
+def completions(llm: LLM, requests: Iterable[Request]) -> Iterator[Completion]:
+    """The completions of each prompt under its options, in order."""
+    prepared = (each for request in requests for each in llm._prepare(*request))
+    return (generation.completion() for generation in _finished(llm._engine, prepared))
 
-    def oldest() -> Completion:
-        while not queue[0].finished:
-            engine.advance(queue[0])
-        if queue[0].error:
-            raise queue[0].error
-        return queue.popleft().completion()
 
+def _finished(engine: Engine, generations: Iterator[Generation]) -> Iterator[Generation]:
+    queue, tokens = deque[Generation](), 0
     try:
-        for prompt, options in requests:
-            generations = llm._prepare(prompt, options)
-            queue += generations
-            engine.submit(generations)
-            while len(queue) > AHEAD:
-                yield oldest()
-        while queue:
-            yield oldest()
+        while True:
+            while len(queue) < MAX_REQUESTS and tokens < MAX_TOKENS:
+                if (new := next(generations, None)) is None:
+                    break
+                queue.append(new)
+                tokens += new.prompt_length
+                engine.submit([new])
+            if not queue:
+                return
+            oldest = queue[0]
+            while not oldest.finished:
+                engine.advance(oldest)
+            if oldest.error:
+                raise oldest.error
+            tokens -= oldest.prompt_length
+            yield queue.popleft()
     finally:
         engine.cancel(queue)
-
-
-def _blocks(pairs: Iterable[Pair]) -> Iterator[dict[str, Pair]]:
-    block, size = {}, 0
-    for index, pair in enumerate(pairs, 1):
-        block[f"pair {index}"] = pair
-        size += len(pair[0]) + len(pair[1])
-        if size >= BLOCK_TOKENS:
-            yield block
-            block, size = {}, 0
-    if block:
-        yield block

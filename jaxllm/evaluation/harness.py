@@ -128,7 +128,8 @@ class JaxllmLM(TemplateLM):
             tokens = self.tok_encode(request.args[0])
             for pair in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
                 owners.append(owner)
-                windows.append((None, *make_disjoint_window(pair)))
+                context, continuation = make_disjoint_window(pair)
+                windows.append((None, context, continuation))
         parts: list[list[float]] = [[] for _ in requests]
         scores = self._loglikelihood_tokens(windows, disable_tqdm)
         for owner, (logprob, _) in zip(owners, scores, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxllm.api import LLM
 from jaxllm.engine.options import number
@@ -101,14 +101,10 @@ def divergence(llm: LLM, reference: LLM, windows: Iterable[Pair]) -> Iterator[di
         }
 
 
-def logprobs_of(model: Model, logits: jax.Array) -> Float[np.ndarray, "tokens vocab"]:
-    """In the back end's own arithmetic, and so with the bits that `LLM.score` gives."""
-    return np.asarray(_log_softmax(model, logits))
-
-
 @jax.jit
-def _log_softmax(model: Model, logits: jax.Array) -> jax.Array:
-    return model.kernels.log_softmax(logits)
+def _log_softmax(model: Model, logits: Float[Array, "chunk vocab"]) -> Float[Array, "chunk vocab"]:
+    """A row at a time, as the engine does, and so with the bits that `LLM.score` gives."""
+    return jax.lax.map(model.kernels.log_softmax, logits)
 
 
 def _distributions(
@@ -123,7 +119,7 @@ def _distributions(
     for start in range(0, len(inputs), CHUNK):
         chunk = inputs[start : start + CHUNK]
         cache, out = prefill(model, cache, chunk, all_logits=True, donate=True)
-        yield logprobs_of(model, out.check().logits)
+        yield np.asarray(_log_softmax(model, out.check().logits))
 
 
 def _exponential(name: str, logprob: Mean) -> dict[str, float | None]:

@@ -37,10 +37,12 @@ class Mean:
 def share_interval(mean: Mean) -> tuple[float, float]:
     """Wilson's 95% interval for the mean of values from 0 to 1.
 
-    Values in between vary less than 0s and 1s do, and so count as a larger number of those.
+    Values in between vary less than 0s and 1s do, and so count as a larger number of those: less
+    so when they are few, since their variance is then uncertain.
     """
-    p, z = mean.value, float(ndtri(_UPPER))
-    size = p * (1 - p) * mean.count**2 / mean.squares if mean.squares > 1e-12 else mean.count
+    p, z, size = mean.value, float(ndtri(_UPPER)), float(mean.count)
+    if mean.error and mean.error > 1e-9:
+        size = max(size, p * (1 - p) * (z / _student(mean) / mean.error) ** 2)
     centre = p + z * z / (2 * size)
     reach = z * math.sqrt(p * (1 - p) / size + (z / (2 * size)) ** 2)
     scale = 1 + z * z / size
@@ -51,10 +53,14 @@ def difference_interval(mean: Mean) -> tuple[float, float]:
     """Student's 95% interval for the mean of paired differences from -1 to 1."""
     if mean.error is None:
         return -1.0, 1.0
-    reach = float(stdtrit(mean.count - 1, _UPPER)) * mean.error
+    reach = _student(mean) * mean.error
     return max(-1.0, mean.value - reach), min(1.0, mean.value + reach)
 
 
 def pass_at(k: int, correct: int, samples: int) -> float:
     """The chance that `k` of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def _student(mean: Mean) -> float:
+    return float(stdtrit(mean.count - 1, _UPPER))

@@ -1,0 +1,175 @@
+"""What an evaluation asks and how it is graded: every setting that decides a result."""
+
+import dataclasses
+import difflib
+import json
+import re
+import string
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxllm.api import MAX_SAMPLES
+from jaxllm.engine.options import Options, merge, number
+from jaxllm.errors import InputError
+from jaxllm.formats.records import field_name
+from jaxllm.text.tokenizer import require_unicode
+
+MAX_SEEDS = MAX_SHOTS = 1024
+PLACES = ("model", "data", "examples", "out", "limit")  # keys of a config that are not a task's
+
+_SAMPLING = {"temperature": 0.0, "max_tokens": 256}
+_ONE_OF = {"answer_format": ("index", "number", "letter", "text"), "match": ("exact", "number")}
+_FOR_GENERATION = ("extract", "answer_extract", "match", "samples", "pass_at", "sampling")
+
+
+@dataclass(frozen=True)
+class Task:
+    """Build one with `parse`. docs/evaluation.md describes the fields."""
+
+    prompt: str
+    answer: str
+    id: str | None = None
+    choices: str | list[str] | None = None
+    answer_format: str = "index"
+    chat: bool = False
+    system_prompt: str | None = None
+    preamble: str = ""
+    delimiter: str = " "
+    separator: str = "\n\n"
+    shots: int = 0
+    seeds: list[int] = field(default_factory=lambda: [0])
+    extract: str | None = None
+    answer_extract: str | None = None
+    match: str = "exact"
+    samples: int = 1
+    pass_at: list[int] = field(default_factory=list)
+    sampling: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "Task":
+        values = checked_settings(settings)
+        for name in "prompt", "answer":
+            if name not in values:
+                raise InputError(f"the task has no {name}; set it in the config or with --{name}")
+        task = cls(**values)
+        task = dataclasses.replace(task, chat=task.chat or task.system_prompt is not None)
+        if task.choices is not None:
+            plain = cls(task.prompt, task.answer)
+            if unused := [x for x in _FOR_GENERATION if getattr(task, x) != getattr(plain, x)]:
+                raise InputError(f"{unused[0]} is for generation, and this task has choices")
+            return task
+        if task.answer_format != "index":
+            raise InputError("answer_format is for a task with choices")
+        sampling = _spelled_out(merge(_SAMPLING, task.sampling))
+        if task.samples > 1 and not (sampling["temperature"] or sampling["dynatemp_range"]):
+            raise InputError("at temperature 0 all samples are the same; set a temperature")
+        if max(task.pass_at, default=1) > task.samples:
+            most = max(task.pass_at)
+            raise InputError(f"pass@{most} needs {most} samples or more, not {task.samples}")
+        pass_at = sorted({*(task.pass_at or [task.samples])} - {1})
+        return dataclasses.replace(task, sampling=sampling, pass_at=pass_at)
+
+    @property
+    def fields(self) -> list[str]:
+        """What it reads of a row, beside its id."""
+        choices = [f"{{{self.choices}}}"] if isinstance(self.choices, str) else self.choices or []
+        parts = [part for each in (self.prompt, *choices) for part in template_parts(each)]
+        return sorted({self.answer, *(name for _, name, _ in parts if name)})
+
+
+def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks each setting by itself. None stands for the default."""
+    return {name: _checked(name, value) for name, value in settings.items() if value is not None}
+
+
+def template_parts(template: str) -> Iterator[tuple[str, str | None, int | None]]:
+    """Each literal text, then the field that follows it and the index into that field."""
+    advice = "write {field} or {field[0]}, and double a brace that is text"
+    try:
+        parts = list(string.Formatter().parse(template))
+    except ValueError:
+        raise InputError(f"a brace is unmatched in {template!r:.60}; {advice}") from None
+    for text, name, style, conversion in parts:
+        if name is None:
+            yield text, None, None
+        elif (parsed := re.fullmatch(r"(\w[\w -]*)(?:\[([0-9]{1,6})])?", name.strip())) and not (
+            style or conversion
+        ):
+            yield text, field_name(parsed[1]), None if parsed[2] is None else int(parsed[2])
+        else:
+            raise InputError(f"{{{name:.40}}} is no field in {template!r:.60}; {advice}")
+
+
+def _checked(name: str, value: Any) -> Any:
+    known = [each.name for each in dataclasses.fields(Task)]
+    if name not in known:
+        close = difflib.get_close_matches(name, [*known, *PLACES], n=1)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        is_option = name in _spelled_out(_SAMPLING)
+        raise InputError(
+            f"unknown key {name!r}{'; put it under [sampling]' if is_option else hint}"
+        )
+    if isinstance(value, str):
+        require_unicode(value, name)
+    match name, value:
+        case "id" | "answer" | "choices", str() if value.strip():
+            return field_name(value.strip("{}"))
+        case "system_prompt" | "preamble" | "delimiter" | "separator", str():
+            return value
+        case "prompt", str():
+            if not any(field for _, field, _ in template_parts(value)):
+                raise InputError(
+                    f"the prompt names no field; write one as {{field}}: {value!r:.60}"
+                )
+            return value
+        case "choices", [_, _, *_] if all(isinstance(each, str) for each in value):
+            for each in value:
+                list(template_parts(require_unicode(each, name)))
+            return list(value)
+        case "answer_format" | "match", _:
+            if str(value).lower() not in _ONE_OF[name]:
+                raise InputError(f"{name} is one of {', '.join(_ONE_OF[name])}, not {value!r:.40}")
+            return value.lower()
+        case "chat", bool():
+            return value
+        case "shots", _:
+            return number(name, value, 0, MAX_SHOTS)
+        case "samples", _:
+            return number(name, value, 1, MAX_SAMPLES)
+        case "seeds" | "pass_at", _:
+            return _numbers(name, value if isinstance(value, list | tuple) else [value])
+        case "extract" | "answer_extract", str():
+            try:
+                re.compile(value)
+            except (re.error, RecursionError, OverflowError) as error:
+                raise InputError(f"{name} is no regular expression: {error}") from None
+            return value
+        case "sampling", Mapping():
+            options = {key.lower(): x for key, x in value.items()}
+            if len(options) < len(value):
+                raise InputError("a key is given twice under [sampling]")
+            if misplaced := options.keys() & {"seed", "sample", "n", *known, *PLACES}:
+                raise InputError(
+                    f"{min(misplaced)} cannot stand under [sampling]; "
+                    "seeds, samples and the task's other keys go above it"
+                )
+            Options.parse(options)
+            return options
+    raise InputError(f"{name} cannot be {value!r:.40}")
+
+
+def _numbers(name: str, values: list[Any] | tuple[Any, ...]) -> list[int]:
+    low, high = (0, 2**64 - 1) if name == "seeds" else (1, MAX_SAMPLES)
+    numbers = sorted(number(f"each of {name}", value, low, high) for value in values)
+    if name == "seeds" and not 1 <= len(numbers) == len({*numbers}) <= MAX_SEEDS:
+        raise InputError(f"seeds takes 1 to {MAX_SEEDS} different numbers")
+    return numbers
+
+
+def _spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With every default, as JSON, so that a later release's defaults cannot change a run."""
+    options = Options.parse(settings)
+    stored = options.stored_settings() | {"max_tokens": options.max_tokens}
+    del stored["seed"], stored["sample"]
+    return json.loads(json.dumps({name: -1 if x is None else x for name, x in stored.items()}))

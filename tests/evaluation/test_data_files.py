@@ -1,0 +1,120 @@
+"""Data as people save it gives the same items, or a message with the line and the cause."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxllm import InputError
+from jaxllm.evaluation.items import as_json_lines, read_items
+from jaxllm.evaluation.task import Task
+from jaxllm.formats.records import read_records
+from tests.evaluation.conftest import WORDS, write
+
+TASK = Task.parse({"prompt": "{context}", "choices": "endings", "answer": "label"})
+LINES = "".join(json.dumps(row) + "\n" for row in WORDS)
+
+
+def table(delimiter=",", header=("id", "context", "endings", "label"), label="{}", **style):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n", **style)
+    writer.writerow(header)
+    for row in WORDS:
+        endings = json.dumps(row["endings"], separators=(",", ":"))
+        writer.writerow([row["id"], row["context"], endings, label.format(row["label"])])
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + LINES.replace("}\n", "}\r\n\r\n"),
+        LINES.replace('"label"', '"Label"').rstrip(),
+        table(),
+        table("\t"),
+        table(quoting=csv.QUOTE_ALL),
+        "\ufeff" + table(";", label="{},0").replace("\n", "\r\n"),
+        "sep=;\n" + table(";"),
+        'The 3" context, and more;;;\n\n' + table(";").replace("\n", ";\n;;;\n"),
+        table(header=("ID", " Context ", "ENDINGS", "Label"), label=" {}.0"),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_items(tmp_path, text):
+    plain = read_items(write(tmp_path / "plain.jsonl", LINES), TASK)
+    saved = read_items(write(tmp_path / "saved.txt", text), TASK)
+    assert as_json_lines(saved) == as_json_lines(plain)
+    assert [(x.id, x.choices, x.answer) for x in saved] == [
+        (x.id, x.choices, x.answer) for x in plain
+    ]
+    assert sorted(x.choices for x in saved) == sorted(row["endings"] for row in WORDS)
+
+
+@given(
+    st.lists(st.text('ab,;"\t|\n é', max_size=8).map("x{}".format), min_size=1, max_size=6),
+    st.sampled_from(",;\t|"),
+)
+def test_any_cell_survives_a_table(tmp_path_factory, cells, delimiter):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter).writerows([["Q", "A"], *([x, x] for x in cells)])
+    path = write(tmp_path_factory.getbasetemp() / "cells.csv", out.getvalue())
+    assert list(read_records(path, ["q", "a"]).values()) == [{"q": x, "a": x} for x in cells]
+
+
+HEAD, ROW = "context,endings,label\n", 'a,"[1, 2]",0\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (" \n", "is empty"),
+        (HEAD, "a header and no rows"),
+        (json.dumps(WORDS), "one JSON list"),
+        (LINES + "{oops\n", "line 5: not JSON"),
+        (LINES + '{"context": "a"}', "line 5: there is no field 'endings'"),
+        (LINES.replace('"Once upon a"', "null"), "line 1: every field of the prompt is empty"),
+        (LINES.replace("Once", "\\ud800"), "line 1: context is not valid Unicode"),
+        ("title\ncontext,endings,lable\n" + ROW, "line 2: there is no field 'label'; did you"),
+        ("context,endings,label,Label\n" + ROW, "'label' is given twice"),
+        (HEAD + '"a\nb","[1, 2]",0\na,b,"[1, 2]",0\n', "line 4: 4 cells, but the header has 3"),
+        (HEAD + ROW + "a\n", "line 3: 1 cells"),
+        (HEAD + ROW + '"a,b,0\n', "line 3: a quote is out of place"),
+        (HEAD + "a,b,0\n", "line 2: endings must be a JSON list"),
+        (HEAD + "a," + "[" * 100_000 + ",0\n", "line 2: endings must be a JSON list"),
+        (HEAD + "a,[1],0\n", "line 2: it needs two or more choices"),
+        (HEAD + ROW.replace("0", "2"), "line 2: the answer '2' is none of 0, 1; answer_format"),
+        (HEAD + ROW.replace("0", ""), "line 2: label is empty"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, text, cause):
+    with pytest.raises(InputError) as error:
+        read_items(write(tmp_path / "data.csv", text), TASK)
+    assert cause in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("answer_format", "label"), [("index", 1), ("number", 2), ("letter", "b"), ("text", "B. 1")]
+)
+def test_a_label_means_what_the_task_says(tmp_path, answer_format, label):
+    settings = {"prompt": "{q[1]}", "choices": ["A. {Option A}", "B. {option_b}"], "answer": "a"}
+    task = Task.parse(settings | {"answer_format": answer_format})
+    row = {"q": ["x", "y"], "option-a": 2, "Option B": 1, "a": label}
+    [item] = read_items(write(tmp_path / "data.jsonl", [row]), task)
+    assert (item.prompt, item.choices, item.answer) == ("y", ["A. 2", "B. 1"], 1)
+
+
+def test_a_decimal_comma_is_not_guessed_at(tmp_path):
+    task = Task.parse({"prompt": "{q}", "answer": "a", "match": "number"})
+    with pytest.raises(InputError, match="line 2: a gives 2 answers"):
+        read_items(write(tmp_path / "data.csv", "q;a\nhalf of 3;1,5\n"), task)
+
+
+def test_equal_rows_are_two_items_but_equal_ids_are_an_error(tmp_path):
+    path = write(tmp_path / "data.jsonl", WORDS[:1] * 2)
+    first, second = read_items(path, TASK)
+    assert second.id == first.id + "-2"
+    with pytest.raises(InputError, match=r"line 2: the id '10' is also at .*line 1"):
+        read_items(path, Task.parse(vars(TASK) | {"id": "id"}))

@@ -1,0 +1,114 @@
+"""The back end for lm-evaluation-harness, against the harness's own."""
+
+import functools
+import json
+
+import pytest
+
+pytest.importorskip("lm_eval")
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.registry import get_model
+from lm_eval.tasks import TaskManager
+
+from jaxllm import InputError
+from jaxllm.evaluation.harness import JaxllmLM
+from tests.evaluation.conftest import WORDS, cli, write
+
+LONG = "The user and the assistant talked of 1, 2 or 3 things. " * 3
+
+
+def requests(*arguments):
+    return [Instance("loglikelihood", {}, each, index) for index, each in enumerate(arguments)]
+
+
+@pytest.fixture(scope="module")
+def ours(llm):
+    return JaxllmLM(llm, batch_size=1, device="cuda:0")
+
+
+@pytest.fixture(scope="module")
+def theirs(tiny):
+    return get_model("hf")(pretrained=str(tiny()), device="cpu", dtype="float32", max_length=64)
+
+
+def test_likelihoods_are_those_of_the_hf_back_end(ours, theirs, llm):
+    likeliest = llm.generate("Once", max_tokens=1, temperature=0, regex="[a-z ]+")[0].text
+    pairs = requests(
+        ("Once upon", " a time"),
+        ("Once upon ", "a time"),
+        ("", "Once"),
+        ("<s>It is", " what"),
+        ("th", "e weather"),
+        (LONG, " more"),
+        ("Once", likeliest),
+    )
+    for (a, greedy), b in zip(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), strict=True):
+        assert (a, greedy) == (pytest.approx(b[0], abs=1e-2), b[1])  # a 16-bit cache
+    texts = requests((LONG,), ("a",))
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(
+        theirs.loglikelihood_rolling(texts), rel=1e-4
+    )
+
+
+def test_greedy_text_is_that_of_the_hf_back_end(ours, theirs):
+    settings = {"until": ["e"], "max_gen_toks": 8, "do_sample": False}
+    asked = requests(("Once upon", settings), (LONG, settings))
+    texts = ours.generate_until(asked)
+    assert all(texts)
+    assert texts == theirs.generate_until(asked)
+
+
+@pytest.mark.parametrize("opened", [True, False])
+def test_chats_are_those_of_the_hf_back_end(ours, theirs, opened):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi, I"}]
+    assert ours.apply_chat_template(chat, opened) == theirs.apply_chat_template(chat, opened)
+
+
+def test_repeats_differ_and_the_run_repeats(ours, llm):
+    a, b = requests(*((text, {"do_sample": True, "max_new_tokens": 8}) for text in "ab"))
+    texts = ours.generate_until([a, a, a, b])
+    assert len(set(texts)) == 4
+    assert ours.generate_until([b, a, a]) == [texts[3], *texts[:2]]
+    assert JaxllmLM(llm, seed=1).generate_until([a]) != texts[:1]
+
+
+def test_what_it_cannot_do_is_refused(ours, llm):
+    with pytest.raises(InputError, match="no argument 'dtype'"):
+        JaxllmLM(llm, dtype="float32")
+    with pytest.raises(InputError, match="beam search"):
+        ours.generate_until(requests(("a", {"num_beams": 2, "max_gen_toks": 8})))
+    with pytest.raises(InputError, match="more than the context"):
+        ours.loglikelihood(requests(("a", LONG)))
+
+
+def test_the_launcher_runs_a_local_task(tiny, tmp_path, llm, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    # Listing the harness's own thousands of tasks would take most of this test's time.
+    alone = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", alone)
+    task = {
+        "task": "words",
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(write(tmp_path / "words.jsonl", WORDS))},
+            "cache_dir": str(tmp_path / "cache"),
+        },
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "context",
+        "doc_to_choice": "endings",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
+    path = write(tmp_path / "words.yaml", json.dumps(task))
+    model = "--model", "jaxllm", "--model_args", f"pretrained={tiny()},context=64"
+    result = cli("eval", "harness", *model, "--tasks", path, "--output_path", tmp_path / "out")
+    assert result.status == 0, result.err
+    [saved] = (json.loads(x.read_text()) for x in tmp_path.glob("out/*/results*.json"))
+    right = 0
+    for row in WORDS:
+        sums = [x.logprob for x in llm.score((row["context"], f" {y}") for y in row["endings"])]
+        right += sums.index(max(sums)) == row["label"]
+    assert saved["results"]["words"]["acc,none"] == right / len(WORDS)
+    assert saved["config"]["fingerprint"] == llm.fingerprint
