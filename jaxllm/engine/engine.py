@@ -64,10 +64,14 @@ class Engine:
         made = len(generation.chunks)
         if self._callers:  # Python's locks are not fair: let a waiting thread have this one.
             time.sleep(0.001)
+        with self.locked():
+            if not generation.finished and len(generation.chunks) <= made:
+                self.step()
+
+    def step(self) -> None:
+        """Runs one step, for everyone. If it raises, every request has failed."""
         with self.locked() as stepper:
             scheduler = stepper.scheduler
-            if generation.finished or len(generation.chunks) > made:
-                return
             try:
                 stepper.step()
             except BaseException as cause:

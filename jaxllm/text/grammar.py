@@ -13,7 +13,7 @@ from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.errors import InputError
-from jaxllm.text import gbnf, lark, schema
+from jaxllm.text import gbnf, lark, schema, tool_calls
 from jaxllm.text.matcher import DEAD_END, Matcher, Vocabulary, failure_cause
 from jaxllm.text.tokenizer import Tokenizer, require_unicode
 
@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 MAX_CHARACTERS = 2**18
 CACHED_GRAMMARS = 64
 
-_NOUNS = {"gbnf": "grammar", "json_schema": "JSON schema", "regex": "regular expression"}
+_NOUNS = {
+    "gbnf": "grammar",
+    "json_schema": "JSON schema",
+    "regex": "regular expression",
+    "tool_calls": "tools",
+}
 # Otherwise, where the grammar fixes the text, only one way to tokenize it is allowed.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _STACK_BYTES = 2**28
@@ -76,9 +81,10 @@ class GrammarCompiler:
 
     def matcher(self, grammar: Grammar) -> Matcher:
         """A new matcher at the start of `grammar`."""
-        return Matcher(
-            self._compiled(grammar), self._vocabulary, is_json=grammar.kind == "json_schema"
+        is_json = grammar.kind == "json_schema" or (
+            grammar.kind == "tool_calls" and json.loads(grammar.source)["required"]
         )
+        return Matcher(self._compiled(grammar), self._vocabulary, is_json=is_json)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -96,9 +102,10 @@ def _checked_lark(grammar: Grammar) -> str:
     elif grammar.kind == "regex":
         text = _regex_to_lark(grammar.source)
     else:
-        text = schema.to_lark(grammar.source)
+        to_lark = tool_calls.to_lark if grammar.kind == "tool_calls" else schema.to_lark
+        text = to_lark(grammar.source)
         if "oneOf" in text:  # Closing objects can make branches that overlap look exclusive.
-            _start(grammar, schema.to_lark(grammar.source, close=False), _byte_trie())
+            _start(grammar, to_lark(grammar.source, close=False), _byte_trie())
     probe = _start(grammar, text, _byte_trie())
     probe.compute_bitmask()
     if probe.is_error():

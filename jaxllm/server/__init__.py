@@ -1,0 +1,1 @@
+"""The engine behind HTTP: OpenAI's routes, llama.cpp's, and a page."""

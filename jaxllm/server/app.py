@@ -1,0 +1,107 @@
+"""The table of routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from importlib import resources
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from jaxllm.server import native, state
+from jaxllm.server.chat import ChatAnswer
+from jaxllm.server.completions import TextAnswer
+from jaxllm.server.fields import Fields, read_body
+from jaxllm.server.guard import Guard, refusal_response
+from jaxllm.server.metrics import Metrics
+from jaxllm.server.refusal import Refusal
+from jaxllm.server.replies import Json, endpoint, json_response
+from jaxllm.server.service import Service
+from jaxllm.server.settings import Settings
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_MEDIA_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+
+
+def make_app(settings: Settings, metrics: Metrics) -> Starlette:
+    """Until `app.state.service` is set, all but the page is answered with 503."""
+    gets = {
+        "/health": state.health,
+        "/v1/health": state.health,
+        "/v1/models": state.models,
+        "/v1/models/{name:path}": state.models,
+        "/props": state.props,
+        "/slots": state.slots,
+        "/cells": state.cells,
+        "/metrics": state.metrics,
+        **_page(),
+    }
+    posts = {
+        "/v1/chat/completions": endpoint(ChatAnswer),
+        "/v1/completions": endpoint(TextAnswer),
+        "/completion": endpoint(native.NativeAnswer),
+        "/tokenize": _off_the_loop(native.tokenize),
+        "/detokenize": _off_the_loop(native.detokenize),
+        "/slots/{id}": state.slot_action,
+    }
+    middleware = [Middleware(Guard, settings, metrics)]
+    if settings.origins:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+        middleware.insert(0, cors)
+    app = Starlette(
+        routes=[
+            *(Route(path, handler) for path, handler in gets.items()),
+            *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
+        ],
+        middleware=middleware,
+        exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _explain),
+    )
+    app.state.service, app.state.metrics = None, metrics
+    return app
+
+
+def _off_the_loop(function: Callable[[Service, Fields], Json]) -> Handler:
+    async def handle(request: Request) -> Response:
+        service, body = request.app.state.service, await read_body(request)
+        return await asyncio.to_thread(lambda: json_response(function(service, Fields.parse(body))))
+
+    return handle
+
+
+def _page() -> dict[str, Handler]:
+    def sender(content: bytes, media_type: str) -> Handler:
+        async def send(request: Request) -> Response:
+            return Response(content, media_type=media_type)
+
+        return send
+
+    return {
+        "/" if file.name == "index.html" else f"/page/{file.name}": sender(file.read_bytes(), kind)
+        for file in resources.files(__package__).joinpath("page").iterdir()
+        if (kind := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+    }
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        message = f"there is no route {request.method} {path:.80}"
+        error = Refusal(message, status=error.status_code)
+    elif not isinstance(error, Refusal):
+        error = Refusal("the server failed; its log has the cause", status=500)
+    return refusal_response(error, path)

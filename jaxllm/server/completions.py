@@ -1,0 +1,73 @@
+"""POST /v1/completions"""
+
+from collections.abc import Iterator
+
+from jaxllm.engine.options import MAX_ALTERNATIVES
+from jaxllm.engine.results import Chunk
+from jaxllm.server import logprobs
+from jaxllm.server.fields import Fields
+from jaxllm.server.openai import OpenAIAnswer, response_format
+from jaxllm.server.replies import Json
+from jaxllm.server.service import Given, Service
+from jaxllm.server.worker import Update
+from jaxllm.text.stream import TextStream
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
+
+
+class TextAnswer(OpenAIAnswer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: Fields) -> None:
+        super().__init__(service, body)
+        body.refuse_any("suffix")
+        if body.values.get("best_of", 1) not in (1, body.values.get("n")):
+            body.refuse("best_of", "is not supported")
+        self._echo = body.get("echo", bool, False)
+        self._alternatives = body.whole("logprobs", 0, MAX_ALTERNATIVES)
+        self.generations = service.generations(
+            body,
+            service.prompts(body),
+            "prompt",
+            extra=[Given("logprobs", "top_logprobs", self._alternatives), *response_format(body)],
+            defaults={"max_tokens": DEFAULT_MAX_TOKENS},
+            scored=self._echo and self._alternatives is not None,
+        )
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, its text's length
+
+    def choice(self, index: int) -> Json:
+        return self._piece(index, self.generations[index].chunks, finished=True)
+
+    def events(self, update: Update) -> Iterator[Json]:
+        yield self.event(self._piece(update.choice, update.chunks, update.finished))
+
+    def _piece(self, index: int, chunks: list[Chunk], finished: bool) -> Json:
+        if self._echo and index not in self._offsets:
+            chunks = [*self._prompt_chunks(index), *chunks]
+            first_is_scored = False  # nothing came before it
+        else:
+            first_is_scored = True
+        rows, offset = [], self._offsets.get(index, 0)
+        for place, chunk in enumerate(chunks):
+            logprob = chunk.logprob if place or first_is_scored else None
+            rows.append((chunk.token, logprob, chunk.top, offset))
+            offset += len(chunk.text)
+        self._offsets[index] = offset
+        wanted = self._alternatives is not None
+        return {
+            "index": index,
+            "text": "".join(chunk.text for chunk in chunks),
+            "logprobs": logprobs.columns(self.service.tokenizer, rows) if wanted else None,
+            "finish_reason": self.generations[index].finish_reason if finished else None,
+        }
+
+    def _prompt_chunks(self, index: int) -> list[Chunk]:
+        generation = self.generations[index]
+        stream = TextStream(self.service.tokenizer, special=generation.options.special)
+        prompt = generation.tokens[: generation.prompt_tokens]
+        chunks = [Chunk(stream.push(token), token, 0.0) for token in prompt]
+        chunks[-1] = chunks[-1]._replace(text=chunks[-1].text + stream.flush())
+        for place, score in enumerate(generation.scores, 1):
+            chunks[place] = chunks[place]._replace(logprob=score.logprob, top=score.top)
+        return chunks

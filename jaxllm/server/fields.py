@@ -1,0 +1,102 @@
+"""A request's JSON, read with its types checked."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from starlette.requests import ClientDisconnect, Request
+
+from jaxllm.engine.options import number
+from jaxllm.server.refusal import Refusal, blaming
+from jaxllm.server.settings import MAX_BODY_BYTES, MAX_NESTING
+
+REQUIRED: Any = object()
+_NOUNS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+
+
+class Fields:
+    """A JSON object. Null counts as absent, and a refusal names the field by its whole path."""
+
+    def __init__(self, values: Any, path: str = "") -> None:
+        if not isinstance(values, dict):
+            raise Refusal(f"{path or 'the body'} must be a JSON object", path or None)
+        self.values = {name: value for name, value in values.items() if value is not None}
+        self.path = path
+
+    @classmethod
+    def parse(cls, body: bytes) -> "Fields":
+        too_deep = Refusal(f"the body is nested more than {MAX_NESTING} deep")
+        try:
+            values = json.loads(body, parse_constant=_refuse_constant)
+        except ValueError as error:
+            raise Refusal(f"the body is not JSON: {error}") from None
+        except RecursionError:
+            raise too_deep from None
+        level = [values]
+        for _ in range(MAX_NESTING + 1):
+            inner = (x.values() if isinstance(x, dict) else x for x in level if _nests(x))
+            level = [x for items in inner for x in items if _nests(x)]
+        if level:
+            raise too_deep
+        return cls(values)
+
+    def name(self, key: str) -> str:
+        return f"{self.path}.{key}" if self.path else key
+
+    def refuse(self, key: str, complaint: str) -> NoReturn:
+        raise Refusal(f"{self.name(key)} {complaint}", self.name(key))
+
+    def get(self, key: str, kinds: type | tuple[type, ...], default: Any = None) -> Any:
+        if key not in self.values:
+            return self.refuse(key, "is missing") if default is REQUIRED else default
+        if not isinstance(value := self.values[key], kinds):
+            nouns = map(_NOUNS.__getitem__, kinds if isinstance(kinds, tuple) else [kinds])
+            self.refuse(key, f"must be {' or '.join(nouns)}, not {value!r:.40}")
+        return value
+
+    def whole(self, key: str, low: int, high: int, default: Any = None) -> Any:
+        if key not in self.values:
+            return default
+        with blaming(self.name(key)):
+            return number(self.name(key), self.values[key], low, high)
+
+    def one_of(self, key: str, choices: tuple[str, ...], default: Any = REQUIRED) -> str:
+        if (value := self.get(key, str, default)) not in choices:
+            self.refuse(key, f"must be {' or '.join(map(repr, choices))}, not {value!r:.40}")
+        return value
+
+    def inner(self, key: str, default: Any = REQUIRED) -> "Fields":
+        return Fields(self.get(key, dict, default), self.name(key))
+
+    def each(self, key: str) -> Iterator["Fields"]:
+        for index, item in enumerate(self.get(key, list, [])):
+            yield Fields(item, f"{self.name(key)}[{index}]")
+
+    def refuse_any(self, *keys: str) -> None:
+        """Unknown fields are ignored, but not those that ask for another kind of answer."""
+        for key in keys:
+            if self.values.get(key):
+                self.refuse(key, "is not supported")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = Refusal(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise Refusal("the body was cut short") from None
+    return bytes(body)
+
+
+def _nests(value: Any) -> bool:
+    return isinstance(value, dict | list)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")

@@ -1,0 +1,112 @@
+"""llama.cpp's own routes for text: POST /completion, /tokenize and /detokenize."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxllm.engine.options import MAX_ALTERNATIVES
+from jaxllm.engine.results import Chunk
+from jaxllm.server import logprobs
+from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.refusal import blaming
+from jaxllm.server.replies import Answer, Json
+from jaxllm.server.service import Given, Service, is_batch
+from jaxllm.server.slots import generation_settings
+from jaxllm.server.worker import Update
+
+
+class NativeAnswer(Answer):
+    def __init__(self, service: Service, body: Fields) -> None:
+        super().__init__(service, body)
+        body.refuse_any("post_sampling_probs", "lora")
+        body.get("cache_prompt", bool)  # reuse changes no bit, so it is always on
+        self._return_tokens = body.get("return_tokens", bool, False)
+        self._alternatives = body.whole("n_probs", 0, MAX_ALTERNATIVES, 0)
+        self.generations = service.generations(
+            body,
+            service.prompts(body),
+            "prompt",
+            extra=[Given("n_probs", "top_logprobs", self._alternatives)],
+            defaults=service.llm.recommended,
+        )
+        self._as_list = is_batch(body.values["prompt"]) or len(self.generations) > 1
+
+    def whole(self, slots: dict[int, int]) -> Any:
+        replies = [
+            self._piece(index, slots[index], generation.chunks, self._return_tokens)
+            | self._ending(index)
+            for index, generation in enumerate(self.generations)
+        ]
+        return replies if self._as_list else replies[0]
+
+    def events(self, update: Update) -> Iterator[Json]:
+        for chunk in update.chunks:
+            yield self._piece(update.choice, update.slot, [chunk], with_tokens=True)
+        if update.finished:
+            yield self._piece(update.choice, update.slot, [], False) | self._ending(update.choice)
+
+    def _piece(self, index: int, slot: int, chunks: list[Chunk], with_tokens: bool) -> Json:
+        piece = {
+            "index": index,
+            "content": "".join(chunk.text for chunk in chunks),
+            "tokens": [chunk.token for chunk in chunks] if with_tokens else [],
+            "id_slot": slot,
+            "stop": False,
+        }
+        if self._alternatives:
+            tokenizer = self.service.tokenizer
+            piece["completion_probabilities"] = [logprobs.entry(tokenizer, x) for x in chunks]
+        return piece
+
+    def _ending(self, index: int) -> Json:
+        generation, service = self.generations[index], self.service
+        done = generation.completion()
+        stopped = "word" if done.stop_string else "eos"
+        window = generation.window
+        beyond = generation.evaluated - window.context
+        discard = getattr(window, "discard", 1)
+        return {
+            "stop": True,
+            "model": service.name,
+            "system_fingerprint": service.fingerprint,
+            "prompt": service.tokenizer.decode(
+                generation.tokens[: done.prompt_tokens], special=True
+            ),
+            "generation_settings": generation_settings(generation),
+            "stop_type": "limit" if done.finish_reason == "length" else stopped,
+            "stopping_word": done.stop_string or "",
+            "truncated": beyond > 0,
+            "tokens_predicted": len(done.tokens),
+            "tokens_evaluated": done.prompt_tokens,
+            "tokens_cached": window.context - -beyond % discard
+            if beyond > 0
+            else generation.evaluated,
+            "timings": done.timings,
+        }
+
+
+def tokenize(service: Service, body: Fields) -> Json:
+    with blaming("content"):
+        tokens = service.tokens(
+            body.get("content", (str, list), REQUIRED),
+            "content",
+            add_special=body.get("add_special", bool, False),
+            parse_special=body.get("parse_special", bool, True),
+        )
+    if not body.get("with_pieces", bool, False):
+        return {"tokens": tokens}
+    pieces = {token: _text_or_bytes(service.tokenizer.token_bytes(token)) for token in set(tokens)}
+    return {"tokens": [{"id": token, "piece": pieces[token]} for token in tokens]}
+
+
+def detokenize(service: Service, body: Fields) -> Json:
+    tokens = body.get("tokens", list, REQUIRED)
+    with blaming("tokens"):
+        tokens = tokens and service.requests.checked_tokens(tokens, "tokens")
+    return {"content": service.tokenizer.decode(tokens, special=True)}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

@@ -1,0 +1,57 @@
+"""Errors, as clients read them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from jaxllm.errors import CacheFileError, InputError, JaxllmError
+
+_KINDS = {
+    401: "authentication",
+    403: "permission",
+    404: "not_found",
+    500: "server",
+    501: "not_supported",
+    503: "unavailable",
+}
+
+
+class Refusal(JaxllmError):
+    """An HTTP status, its cause, and the field of the request that is at fault."""
+
+    def __init__(self, message: str, field: str | None = None, status: int = 400) -> None:
+        super().__init__(message if not field or field in message else f"{field}: {message}")
+        self.field = field
+        self.status = status
+
+    def to_json(self, path: str) -> dict[str, Any]:
+        """OpenAI's shape. Its `code` is text or null there, and the status in llama.cpp's."""
+        kind, code = self._kind_and_code(openai=path.startswith("/v1/"))
+        error = {"message": str(self), "type": f"{kind}_error", "param": self.field, "code": code}
+        return {"error": error}
+
+    def _kind_and_code(self, openai: bool) -> tuple[str, str | int | None]:
+        return _KINDS.get(self.status, "invalid_request"), None if openai else self.status
+
+
+class TooLong(Refusal):
+    """Clients look for this one, and shorten their history."""
+
+    def _kind_and_code(self, openai: bool) -> tuple[str, str | int | None]:
+        if openai:
+            return "invalid_request", "context_length_exceeded"
+        return "exceed_context_size", self.status
+
+
+@contextlib.contextmanager
+def blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, CacheFileError) as error:
+        raise Refusal(str(error), field) from None
+
+
+def from_failure(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    return Refusal(str(error), status=400 if isinstance(error, InputError) else 500)

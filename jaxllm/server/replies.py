@@ -1,0 +1,132 @@
+"""Sending a job's results, whole or as events, for as long as the client is there."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from jaxllm.engine.generation import Generation
+from jaxllm.server.fields import Fields, read_body
+from jaxllm.server.refusal import Refusal, from_failure
+from jaxllm.server.service import Service
+from jaxllm.server.worker import Job, Update, Worker
+
+Json = dict[str, Any]
+
+
+class Answer:
+    """A route's reading of one request, and the shapes of its reply. Made off the event loop."""
+
+    generations: list[Generation]
+    last_event = b""
+
+    def __init__(self, service: Service, body: Fields) -> None:
+        self.service = service
+        self.stream = body.get("stream", bool, False)
+        self.slot = body.whole("id_slot", -1, len(service.worker.slots) - 1, -1)
+
+    def whole(self, slots: dict[int, int]) -> Any:
+        """The reply without streaming, given the slot that each generation ran in."""
+        raise NotImplementedError
+
+    def events(self, update: Update) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def closing_events(self) -> Iterator[Json]:
+        return iter(())
+
+
+def endpoint(kind: type[Answer]) -> Callable[[Request], Awaitable[Response]]:
+    async def handle(request: Request) -> Response:
+        service: Service = request.app.state.service
+        body = await read_body(request)
+        with service.worker.place():
+            answer = await asyncio.to_thread(lambda: kind(service, Fields.parse(body)))
+        job = service.worker.submit(answer.generations, answer.stream, answer.slot)
+        if answer.stream:
+            return _Events(answer, job)
+        slots = await finish(service.worker, job, request.receive)
+        return await asyncio.to_thread(lambda: json_response(answer.whole(slots)))
+
+    return handle
+
+
+async def finish(worker: Worker, job: Job, receive: Receive) -> dict[int, int]:
+    """Waits for the end of a job, and returns the slot that each generation ran in."""
+    with _Following(worker, job, receive) as following:
+        return {x.choice: x.slot async for updates in following for x in updates}
+
+
+class _Following:
+    """A job's updates, as many at a time as have come. The job ends if its client goes."""
+
+    def __init__(self, worker: Worker, job: Job, receive: Receive) -> None:
+        self._worker, self._job, self._receive = worker, job, receive
+
+    def __enter__(self) -> "_Following":
+        self._watcher = asyncio.ensure_future(self._watch())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watcher.cancel()
+        self._worker.cancel(self._job)
+
+    def __aiter__(self) -> "_Following":
+        return self
+
+    async def __anext__(self) -> list[Update]:
+        job, queue = self._job, self._job.updates
+        if not job.unfinished and queue.empty():
+            raise StopAsyncIteration
+        updates = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+        for generation in (job.generations[x.choice] for x in updates if x.finished):
+            if generation.error:
+                raise from_failure(generation.error)
+            if generation.finish_reason == "cancelled":
+                raise Refusal("the client has gone", status=499)
+        return updates
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._worker.cancel(self._job)
+
+
+class _Events(Response):
+    def __init__(self, answer: Answer, job: Job) -> None:
+        self._answer, self._job = answer, job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._answer
+        headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+
+        async def write(body: bytes, more: bool) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        with _Following(answer.service.worker, self._job, receive) as following:
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            try:
+                async for updates in following:
+                    events = (event for update in updates for event in answer.events(update))
+                    await write(_framed(events), more=True)
+                ending = _framed(answer.closing_events()) + answer.last_event
+            except Refusal as refusal:
+                ending = _framed(iter([refusal.to_json(scope["path"])]))
+            await write(ending, more=False)
+
+
+def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(_encoded(content), status, headers, "application/json")
+
+
+def _framed(events: Iterator[Json]) -> bytes:
+    return b"".join(b"data: %s\n\n" % _encoded(event) for event in events)
+
+
+def _encoded(content: Any) -> bytes:
+    # Escaped to ASCII: a refusal may quote a lone surrogate, and some readers split at U+2028.
+    return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()

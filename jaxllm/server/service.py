@@ -1,0 +1,181 @@
+"""What the routes share: the model, its worker, and the way from fields to generations."""
+
+import dataclasses
+import datetime
+import json
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from jaxllm._version import __version__
+from jaxllm.api import LLM
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.options import NAMES, Options, merge
+from jaxllm.engine.window import Rolling
+from jaxllm.errors import JaxllmError
+from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.refusal import Refusal, TooLong, blaming
+from jaxllm.server.settings import (
+    MAX_COMPLETIONS,
+    MAX_PROMPT_VALUES,
+    MAX_ROLLING_TOKENS,
+    Settings,
+)
+from jaxllm.server.worker import Worker
+from jaxllm.text.tool_prompts import ToolTemplate
+
+# The option that each field sets. A later field wins, and is blamed for a clash with an earlier.
+_OPTIONS = {name: name for name in sorted(NAMES - {"transform", "top_logprobs"})} | {
+    "n_keep": "keep",
+    "n_predict": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+}
+
+
+class Given(NamedTuple):
+    """An option, and the field that it came from."""
+
+    field: str
+    option: str
+    value: Any
+
+
+class Service:
+    def __init__(self, llm: LLM, worker: Worker, settings: Settings) -> None:
+        self.llm = llm
+        self.worker = worker
+        self.settings = settings
+        self.requests = llm._engine.requests
+        self.tokenizer = llm.tokenizer
+        source = Path(self.requests.name)
+        self.name = settings.alias or (source.name if source.is_absolute() else self.requests.name)
+        self.started = int(time.time())
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of all that decides a reply besides the request. Inexact kernels can promise nothing."""
+        if self.requests.identity.backend == "inexact":
+            return None
+        if "strftime_now" in (self.llm._chat_template or ""):  # the date is part of the prompt
+            return f"{self._fingerprint}-{datetime.date.today():%Y%m%d}"
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        llm, tokenizer = self.llm, self.tokenizer
+        parts = [
+            *(__version__, llm.context, llm._chat_template, llm.recommended),
+            *(sorted(tokenizer.end_tokens), tokenizer.special_tokens, self.settings.defaults),
+        ]
+        digest = xxhash.xxh32_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+        return f"{llm.fingerprint}-{digest}"
+
+    def check_defaults(self) -> None:
+        """Refuses, before any request does, the flags that this model cannot honour."""
+        self._options(self.settings.defaults, [])
+        if self.llm._chat_template is not None:
+            ToolTemplate.of(self.llm._template)
+
+    def prompts(self, body: Fields) -> list[list[int]]:
+        """`prompt` is text, a list of ids and texts, or a list of such prompts."""
+        prompt = body.get("prompt", (str, list), REQUIRED)
+        several = is_batch(prompt)
+        if several and len(prompt) > MAX_COMPLETIONS:
+            body.refuse("prompt", f"holds more than {MAX_COMPLETIONS} prompts")
+        with blaming("prompt"):
+            return [self.tokens(x, "prompt") for x in (prompt if several else [prompt])]
+
+    def tokens(self, pieces: Any, field: str, **switches: bool) -> list[int]:
+        """Only text at the very start gets what the model expects there, such as BOS."""
+        tokens: list[int] = []
+        for index, piece in enumerate(pieces if isinstance(pieces, list) else [pieces]):
+            if isinstance(piece, str):
+                how = switches | {"add_special": False} if index else switches
+                tokens += self.tokenizer.encode(piece, **how)
+            else:
+                tokens.append(piece)
+        return tokens and self.requests.checked_tokens(tokens, field)
+
+    def generations(
+        self,
+        body: Fields,
+        prompts: list[list[int]],
+        prompt_field: str,
+        *,
+        extra: list[Given],
+        defaults: Mapping[str, Any] = {},
+        scored: bool = False,
+    ) -> list[Generation]:
+        """`n` for each prompt, all under one seed. With `scored`, the prompts' tokens are too."""
+        most = min(MAX_COMPLETIONS, self.worker.capacity)
+        samples = body.whole("n", 1, most, 1)
+        if samples * len(prompts) > most:
+            body.refuse(prompt_field, f"and n ask for more than {most} completions")
+        options = self._options(merge(defaults, self.settings.defaults), [*_given(body), *extra])
+        discard = body.whole("n_discard", 0, 2**30, 0)
+
+        values = samples * sum(map(len, prompts)) * (1 + scored * options.top_logprobs)
+        if values > MAX_PROMPT_VALUES:
+            body.refuse(prompt_field, f"asks for more than {MAX_PROMPT_VALUES:,} tokens in all")
+        longest, context = max(map(len, prompts)), self.llm.context
+        if longest > context and not options.context_shift:
+            message = f"the prompt has {longest} tokens, more than the context of {context}"
+            raise TooLong(message, prompt_field)
+
+        generations = []
+        for tokens in prompts:
+            for sample in range(options.sample, options.sample + samples):
+                with blaming(prompt_field):
+                    generation = self.requests.start(
+                        tokens,
+                        dataclasses.replace(options, sample=sample),
+                        score_from=1 if scored else None,
+                    )
+                if discard and isinstance(window := generation.window, Rolling):
+                    dropped = min(discard, context - window.keep)
+                    generation.window = dataclasses.replace(window, discard=dropped)
+                generations.append(generation)
+        return generations
+
+    def _options(self, defaults: Mapping[str, Any], given: list[Given]) -> Options:
+        def parse(count: int) -> Options:
+            settings = merge(defaults, {option: value for _, option, value in given[:count]})
+            return self.requests.start([0], Options.parse(settings)).options
+
+        try:
+            options = parse(len(given))
+        except JaxllmError:  # Take the fields one more at a time, to find the one at fault.
+            for count, (field, _, _) in enumerate(given, 1):
+                try:
+                    parse(count)
+                except JaxllmError as error:
+                    raise Refusal(str(error), field) from None
+            raise
+        if len(options.logit_bias) > self.requests.config.vocab_size:
+            raise Refusal("logit_bias has more entries than there are tokens", "logit_bias")
+        rolling = max(MAX_ROLLING_TOKENS, self.llm.context) if options.context_shift else None
+        limits = options.max_tokens, self.settings.defaults.get("max_tokens"), rolling
+        limit = min((x for x in limits if x is not None and x >= 0), default=None)
+        return dataclasses.replace(options, max_tokens=limit)
+
+
+def is_batch(prompt: str | list[Any]) -> bool:
+    """A list with an id in it is one prompt."""
+    return (
+        isinstance(prompt, list) and bool(prompt) and all(isinstance(x, str | list) for x in prompt)
+    )
+
+
+def _given(body: Fields) -> list[Given]:
+    values = dict(body.values)
+    if values.get("grammar") == "":  # llama.cpp's clients send this for none
+        del values["grammar"]
+    if values.get("n_predict") == -2:  # until the context fills
+        values |= {"n_predict": -1, "context_shift": False}
+    return [
+        Given(field, name, values[field]) for field, name in _OPTIONS.items() if field in values
+    ]

@@ -1,0 +1,150 @@
+"""The routes that show the server's state, and those that save, restore and erase a slot."""
+
+import asyncio
+import re
+import time
+from pathlib import Path
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import Response
+
+from jaxllm._version import __version__
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.options import Options, merge
+from jaxllm.formats import prompt_cache
+from jaxllm.server.fields import REQUIRED, Fields, read_body
+from jaxllm.server.refusal import Refusal, blaming
+from jaxllm.server.replies import Json, finish, json_response
+from jaxllm.server.service import Service
+
+_FILE_NAME = r"\w[\w. -]{0,99}"
+_ONLY_CELLS = Options(seed=0, max_tokens=0)
+
+
+async def health(request: Request) -> Response:
+    return json_response({"status": "ok"})
+
+
+async def models(request: Request) -> Response:
+    service: Service = request.app.state.service
+    model = {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "jaxllm",
+    }
+    if "name" not in request.path_params:
+        return json_response({"object": "list", "data": [model]})
+    if request.path_params["name"] != service.name:
+        raise Refusal(f"the only model here is {service.name}", "model", 404)
+    return json_response(model)
+
+
+async def props(request: Request) -> Response:
+    service: Service = request.app.state.service
+    llm, defaults = service.llm, merge(service.llm.recommended, service.settings.defaults)
+    params = Options.parse(defaults).sampler_settings() | {
+        "seed": defaults.get("seed", -1),
+        "n_predict": defaults.get("max_tokens", -1),
+        "n_keep": defaults.get("keep", 0),
+        "context_shift": defaults.get("context_shift", False),
+    }
+    return json_response(
+        {
+            "default_generation_settings": {"n_ctx": llm.context, "params": params},
+            "total_slots": len(service.worker.slots),
+            "model_alias": service.name,
+            "model_path": service.requests.name,
+            "chat_template": llm._chat_template or "",
+            "bos_token": llm.tokenizer.special_tokens.get("bos_token", ""),
+            "eos_token": llm.tokenizer.special_tokens.get("eos_token", ""),
+            "build_info": f"jaxllm {__version__}",
+            "system_fingerprint": service.fingerprint,
+        }
+    )
+
+
+async def metrics(request: Request) -> Response:
+    state = request.app.state
+    await state.service.worker.call(state.metrics.observe)
+    return Response(state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def slots(request: Request) -> Response:
+    worker = request.app.state.service.worker
+    return json_response(await worker.call(worker.slots.describe))
+
+
+async def cells(request: Request) -> Response:
+    worker = request.app.state.service.worker
+    return json_response(await worker.call(worker.slots.cell_map))
+
+
+async def slot_action(request: Request) -> Response:
+    service: Service = request.app.state.service
+    worker, body = service.worker, await read_body(request)
+    action = Fields(dict(request.query_params)).one_of("action", ("save", "restore", "erase"))
+    if request.path_params["id"] not in map(str, range(len(worker.slots))):
+        raise Refusal(f"id_slot must be from 0 to {len(worker.slots) - 1}", "id_slot")
+    slot = int(request.path_params["id"])
+    path = None if action == "erase" else _slot_file(service, Fields.parse(body))
+
+    with worker.place():
+        while await worker.call(lambda _: worker.slots.is_busy(slot)):
+            if await request.is_disconnected():
+                raise Refusal("the client has gone", status=499)
+            await asyncio.sleep(0.05)
+    if path is None:
+        erased = await worker.call(lambda stepper: worker.slots.erase(slot, stepper))
+        return json_response({"id_slot": slot, "n_erased": erased})
+    started = time.perf_counter()
+    try:
+        with blaming("filename"):
+            counts = await (_save if action == "save" else _restore)(request, slot, path)
+    except Refusal as refusal:  # The folder is none of the client's business.
+        message = str(refusal).replace(str(path), path.name)
+        raise Refusal(message, refusal.field, refusal.status) from None
+    timings = {f"{action}_ms": round(1000 * (time.perf_counter() - started), 3)}
+    return json_response({"id_slot": slot, "filename": path.name, **counts, "timings": timings})
+
+
+async def _save(request: Request, slot: int, path: Path) -> Json:
+    service: Service = request.app.state.service
+    tokens = await service.worker.call(lambda _: service.worker.slots.tokens(slot))
+    if not tokens:
+        raise Refusal(f"slot {slot} is empty", "id_slot")
+    # Its cells are usually still cached. If not, evaluating the text gives the same bits.
+    generation = service.requests.start(tokens[: service.llm.context], _ONLY_CELLS)
+    generation.save_end = True
+    await _run(request, generation, slot)
+    state, generation.saved = generation.saved, None
+    assert state is not None
+    await asyncio.to_thread(prompt_cache.write, path, state)
+    return {"n_saved": len(state.tokens), "n_written": path.stat().st_size}
+
+
+async def _restore(request: Request, slot: int, path: Path) -> Json:
+    requests = request.app.state.service.requests
+    with request.app.state.service.worker.place():
+        state = await asyncio.to_thread(prompt_cache.read, path, requests.identity)
+    generation = requests.start(state.tokens[: min(state.evaluated, requests.context)], _ONLY_CELLS)
+    requests.offer(generation, state)
+    await _run(request, generation, slot)
+    return {"n_restored": generation.prompt_tokens, "n_read": path.stat().st_size}
+
+
+async def _run(request: Request, generation: Generation, slot: int) -> None:
+    worker = request.app.state.service.worker
+    await finish(worker, worker.submit([generation], slot=slot), request.receive)
+
+
+def _slot_file(service: Service, body: Fields) -> Path:
+    if (folder := service.settings.slot_folder) is None:
+        raise Refusal("start the server with --slot-save-path to keep slots in files", status=501)
+    name = body.get("filename", str, REQUIRED)
+    if not re.fullmatch(_FILE_NAME, name, re.ASCII):
+        body.refuse("filename", "must be a bare name of up to 100 letters, digits, '_', '.' or '-'")
+    if (folder / name).is_symlink():
+        body.refuse("filename", "names a link, which could lead out of the folder")
+    return folder / name
