@@ -3,6 +3,9 @@
 import contextlib
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,21 +16,24 @@ from tqdm import tqdm
 from jaxllm import kernels
 from jaxllm.api import LLM
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity
+from jaxllm.engine.devices import arrange, on_this_host
 from jaxllm.engine.drafts import Drafter, ModelDrafter, NgramDrafter
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.options import LLAMA_CPP_DEFAULTS, number
 from jaxllm.engine.pool import Pool
+from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.requests import Requests
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.stepper import Stepper
 from jaxllm.errors import InputError
-from jaxllm.formats import Checkpoint, open_checkpoint
+from jaxllm.formats import Checkpoint, open_checkpoint, peft
 from jaxllm.formats.files import cache_folder
 from jaxllm.formats.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.matrix import planes_of
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.cache import checked_cache_type
+from jaxllm.models import adapters, sharding
 from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
 
@@ -41,12 +47,16 @@ def load(
     *,
     context: int | None = None,
     backend: str | kernels.Kernels = "auto",
+    inexact: bool = False,
     cache_type: str | None = None,
     quantize: str | None = None,
+    lora: Source | None = None,
     slots: int = 8,
     cells: int | None = None,
     batch_size: int | None = None,
     threads: int | None = None,
+    tensor_parallel: int = 1,
+    data_parallel: int = 1,
     draft: Source | Checkpoint | None = None,
     draft_ngram: bool = False,
     draft_min: int = 0,
@@ -60,10 +70,11 @@ def load(
 
     `context` is each sequence's limit: by default the model's, up to 8,192; 0 is the model's own.
     `slots` sequences run at once, in a pool of `cells`, with `batch_size` tokens a step at most.
-    None of those three, nor `threads`, nor a draft, changes a bit of any result.
+    The model is split over `tensor_parallel` devices, and `data_parallel` such copies share a list
+    of prompts. None of those five, nor `threads`, nor a draft, changes a bit of any result.
     """
     use_compilation_cache()
-    chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend)
+    chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend, inexact)
     cache_type = checked_cache_type(cache_type or chosen.cache_type)
     if context is not None:
         context = number("context", context, 0, MAX_CONTEXT)
@@ -75,6 +86,8 @@ def load(
         threads = number("threads", threads, 1, 1024)
         if isinstance(chosen, kernels.CpuKernels):
             library.set_threads(threads)
+    replicas = arrange(tensor_parallel, data_parallel)
+    devices: list[Any] = next(filter(on_this_host, replicas), [])
 
     checkpoint = model
     if not isinstance(checkpoint, Checkpoint):
@@ -87,43 +100,79 @@ def load(
             progress=progress,
         )
     config = checkpoint.config
+    adapter = None if lora is None else peft.read_adapter(lora, config)
+    sharding.require_division(config, len(devices) or 1)
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
-    both = [checkpoint, small] if small else [checkpoint]
+    both = [
+        (each, _kernels_for(each, chosen, devices, cache_type))
+        for each in (checkpoint, small)
+        if each
+    ]
     capacity.require_memory(
-        sum(each.nbytes for each in both),
-        sum(capacity.cache_bytes(each.config, chosen, cache_type) for each in both),
+        config,
+        sum(int(each.nbytes * sharding.share_of_weights(each.config, k)) for each, k in both),
+        sum(capacity.cache_bytes(each.config, k, cache_type) for each, k in both),
+        replicas,
     )
     if capacity.context > config.trained_context:
         log.warning(
             f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
         )
 
-    target, digest = _build(checkpoint, chosen, capacity.context, progress)
-    guide = small and _build(small, chosen, capacity.context, progress)[0]
-    identity = Identity(
-        digest, checkpoint.tokenizer.identity, cache_type, chosen.name, chosen.revision
-    )
+    target, digest = _build(*both[0], capacity.context, progress)
+    if adapter:
+        target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"
+    guide = small and _build(*both[1], capacity.context, progress)[0]
+    backend_used = target.kernels.name, target.kernels.revision
+    identity = Identity(digest, checkpoint.tokenizer.identity, cache_type, *backend_used)
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
-    cell_shape = chosen.cell_shape(config.kv_heads, config.head_dim)
+    cell_shape = sharding.cell_layouts(target)[1].shape
     requests = Requests(name, config, checkpoint.tokenizer, identity, capacity.context, cell_shape)
+    draft_cost = small.nbytes / checkpoint.nbytes if small else 0
 
     def new_pool(owner: Model) -> Pool:
-        return Pool(owner.new_cache(capacity.rows, cells=capacity.cells, cache_type=cache_type))
+        cache = owner.new_cache(capacity.rows, cells=capacity.cells, cache_type=cache_type)
+        return Pool(cache, sharding.cell_layouts(owner))
 
-    def make_stepper() -> Stepper:
-        drafter: Drafter | None = NgramDrafter(draft_min, draft_max, 0) if draft_ngram else None
-        if small and guide:
-            cost = small.nbytes / checkpoint.nbytes
-            drafter = ModelDrafter(
-                draft_min, draft_max, cost, guide, new_pool(guide), config.vocab_size
-            )
+    def make_stepper(target: Model, guide: Model | None = None) -> Stepper:
+        limits = draft_min, draft_max, draft_cost
+        drafter: Drafter | None = NgramDrafter(*limits) if draft_ngram else None
+        if guide:
+            logits = config.vocab_size, target.kernels.sharding()
+            drafter = ModelDrafter(*limits, guide, new_pool(guide), *logits)
         scheduler: Scheduler = Scheduler(new_pool(target), capacity.slots, capacity.batch_size)
         return Stepper(target, requests, scheduler, drafter)
 
+    engine = _engine(requests, make_stepper, [target, guide] if guide else [target], replicas)
     recommended = dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS)
-    template = chat_template or checkpoint.tokenizer.chat_template
-    return LLM(target, Engine(requests, make_stepper), recommended, template)
+    return LLM(target, engine, recommended, chat_template or checkpoint.tokenizer.chat_template)
+
+
+def _kernels_for(
+    checkpoint: Checkpoint, chosen: kernels.Kernels, devices: list[Any], cache_type: str
+) -> kernels.Kernels:
+    config = checkpoint.config
+    spread = sharding.spread(chosen, config, devices)
+    return spread.checked(config.heads, config.kv_heads, config.head_dim, cache_type)
+
+
+def _engine(
+    requests: Requests,
+    make_stepper: Callable[..., Stepper],
+    models: list[Model],
+    replicas: list[list[Any]],
+) -> Engine:
+    """`models` are on this host's first replica already. Its others get copies."""
+    if not replicas:
+        return Engine(requests, partial(make_stepper, *models))
+    first, *others = (index for index, devices in enumerate(replicas) if on_this_host(devices))
+    makers = {first: partial(make_stepper, *models)}
+    for index in others:
+        makers[index] = partial(
+            make_stepper, *(sharding.copy_to(x, replicas[index]) for x in models)
+        )
+    return Replicas(requests, makers, len(replicas))
 
 
 def _open_draft(

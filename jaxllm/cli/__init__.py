@@ -12,10 +12,14 @@ from typing import NoReturn
 import click
 
 from jaxllm._version import __version__
+from jaxllm.cli import hosts
 from jaxllm.errors import JaxllmError
 
 # Each is the function `command` in the module of its name, imported when it is needed.
-COMMANDS = ("generate", "chat", "tokenize", "cache", "convert", "bench")
+COMMANDS = (
+    *("generate", "chat", "score", "perplexity", "eval", "serve"),
+    *("convert", "cache", "tokenize", "finetune", "bench", "verify"),
+)
 
 
 class _Commands(click.Group):
@@ -50,8 +54,16 @@ def _refuse_foreign_flags(params: list[click.Parameter], arguments: list[str]) -
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="jaxllm")
-def cli() -> None:
+@click.option("--coordinator", metavar="HOST:PORT", help="Run on several hosts, which meet here.")
+@click.option("--hosts", "count", type=click.IntRange(min=1), help="How many they are.")
+@click.option("--host-index", "index", type=click.IntRange(min=0), help="Which this is, from 0.")
+@click.pass_context
+def cli(
+    context: click.Context, coordinator: str | None, count: int | None, index: int | None
+) -> None:
     """Exact, fast inference for open language models in JAX."""
+    if (coordinator, count, index) != (None, None, None):
+        hosts.join(context.invoked_subcommand, coordinator, count, index)
 
 
 class _Notices(logging.Handler):
@@ -101,6 +113,7 @@ def main() -> NoReturn:
             sys.stdout.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        hosts.leave_at_once(status)
     sys.exit(status)
 
 

@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 
 Values = dict[str, Any]
 
+LIST_COMMANDS = (
+    "generate",
+    "score",
+    "perplexity",
+    "eval",
+)  # which know all their work at the start
+
 
 class Flags:
     """A set of options: a decorator that adds them, and a way to take their values back out."""
@@ -37,6 +44,7 @@ class Flags:
 
 
 FILE = click.Path()
+_BACKEND = click.Choice(["auto", "cpu", "gpu", "tpu", "xla"], False)
 
 source_flags = Flags(
     ("-m --model", "model", str, "A hub name, a folder or a file.  [required]"),
@@ -51,7 +59,11 @@ engine_flags = Flags(
     ("-t --threads", "threads", int, "Threads of the cpu back end.  [one a core]"),
     ("-np --parallel", "slots", int, "Sequences that run at once."),
     ("--cells", "cells", int, "The size of the pool of cells that sequences share."),
-    ("--backend", "backend", click.Choice(["auto", "cpu", "xla"], False), "The kernels.  [auto]"),
+    ("--tensor-parallel", "tensor_parallel", int, "Split the model over this many devices.  [1]"),
+    ("--data-parallel", "data_parallel", int, "Copies of the model that share the prompts.  [1]"),
+    ("--backend", "backend", _BACKEND, "The kernels.  [auto]"),
+    ("--inexact", "inexact", bool, "Let XLA sum in any order; results then depend on the batch."),
+    ("--lora", "lora", FILE, "A LoRA adapter's folder, as PEFT saves it."),
     ("--cache-type", "cache_type", click.Choice(["f32", "f16", "bf16"], False), "[16 bits]"),
     ("-md --model-draft", "draft", str, "A small model that guesses ahead."),
     ("--draft-ngram", "draft_ngram", bool, "Guess ahead from the text so far."),
@@ -129,12 +141,29 @@ def load(values: Values, slots: int = 1) -> "LLM":
 
     model, source = take_source(values)
     settings: Values = {"slots": slots} | engine_flags.take(values)
+    _check_parallelism(settings)
     if "chat_template" in settings:
         settings["chat_template"] = read_text(settings["chat_template"])
     llm = loading.load(model, **source, **settings)
     logging.getLogger("jaxllm").info(f"context {llm.context}, fingerprint {llm.fingerprint}")
     _announce_compilation()
     return llm
+
+
+def _check_parallelism(settings: Values) -> None:
+    import jax
+
+    context = click.get_current_context(silent=True)
+    replicas = settings.get("data_parallel", 1)
+    if replicas > 1 and context and context.info_name not in LIST_COMMANDS:
+        raise click.UsageError(
+            f"--data-parallel shares out a list of prompts, so {context.info_name} cannot use it"
+        )
+    if jax.process_count() > 1 and replicas == settings.get("tensor_parallel", 1) == 1:
+        raise click.UsageError(
+            f"say how to use the hosts' {jax.device_count()} devices, "
+            "with --tensor-parallel or --data-parallel"
+        )
 
 
 @functools.cache

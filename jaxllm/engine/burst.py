@@ -11,15 +11,18 @@ from jaxllm import steps
 from jaxllm.engine.draws import Draws
 from jaxllm.kv import KVCache
 from jaxllm.models.model import Model
+from jaxllm.models.sharding import bytes_on_each_device
 from jaxllm.sampling import SamplerState
 
 LONGEST = 16
+_BYTES_A_SECOND = {"cpu": 30e9, "gpu": 2e12}
 
 
 def burst_length(model: Model) -> int:
     """As many steps of one sequence as take about a tenth of a second, so that text still flows."""
-    bytes_a_second = 30e9 if jax.default_backend() == "cpu" else 1e12
-    return int(min(max(0.1 * bytes_a_second // model.nbytes, 1), LONGEST))
+    rate = _BYTES_A_SECOND.get(jax.default_backend(), 1e12)
+    read = bytes_on_each_device((model.ends, model.layers))
+    return int(min(max(0.1 * rate // read, 1), LONGEST))
 
 
 @partial(jax.jit, donate_argnames=("cache", "states"))

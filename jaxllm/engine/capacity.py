@@ -4,19 +4,23 @@ import contextlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import psutil
 
+from jaxllm.engine.devices import on_this_host
 from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
 from jaxllm.kv.cache import DTYPES
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.sharding import divides
 
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart
+_LARGEST_ADVISED = 256  # devices
 
 
 @dataclass(frozen=True)
@@ -60,23 +64,40 @@ class Capacity:
         return 2 * self.slots
 
     def cache_bytes(self, config: ModelConfig, kernels: Kernels, cache_type: str) -> int:
-        """Of the cells, and of the tables beside them: rows, samplers and rope."""
-        cell = (
-            2 * len(config.layers) * math.prod(kernels.cell_shape(config.kv_heads, config.head_dim))
-        )
+        """On each device: of the cells, and of the tables beside them (rows, samplers and rope)."""
+        pool = self.cells, *kernels.cell_shape(config.kv_heads, config.head_dim)
+        if by_head := kernels.sharding("heads"):
+            pool = by_head.shard_shape(pool)  # type: ignore[assignment]
         words = (
             self.rows * (4 * self.context + 2 * config.vocab_size) + self.context * config.head_dim
         )
-        return self.cells * cell * np.dtype(DTYPES[cache_type]).itemsize + 4 * words
+        numbers = 2 * len(config.layers) * math.prod(pool)
+        return numbers * np.dtype(DTYPES[cache_type]).itemsize + 4 * words
 
-    def require_memory(self, weights: int, cache: int) -> None:
-        available = available_memory()
-        if weights + cache > available:
-            advice = "quantize it" if weights > available else "choose a smaller context (-c)"
-            raise InputError(
-                f"the weights need {weights / 1e9:.1f} GB and a cache of {self.cells} cells "
-                f"{cache / 1e9:.1f} GB, but {available / 1e9:.1f} GB are free: {advice}"
-            )
+    def require_memory(
+        self, config: ModelConfig, weights: int, cache: int, replicas: list[list[Any]]
+    ) -> None:
+        """`weights` and `cache` are the bytes on each device, of those that `arrange` chose."""
+        own = [device for devices in replicas for device in devices if on_this_host([device])]
+        available = available_memory(own or jax.local_devices()[:1])
+        if weights + cache <= available:
+            return
+        size = len(replicas[0]) if replicas else 1
+        advice = "quantize it" if weights > available else "choose a smaller context (-c)"
+
+        def would_fit(devices: int) -> bool:
+            cache_share = min(size, config.kv_heads) / min(devices, config.kv_heads)
+            return weights * size / devices + cache * cache_share <= available
+
+        larger = (n for n in range(size + 1, _LARGEST_ADVISED + 1) if divides(config, n))
+        # A CPU's devices share its memory, so more of them would not help.
+        if jax.default_backend() != "cpu" and (enough := next(filter(would_fit, larger), None)):
+            advice += f", or spread it over {enough} devices (--tensor-parallel {enough})"
+        where = f"on each of {size * len(replicas)} devices, " if replicas else ""
+        raise InputError(
+            f"{where}the weights need {weights / 1e9:.1f} GB and a cache of {self.cells} cells "
+            f"{cache / 1e9:.1f} GB, but {available / 1e9:.1f} GB are free: {advice}"
+        )
 
 
 def free_tokens() -> int:
@@ -84,12 +105,13 @@ def free_tokens() -> int:
     return 8 if jax.default_backend() == "cpu" else 128
 
 
-def available_memory() -> int:
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+def available_memory(devices: list[Any]) -> int:
+    """On the fullest of some of this host's devices."""
+    stats = [device.memory_stats() for device in devices]
+    if all(each and "bytes_limit" in each for each in stats):
+        return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         available = min(available, limit - psutil.Process().memory_info().rss)
-    return available
+    return available // len(devices)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 
 from jaxllm import steps
 from jaxllm.engine.batches import Run, make_batch
 from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.pool import Pool
-from jaxllm.engine.samplers import Samplers, Turn
+from jaxllm.engine.samplers import Samplers, Turn, unpack
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.models.model import Model
 
@@ -112,6 +113,7 @@ class ModelDrafter(Drafter):
     model: Model
     pool: Pool  # with the same rows as the target's
     vocab_size: int  # the target's
+    sharding: Sharding | None = None  # of the target's logits, whose mesh may have another shape
 
     def _guess(
         self, lengths: dict[Generation, int], scheduler: Scheduler, samplers: Samplers
@@ -125,9 +127,10 @@ class ModelDrafter(Drafter):
         states = jax.tree.map(jnp.copy, samplers.states)
         while feeds and self.pool.free >= sum(map(len, feeds.values())):
             runs = [Run(generation.row, tokens, 1) for generation, tokens in feeds.items()]
-            logits = self._run(runs, scheduler)
+            logits = jax.device_put(self._run(runs, scheduler), self.sharding)
             turns = [Turn(generation, output) for output, generation in enumerate(feeds)]
-            states, draws = samplers.draw(states, logits, turns)
+            states, drawn = samplers.launch(states, logits, turns)
+            draws = unpack(*self.pool.fetch(drawn))
             feeds = {}
             for turn, (token, _, _) in zip(turns, draws, strict=False):
                 draft = drafts[turn.generation]

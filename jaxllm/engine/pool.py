@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,18 @@ from jaxtyping import Array, Int
 from jaxllm import kv
 from jaxllm.kv import snapshot
 from jaxllm.kv.operations import move
-from jaxllm.kv.snapshot import Snapshot
+from jaxllm.kv.snapshot import CellLayout, Snapshot
 
 _ROW_FIELDS = ("cells", "pos", "tokens", "prefix")
 
 
 class Pool:
-    def __init__(self, cache: kv.KVCache) -> None:
+    def __init__(
+        self, cache: kv.KVCache, layouts: tuple[CellLayout, CellLayout] | None = None
+    ) -> None:
+        """`layouts` are those of the cache's cells and of a snapshot's, if they may differ."""
         self.cache = cache
+        self._layouts = layouts
 
     @property
     def cache(self) -> kv.KVCache:
@@ -68,10 +73,19 @@ class Pool:
             self.truncate(row, count)  # after self-extend, later tokens have those positions too
 
     def snapshot(self, row: int) -> Snapshot:
-        return snapshot.take(self.cache, row)
+        taken = snapshot.take(self.cache, row)
+        return taken.regrouped(*self._layouts) if self._layouts else taken
 
     def restore(self, row: int, saved: Snapshot) -> None:
+        saved = saved.regrouped(*reversed(self._layouts)) if self._layouts else saved
         self.cache = snapshot.restore(self.cache, row, saved)
+
+    def fetch(self, *results: Int[Array, "..."]) -> list[np.ndarray]:
+        """Brings a step's results to the host, and the new counts too, all in one transfer."""
+        words = np.asarray(_bundle(self._tables(), results))
+        *parts, summary = np.split(words, list(accumulate(x.size for x in results)))
+        self._summary = summary.reshape(4, -1)
+        return [part.reshape(x.shape) for part, x in zip(parts, results, strict=True)]
 
     def _apply(
         self, operation: Callable[..., kv.KVCache], rows: list[int], *arguments: int
@@ -84,14 +98,15 @@ class Pool:
 
     def _counts(self) -> np.ndarray:
         if self._summary is None:
-            self._summary = np.asarray(_summarize(self._tables()))
+            self.fetch()
+        assert self._summary is not None
         return self._summary
 
 
 @jax.jit
-def _summarize(cache: kv.KVCache) -> Int[Array, "4 rows"]:
+def _bundle(cache: kv.KVCache, results: tuple[Array, ...]) -> Int[Array, " words"]:
     counts = cache.free_cells, cache.lengths, cache.next_positions, cache.prefix
-    return jnp.stack(jnp.broadcast_arrays(*counts))
+    return jnp.concatenate([x.ravel() for x in (*results, *jnp.broadcast_arrays(*counts))])
 
 
 @partial(jax.jit, static_argnames="operation", donate_argnames="cache")

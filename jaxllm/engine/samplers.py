@@ -41,10 +41,12 @@ class Samplers:
         self._vocab_size = vocab_size
         state = jax.eval_shape(lambda: sampling.init(SamplerParams(), 0, window=window))
         self._params, self.states = jax.tree.map(
-            lambda x: jax.device_put(np.zeros((rows, *x.shape), x.dtype)),
+            lambda x: kernels.put(np.zeros((rows, *x.shape), x.dtype)),
             (self._params_of(Options(seed=0)), state),
         )
         self._open_masks: dict[int, Array] = {}
+        # Transforms are listed in the order first seen, which is the same on every host.
+        self._ranks: dict[sampling.Transform, int] = {}
 
     def install(self, generation: Generation) -> None:
         """Rebuilds a row's sampler from the seed and the tokens, so nothing of its past remains."""
@@ -62,13 +64,19 @@ class Samplers:
     def draw(
         self, states: SamplerState, logits: Float[Array, "outputs vocab"], turns: Sequence[Turn]
     ) -> tuple[SamplerState, list[Drawn]]:
-        """Takes the turns, and uses `states` up."""
-        states, drawn = _draw(self.prepare(turns, len(logits)), states, logits)
+        states, drawn = self.launch(states, logits, turns)
         return states, unpack(np.asarray(drawn))
+
+    def launch(
+        self, states: SamplerState, logits: Float[Array, "outputs vocab"], turns: Sequence[Turn]
+    ) -> tuple[SamplerState, Int[Array, "outputs 3"]]:
+        """Takes the turns, and uses `states` up. The draws stay on the device, for `unpack`."""
+        return _draw(self.prepare(turns, len(logits)), states, logits)
 
     def prepare(self, turns: Sequence[Turn], outputs: int) -> Draws:
         in_use = (turn.generation.options.transform for turn in turns)
-        transforms = tuple(sorted({x for x in in_use if x}, key=id))
+        ranked = {self._ranks.setdefault(x, len(self._ranks)): x for x in in_use if x}
+        transforms = tuple(x for _, x in sorted(ranked.items()))
         table = np.full((outputs, 4), -1, np.int32)
         for index, (generation, output, after, _) in enumerate(turns):
             transform = (None, *transforms).index(generation.options.transform)
@@ -78,7 +86,7 @@ class Samplers:
     def _masks(self, size: int, turns: Sequence[Turn]) -> Any:
         if size not in self._open_masks:
             words = -(-self._vocab_size // 32)
-            self._open_masks[size] = jax.device_put(np.full((size, words), 2**32 - 1, np.uint32))
+            self._open_masks[size] = self._kernels.put(np.full((size, words), 2**32 - 1, np.uint32))
         if all(turn.mask is None for turn in turns):
             return self._open_masks[size]
         masks = np.array(self._open_masks[size])

@@ -1,5 +1,6 @@
 """One sequence's cells on the host, in the order of its row."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +13,14 @@ from jaxllm.kv.append import append
 from jaxllm.kv.cache import KVCache
 
 _CHUNK = 256  # cells that move at a time, so that every length shares one compiled shape
+
+
+class CellLayout(NamedTuple):
+    """A cell's `size` numbers lie in equal groups, one a device, each padded at its end."""
+
+    size: int
+    groups: int
+    shape: tuple[int, int]
 
 
 class Snapshot(NamedTuple):
@@ -30,6 +39,16 @@ class Snapshot(NamedTuple):
         tokens = np.delete(self.tokens, slice(start, end))
         return Snapshot(contents, self.pos[: len(tokens)], tokens, min(self.prefix, start))
 
+    def regrouped(self, old: CellLayout, new: CellLayout) -> "Snapshot":
+        cells, room = self.contents.shape[:2], math.prod(new.shape)
+        if old.shape == new.shape and (old.groups == new.groups or room == new.size):
+            return self
+        groups = self.contents.reshape(*cells, old.groups, math.prod(old.shape) // old.groups)
+        numbers, each = groups[..., : old.size // old.groups], new.size // new.groups
+        contents = np.zeros((*cells, new.groups, room // new.groups), numbers.dtype)
+        contents[..., :each] = numbers.reshape(*cells, new.groups, each)
+        return self._replace(contents=contents.reshape(*cells, *new.shape))
+
 
 def take(cache: KVCache, seq: int) -> Snapshot:
     cells = np.array(cache.cells)[seq]
@@ -38,8 +57,10 @@ def take(cache: KVCache, seq: int) -> Snapshot:
     contents = np.empty((len(pools), len(cells), *pools[0].shape[1:]), pools[0].dtype)
     for start in range(0, len(cells), _CHUNK):
         part = cells[start : start + _CHUNK]
-        gathered = np.asarray(_gather(pools, np.resize(part, _CHUNK)))
-        contents[:, start : start + _CHUNK] = gathered[:, : len(part)]
+        gathered = _gather(pools, np.resize(part, _CHUNK))
+        if not gathered.is_fully_addressable:  # some heads are on other hosts
+            gathered = jax.device_put(gathered, cache.cells.sharding)
+        contents[:, start : start + _CHUNK] = np.asarray(gathered)[:, : len(part)]
     pos, tokens = (np.array(rows)[seq, : len(cells)] for rows in (cache.pos, cache.tokens))
     return Snapshot(contents, pos, tokens, int(np.array(cache.prefix)[seq]))
 

@@ -21,6 +21,7 @@ from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 from jaxllm.kernels.sharded import AXES, ShardedKernels, ShardedMatrix
 from jaxllm.kv.cache import KVCache
+from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models.build import assemble
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model, distinct_ropes
@@ -31,8 +32,8 @@ def divides(config: ModelConfig, devices: int) -> bool:
     return config.kv_heads % devices == 0 or devices % config.kv_heads == 0
 
 
-def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
-    count, heads = len(devices), config.kv_heads
+def require_division(config: ModelConfig, count: int) -> None:
+    heads = config.kv_heads
     if not divides(config, count):
         fewer = max(size for size in range(1, count) if divides(config, size))
         more = min(size for size in range(count, count + heads) if divides(config, size))
@@ -40,12 +41,32 @@ def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
             f"{count} devices cannot share the model's {heads} KV heads evenly: "
             f"use --tensor-parallel {fewer} or {more}, or --data-parallel {count}"
         )
-    return Mesh(np.array(devices).reshape(min(count, heads), -1), AXES)
 
 
-def copy_to(model: Model, mesh: Mesh) -> Model:
-    """A sharded model again, on another mesh of the same shape."""
+def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
+    """Splits the KV heads as far as they go evenly, so it suits a draft model of any shape too."""
+    return Mesh(np.array(devices).reshape(math.gcd(len(devices), config.kv_heads), -1), AXES)
+
+
+def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Kernels:
+    """The kernels for a model on these devices. With none, it stays on the default one."""
+    return ShardedKernels(kernels, make_mesh(config, devices)) if devices else kernels
+
+
+def cell_layouts(model: Model) -> tuple[CellLayout, CellLayout]:
+    """How the model's pools hold a cell, and how one device alone would, as files do."""
+    kernels, heads = model.kernels, (model.config.kv_heads, model.config.head_dim)
+    layout = CellLayout(math.prod(heads), 1, kernels.cell_shape(*heads))
+    if not isinstance(kernels, ShardedKernels):
+        return layout, layout
+    alone = layout._replace(shape=kernels.inner.cell_shape(*heads))
+    return layout._replace(groups=kernels.mesh.shape["heads"]), alone
+
+
+def copy_to(model: Model, devices: Sequence[Any]) -> Model:
+    """A sharded model again, on as many other devices."""
     assert isinstance(model.kernels, ShardedKernels)
+    mesh = make_mesh(model.config, devices)
     kernels = replace(model.kernels, mesh=mesh)
 
     def copy(leaf: Any) -> Any:
@@ -104,6 +125,14 @@ def bytes_on_each_device(arrays: Any) -> int:
         math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
         for x in jax.tree.leaves(arrays)
     )
+
+
+def share_of_weights(config: ModelConfig, kernels: Kernels) -> float:
+    """How much of a model each device holds, with its padding and with what all hold whole."""
+    if not isinstance(kernels, ShardedKernels):
+        return 1.0
+    whole = 2 * sum(map(math.prod, config.tensor_shapes().values()))
+    return bytes_on_each_device(abstract_model(config, kernels, "bf16", positions=0)) / whole
 
 
 def _abstract(kernels: Kernels, part: Part, shape: tuple[int, ...], dtype: Any) -> Any:

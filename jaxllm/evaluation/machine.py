@@ -1,0 +1,66 @@
+"""The most that one device can do, measured, for a model's speed to be set against."""
+
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from jaxllm.kernels.cpu import library
+
+_WORDS = 1 << 28  # of four bytes: far more than any cache holds
+_QUEUED = 8  # calls at a time on an accelerator, which hides the cost of starting one
+
+
+def read_bandwidth(threads: int | None = None) -> float:
+    """Bytes a second, at best, when the device reads a large array."""
+    if jax.default_backend() != "cpu":
+        array, total = jnp.ones(_WORDS, jnp.float32), jax.jit(jnp.sum)
+        seconds = _fastest(lambda: jax.block_until_ready([total(array) for _ in range(_QUEUED)]))
+        return array.nbytes * _QUEUED / seconds
+    return _on_threads(np.max, threads)
+
+
+def copy_bandwidth(threads: int | None = None) -> float:
+    """Bytes a second, those read and those written, when the device copies a large array."""
+    if jax.default_backend() != "cpu":
+        return 2 * 4 * _WORDS / _chained(jnp.negative, jnp.ones(_WORDS, jnp.float32))
+    return _on_threads(lambda part: np.copyto(*part[: len(part) // 2 * 2].reshape(2, -1)), threads)
+
+
+def matmul_rate() -> float:
+    """Operations a second in XLA's product of large matrices: bf16, or float32 on a CPU."""
+    size, dtype = (1024, jnp.float32) if jax.default_backend() == "cpu" else (8192, jnp.bfloat16)
+    # Zeros would draw less power, and so run at a higher clock.
+    values = np.random.default_rng(0).standard_normal((size, size), np.float32) / size**0.5
+    return (
+        2 * size**3 / _chained(jnp.matmul, jnp.asarray(values, dtype), jnp.asarray(values, dtype))
+    )
+
+
+def _chained(function: Callable, first: jax.Array, *rest: jax.Array) -> float:
+    """The seconds of one call, where each takes the result of the last and reuses its memory."""
+    call, latest = jax.jit(function, donate_argnums=0), [first]
+
+    def work() -> None:
+        for _ in range(_QUEUED):
+            latest[0] = call(latest[0], *rest)
+        latest[0].block_until_ready()
+
+    return _fastest(work, repeats=3) / _QUEUED
+
+
+def _on_threads(work: Callable[[np.ndarray], Any], threads: int | None) -> float:
+    threads = threads or library.default_threads()
+    array = np.ones(min(_WORDS, psutil.virtual_memory().available // 16), np.int32)
+    parts = np.array_split(array, threads)
+    with ThreadPoolExecutor(threads) as pool:
+        return array.nbytes / _fastest(lambda: list(pool.map(work, parts)))
+
+
+def _fastest(work: Callable[[], Any], repeats: int = 10) -> float:
+    return min(timeit.repeat(work, number=1, repeat=repeats))
