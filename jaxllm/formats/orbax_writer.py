@@ -35,6 +35,10 @@ class _OneAtATime(ocp.type_handlers.NumpyHandler):
         self._checkpoint, self._bar = checkpoint, bar
         self.digests: dict[str, str] = {}
 
+    def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
+        """The first releases of Orbax 0.12 ask for this, and would take each leaf for an array."""
+        return [(0, 0)] * len(values)
+
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
         by_tensor: dict[str, dict[str, Any]] = {}
         for leaf, info in zip(values, infos, strict=True):
@@ -85,6 +89,7 @@ def _write_weights(checkpoint: Checkpoint, path: Path, progress: bool) -> dict[s
         leaves = _OneAtATime(checkpoint, bar)
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=False,
+            use_zarr3=False,  # the reader opens each array as a plain Zarr 2 folder
             use_compression=False,  # weights shrink little, and would load several times slower
             type_handler_registry=ocp.type_handlers.create_type_handler_registry((_Unread, leaves)),
         )
