@@ -20,6 +20,7 @@ TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>
 _USUAL_ENDS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", *TURN_ENDS)
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "special")
+_BEFORE_JSON = codecs.BOM_UTF8 + codecs.BOM_UTF16 + b"\0 \t\r\n"  # in any order
 
 
 def find_tokenizer_file(*folders: Path) -> Path:
@@ -39,7 +40,7 @@ def read_tokenizer(path: Path, model_folder: Path | None = None) -> Tokenizer:
     """Each settings file is taken from beside `path` or, failing that, from `model_folder`."""
     files = _SettingsFiles(path.parent, model_folder or path.parent)
     settings = files.read("special_tokens_map.json") | files.read("tokenizer_config.json")
-    is_json = leading_bytes(path).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    is_json = leading_bytes(path).lstrip(_BEFORE_JSON).startswith(b"{")
     with parsing(files.find("tokenizer_config.json"), "as tokenizer settings"):
         if is_json:
             return _describe(read_tokenizer_json(path), settings, files)

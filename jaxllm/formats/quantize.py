@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import xxhash
 
 from jaxllm.errors import ModelError
 from jaxllm.formats.checkpoint import Weights
-from jaxllm.formats.files import cache_folder
+from jaxllm.formats.files import cache_folder, replacing
 from jaxllm.formats.ggml_blocks import to_planes
 from jaxllm.formats.tensors import (
     FLOATS,
@@ -115,10 +114,7 @@ def _load(path: Path, kind: str, shape: tuple[int, ...], salt: bytes) -> Quantiz
 
 def _store(path: Path, tensor: Tensor, salt: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        with draft.open("wb") as file:
-            for _, plane in sorted(planes_of(tensor).items()):
-                file.write(plane.data)
-            file.write(digest(tensor, salt))
-        draft.replace(path)
+    with replacing(path) as draft, draft.open("wb") as file:
+        for _, plane in sorted(planes_of(tensor).items()):
+            file.write(plane.data)
+        file.write(digest(tensor, salt))

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxllm.errors import JaxllmError, ModelError
+from jaxllm.errors import InputError, JaxllmError, ModelError
+from jaxllm.formats import files
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -46,10 +47,12 @@ def leading_bytes(path: Path, count: int = 64) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Accepts the byte-order mark and line ends that Windows editors write."""
+    """Reads as `files.read_text` does, but a failure is the model's."""
     leading_bytes(path)
-    with parsing(path, "UTF-8"):
-        return path.read_text(encoding="utf-8-sig")
+    try:
+        return files.read_text(path)
+    except InputError as error:
+        raise ModelError(str(error)) from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -98,9 +98,10 @@ def test_the_template_file_wins_over_the_settings(folder):
     assert open_tokenizer(folder).chat_template == "D"
 
 
-def test_files_saved_on_windows_open(folder, saved):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_files_saved_on_windows_open(folder, saved, encoding):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+        path.write_text("\ufeff" + path.read_text("utf-8"), encoding, newline="\r\n")
     checkpoint = open_checkpoint(folder)
     assert_same_model(checkpoint, open_checkpoint(saved("llama")))
     assert checkpoint.tokenizer.chat_template == tiny_models.CHAT_TEMPLATE
