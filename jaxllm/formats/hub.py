@@ -4,10 +4,11 @@ Files are fetched by name, since mirrors often cannot list a repository. What is
 hub's cache is opened as it is, with no request and without importing the HTTP stack.
 """
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxllm.errors import ModelError
@@ -22,11 +23,13 @@ _NAME = re.compile(
     rf"(?P<repo>{_PART}/{_PART})(?P<file>(/{_PART})+\.gguf)?(@(?P<revision>{_PART}(/{_PART})*))?",
     re.ASCII,
 )
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
 _OPTIONAL = (
     "generation_config.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    _TOKENIZER_SETTINGS,  # last, since `_add_settings` takes it to stand for all
 )
 
 
@@ -46,6 +49,10 @@ class _Repository:
             commit = self.revision
         folder = root / "snapshots" / commit
         return folder if folder.is_dir() else None
+
+    def at(self, snapshot: Path) -> "_Repository":
+        """Held to one commit: files from a branch that has moved would land in another folder."""
+        return replace(self, revision=snapshot.name)
 
     def fetch(self, file: str) -> Path | None:
         """Downloads a file, or returns None if the repository does not have it."""
@@ -107,6 +114,8 @@ def download(name: str, *, weights: bool, tokenizer: bool, progress: bool) -> Pa
         return _download_gguf(repository, match["file"][1:], weights)
     folder = repository.snapshot()
     if folder and _is_complete(folder, weights, tokenizer):
+        if tokenizer:
+            _add_settings(repository.at(folder), folder)
         return folder
 
     config = repository.fetch("config.json")
@@ -115,6 +124,7 @@ def download(name: str, *, weights: bool, tokenizer: bool, progress: bool) -> Pa
             f"{name} is not a file, a folder or a hub model with a config.json; "
             f"a GGUF file on the hub is named as {repository.name}/FILE.gguf"
         )
+    repository = repository.at(config.parent)
     if weights:
         model_config(text_settings(read_json(config)))  # refuse before downloading gigabytes
     # What `_is_complete` looks for comes last, so that an interrupted download is resumed.
@@ -139,10 +149,29 @@ def _is_complete(folder: Path, weights: bool, tokenizer: bool) -> bool:
     return all((folder / file).exists() for file in needed) and (has_tokenizer or not tokenizer)
 
 
+def _add_settings(repository: _Repository, folder: Path) -> None:
+    """Other programs share the cache, and some fetch a tokenizer without the files beside it."""
+    known_absent = folder.parents[1] / ".no_exist" / folder.name
+    if any((place / _TOKENIZER_SETTINGS).exists() for place in (folder, known_absent)):
+        return
+    try:
+        for file in _OPTIONAL:
+            repository.fetch(file)
+    except ModelError:
+        logging.getLogger("jaxllm").warning(
+            "cannot fetch %s for %s, so its chat template and end tokens may be missing",
+            _TOKENIZER_SETTINGS,
+            repository.name,
+        )
+
+
 def _download_gguf(repository: _Repository, file: str, weights: bool) -> Path:
     files = split_names(file) if weights else split_names(file)[:1]
     folder = repository.snapshot()
     if folder and all((folder / name).exists() for name in files):
         return folder / files[0]
-    paths = [repository.require(name) for name in files]
-    return paths[0]
+    first = repository.require(files[0])
+    repository = repository.at(first.parents[file.count("/")])
+    for name in files[1:]:
+        repository.require(name)
+    return first

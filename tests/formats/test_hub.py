@@ -5,7 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from jaxllm.formats import open_checkpoint, open_tokenizer
 from tests.formats.gguf_writer import write_gguf
@@ -19,20 +19,31 @@ FAILURES = {
 }
 
 
+class Server(ThreadingHTTPServer):
+    busy = False  # whether someone pushes a commit before each request
+
+    def commit_of(self, revision):
+        if revision in ("main", "v2"):
+            state = f"{revision} {len(self.requests) if self.busy else 0}"
+            return hashlib.sha1(state.encode()).hexdigest()
+        return revision if len(revision) == 40 else None
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         _, _, name, _, revision, file = self.path.split("/", 5)
         self.server.requests.append(file)
         path, body = self.server.folder / file, b""
         status, code = FAILURES.get(name, (404, "EntryNotFound"))
-        if revision not in ("main", "v2"):
+        commit = self.server.commit_of(revision)
+        if not commit:
             code = "RevisionNotFound"
         elif name not in FAILURES and path.exists():
             status, code, body = 200, None, path.read_bytes()
         self.send_response(status)
         if code:
             self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
+        self.send_header("X-Repo-Commit", commit or "")
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -51,7 +62,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with Server(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = folder, []
         address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -95,6 +106,39 @@ def test_shards_download_by_their_index(hub, saved):
         '{"weight_map": {"lm_head.weight": "part.safetensors"}}'
     )
     assert_same_model(open_checkpoint("org/tiny"), open_checkpoint(saved("llama")))
+
+
+def test_a_branch_that_moves_during_a_download_gives_one_commit(hub):
+    (hub.folder / "f32").mkdir()
+    first = write_gguf(hub.folder, hub.folder / "f32" / "tiny.gguf", "f32", split_tensors=8)
+    hub.busy = True
+    for name in ("org/tiny", f"org/tiny/f32/{first.name}"):
+        assert_same_model(open_checkpoint(name), open_checkpoint(hub.folder))
+
+
+def test_a_processors_chat_template_is_downloaded(hub):
+    (hub.folder / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(hub.folder / "tokenizer_config.json", without=["chat_template"])
+    (hub.folder / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert open_tokenizer("org/tiny").chat_template == "{{ messages }}"
+
+
+def test_settings_that_another_program_left_out_are_fetched(hub, monkeypatch, caplog):
+    for file in ("config.json", "tokenizer.json"):
+        hf_hub_download("org/tiny", file)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert not open_tokenizer("org/tiny").chat_template
+    assert "cannot fetch tokenizer_config.json" in caplog.text
+    assert open_tokenizer("org/tiny").chat_template == open_tokenizer(hub.folder).chat_template
+
+
+def test_settings_that_the_hub_lacks_are_asked_for_once(hub):
+    (hub.folder / "tokenizer_config.json").unlink()
+    open_tokenizer("org/tiny")
+    hub.requests.clear()
+    open_tokenizer("org/tiny")
+    assert not hub.requests
 
 
 def test_a_split_gguf_downloads_whole(hub):
