@@ -21,11 +21,13 @@ _SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), vocabularies.LLAMA3._replace(whole_words=False)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), vocabularies.QWEN2),
     "smollm": vocabularies.SMOLLM,
-    "tekken": vocabularies.TEKKEN,
+    **dict.fromkeys(("tekken", "pixtral"), vocabularies.TEKKEN),
     "gpt-4o": vocabularies.GPT4O,
 }
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+# Ends only as control tokens: "</s>" is an HTML tag to Qwen and Gemma.
+_CONTROL_ENDS = ("</s>", "<eos>")
 _ADVICE = "name the original tokenizer with --tokenizer"
 
 
@@ -46,6 +48,8 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
         ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
         ends |= {pieces.index(text) for text in (*TURN_ENDS, *_DOCUMENT_ENDS) if text in pieces}
         types = given.items("token_type") or [PieceType.NORMAL] * len(pieces)
+        candidates = (pieces.index(text) for text in _CONTROL_ENDS if text in pieces)
+        ends |= {id for id in candidates if types[id] == PieceType.CONTROL}
         for id in ends:  # older converters mark some of them as text
             types[id] = PieceType.CONTROL
 
@@ -84,6 +88,7 @@ def _backend(
     merges = [(a, b) for a, b in (merge.split(" ") for merge in given.items("merges"))]
     splitting = _SPLITTINGS[name]
     adds_bos = splitting in (vocabularies.LLAMA3, vocabularies.TEKKEN)
+    splitting = splitting._replace(composes=given.flag("normalizer.nfc", splitting.composes))
     return vocabularies.byte_level_bpe(pieces, types, merges, splitting), adds_bos
 
 

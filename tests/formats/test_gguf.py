@@ -54,6 +54,17 @@ def test_blocks_keep_every_value(tmp_path, name, kind, monkeypatch):
     assert lazy.kind == kind
 
 
+def test_a_files_own_alignment_is_followed(write, saved):
+    path = write("f32", edit=lambda writer: writer.add_custom_alignment(4096))
+    assert_same_model(open_checkpoint(path), open_checkpoint(saved("llama")))
+
+
+def test_a_big_endian_file_is_refused(tmp_path):
+    finish(gguf.GGUFWriter(tmp_path / "model", "llama", endianess=gguf.GGUFEndian.BIG))
+    with refused("only little-endian"):
+        open_checkpoint(tmp_path / "model")
+
+
 def test_older_smollm3_files_omit_rope_in_every_fourth_layer(saved, tmp_path):
     def drop_pattern(writer):
         del writer.kv_data[0]["smollm3.attention.rope_pattern"]

@@ -3,12 +3,16 @@
 import base64
 import io
 import json
+import random
 
 import gguf
 import pytest
+import regex
 import sentencepiece
 import tiktoken
 from huggingface_hub import hf_hub_download
+from tiktoken_ext import openai_public
+from tokenizers.pre_tokenizers import ByteLevel
 
 from jaxllm.formats import open_tokenizer
 from jaxllm.text.template import ChatTemplate
@@ -26,6 +30,11 @@ AWKWARD = [
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -49,9 +58,17 @@ def assert_same_ids(tokenizer, reference, texts):
 def write_vocabulary(path, **fields):
     writer = gguf.GGUFWriter(path, "llama")
     for name, value in fields.items():
-        getattr(writer, f"add_{name}")(value)
+        getattr(writer, f"add_{name}")(*value if isinstance(value, tuple) else [value])
     finish(writer)
     return path
+
+
+def byte_vocabulary(path, pre, *added, **fields):
+    """Every byte, and the (piece, type) pairs `added` from id 257 on."""
+    rows = [*((piece, 1) for piece in sorted(ByteLevel.alphabet())), ("ab", 1), *added]
+    pieces, types = map(list, zip(*rows, strict=True))
+    fields |= {"token_list": pieces, "token_types": types, "token_merges": ["a b"]}
+    return write_vocabulary(path, tokenizer_model="gpt2", tokenizer_pre=pre, **fields)
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +126,40 @@ def test_gguf_byte_level_bpe(smollm2, texts, tmp_path):
     )
     texts = [*texts, "<|im_start|>user\n <|im_end|> <|im_end|"]
     assert_same_ids(open_tokenizer(path), smollm2.encode, texts)
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "qwen2", "tekken", "pixtral", "gpt-4o"])
+def test_gguf_text_splits_as_in_the_original_tokenizer(pre, tmp_path, monkeypatch):
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})
+    pattern = {
+        "gpt-2": openai_public.r50k_pat_str,
+        "llama-bpe": LLAMA3_PATTERN,
+        "qwen2": PRETOKENIZE_REGEX,
+        "gpt-4o": openai_public.o200k_base()["pat_str"],
+    }.get(pre, TEKKEN_PATTERN)
+    splitter = open_tokenizer(byte_vocabulary(tmp_path / "v", pre)).backend.pre_tokenizer
+    parts = [*"aZéЖж日ǅʰ\u0301 \xa0\t\r\n/.7½🚲", "  ", "1234", "'s", "'LL", "Camel", "UPPER"]
+    rng = random.Random(0)
+    for text in AWKWARD + ["".join(rng.choices(parts, k=20)) for _ in range(200)]:
+        words = [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)]
+        assert words == regex.findall(pattern, text)
+
+
+@pytest.mark.parametrize("piece", ["</s>", "<eos>"])
+@pytest.mark.parametrize("kind", ["CONTROL", "USER_DEFINED", "NORMAL"])
+def test_a_base_models_end_still_ends_a_chat_models_text(tmp_path, piece, kind):
+    added = ("<|im_end|>", 3), (piece, gguf.TokenType[kind])
+    path = byte_vocabulary(tmp_path / "v", "gpt-2", *added, eos_token_id=257)
+    assert open_tokenizer(path).end_tokens == ({257, 258} if kind == "CONTROL" else {257})
+
+
+@pytest.mark.parametrize(("pre", "composes"), [("gpt-2", True), ("qwen2", False)])
+def test_a_gguf_file_may_say_whether_to_normalize(tmp_path, pre, composes):
+    key = ("tokenizer.ggml.normalizer.nfc", composes)
+    tokenizer = open_tokenizer(byte_vocabulary(tmp_path / "v", pre, bool=key))
+    assert (tokenizer.encode("e\u0301") == tokenizer.encode("\xe9")) == composes
 
 
 def test_gguf_sentencepiece(llama2_file, texts, tmp_path):
