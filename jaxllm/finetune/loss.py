@@ -8,22 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.finetune.examples import Run
-from jaxllm.kernels.interface import Count, Focus, Function, Kernels, Panels, Zeros
+from jaxllm.kernels.inexact import InexactKernels
+from jaxllm.kernels.interface import Focus, Kernels, Panels, Zeros
 from jaxllm.kernels.matrix import Matrix, expand, planes_of
 from jaxllm.kernels.quantized import Tensor
-from jaxllm.kernels.xla import XlaKernels
 from jaxllm.kernels.xla_attention import rotate
 from jaxllm.models import decoder
 from jaxllm.models.model import Model
 
 
 @dataclass(frozen=True)
-class DifferentiableKernels(XlaKernels):
-    """Whole arrays at once: gradients cannot pass back through a loop of unknown length."""
+class DifferentiableKernels(InexactKernels):
+    """The exact kernels will not do: no gradient passes back through a loop of unknown length."""
 
     name = "training"
     revision = "1"
@@ -35,25 +34,6 @@ class DifferentiableKernels(XlaKernels):
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         return _product(x, matrix, bounds)
-
-    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
-        if bias is not None:
-            return (
-                jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=eps) * weight
-                + bias
-            )
-        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * weight
-
-    def apply(
-        self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
-    ) -> Array:
-        return super().apply(function, x, factor)
-
-    def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
-        return jnp.multiply(a, b) + c
-
-    def log_softmax(self, x: Array) -> Array:
-        return jax.nn.log_softmax(x)
 
 
 def total_loss(model: Model, run: Run) -> Float[Array, ""]:

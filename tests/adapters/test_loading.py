@@ -12,7 +12,7 @@ from jaxllm.formats import open_checkpoint, peft
 from tests.adapters.conftest import reference_logits
 from tests.formats.gguf_writer import write_gguf
 from tests.formats.helpers import edit_json, refused
-from tests.support import outcome, random_tokens
+from tests.support import random_tokens
 
 TOKENS = random_tokens(14)
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -45,10 +45,10 @@ def test_a_gguf_base_takes_the_same_adapter(load, tiny, adapted, tmp_path):
 def test_a_quantized_base_is_adapted_and_stays_exact(load, adapted):
     reference, folder = adapted()
     llm = load(lora=folder, quantize="q8_0")
-    options = {"max_tokens": 3, "seed": 1, "ignore_eos": True}
-    [whole] = llm.generate([TOKENS], **options)
-    [bitwise] = load(lora=folder, quantize="q8_0", batch_size=1).generate([TOKENS], **options)
-    assert outcome(whole) == outcome(bitwise)
+    cache = llm.model.new_cache(cache_type="f32")
+    cache, _ = jaxllm.prefill(llm.model, cache, TOKENS[:7], all_logits=True)
+    _, rest = jaxllm.prefill(llm.model, cache, TOKENS[7:], all_logits=True)
+    np.testing.assert_array_equal(rest.logits, logits(llm)[7:])
     np.testing.assert_allclose(logits(llm), reference_logits(reference, TOKENS), rtol=0, atol=0.3)
 
 

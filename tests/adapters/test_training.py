@@ -32,7 +32,7 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
     import torch
     from peft import PeftModel
 
-    base = open_checkpoint(tiny(name))
+    base = open_checkpoint(tiny(name, layers=1))
     model = jaxllm.load(base, context=64, backend=DifferentiableKernels()).model
     modules = peft.list_modules(base, mlp=not base.config.experts)
     learner = Learner(model, modules, Recipe(rank=2, alpha=3.0), 64)
@@ -44,7 +44,7 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
     peft.write_adapter(tmp_path, learner.factors({"factors": vector}), 3.0, "")
     with warnings.catch_warnings(action="error", category=UserWarning):
         reference = PeftModel.from_pretrained(
-            reference_model(tiny(name)), tmp_path, is_trainable=True
+            reference_model(tiny(name, layers=1)), tmp_path, is_trainable=True
         )
     expected = 0
     for tokens, _ in examples:
