@@ -89,7 +89,7 @@ def prefill_operations(config: ModelConfig, tokens: int) -> float:
         if name.startswith("layers.") and len(shape) > 1
     )
     lengths = np.arange(1, tokens + 1)
-    pairs = sum(int(lengths.clip(max=layer.window).sum()) for layer in config.layers)
+    pairs = sum(int(np.minimum(lengths, layer.window or tokens).sum()) for layer in config.layers)
     attention = 2 * pairs * config.heads * config.head_dim
     return 2 * (tokens * weights + attention + config.vocab_size * config.hidden_size)
 

@@ -56,6 +56,7 @@ def random_checkpoint(shape: str | os.PathLike[str], quantize: str | None = None
 def _noise(kind: str, shape: tuple[int, ...]) -> Tensor:
     random = np.random.default_rng(0)
     planes = {}
+    values: np.ndarray
     for name, (size, dtype) in plane_layout(kind, shape).items():
         if kind not in FORMATS:
             values = random.normal(0, _SPREAD, _PERIOD)
