@@ -98,7 +98,10 @@ def hellaswag(
         "doc_to_text": "context",
         "doc_to_choice": "endings",
         "doc_to_target": "label",
-        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+        "metric_list": [
+            {"metric": name, "aggregation": "mean", "higher_is_better": True}
+            for name in ("acc", "acc_norm")
+        ],
     }
     contestants = {"jaxllm": ("jaxllm", {"cache_type": cache_type})} | {
         f"hf, batch {size}": ("hf", {"dtype": "float32", "device": "cpu", "batch_size": size})

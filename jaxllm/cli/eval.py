@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +74,7 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     jaxllm eval merge PART... -o RUN join the parts of a split run
     jaxllm eval harness ...          lm-evaluation-harness, with --model jaxllm
     """
+    import jax
     from tqdm import tqdm
 
     from jaxllm.evaluation import folder, manifest
@@ -88,7 +90,9 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     name = Path(config or places["data"]).stem + (f"-{part}of{parts}" if parts > 1 else "")
     out = Path(places.get("out", Path("runs", name)))
     description = manifest.describe_job(task, items, examples, (part, parts))
-    folder.refuse_other_run(out, description)  # before the wait for a model
+    writes = jax.process_index() == 0  # Hosts that run one command together only help the first.
+    if writes:
+        folder.refuse_other_run(out, description)  # before the wait for a model
 
     values["model"] = values["model"] or places.get("model")
     load_settings = eval_tools.load_settings(values)
@@ -96,9 +100,12 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     description |= manifest.describe_model(llm, task, load_settings)
     runner = Runner(llm, task, examples)
     runner.check(units)
+    if not writes:
+        deque(runner.records(units[_from_first_host(0) :]), maxlen=0)
+        return
     with folder.lock(out):
         run = folder.Run.start(out, description, items, examples)
-        done = sum(1 for _ in run.records())
+        done = _from_first_host(sum(1 for _ in run.records()))
         log.info(f"{out} has {done} of {len(units)} records" if done else f"writing {out}")
         records = runner.records(units[done:])
         progress = {"total": len(units), "initial": done, "leave": False, "disable": None}
@@ -139,6 +146,12 @@ def _settings(config: str | None, values: flags.Values) -> tuple["Task", flags.V
             f"name a file of examples for the {task.shots} shots with --examples, or give --shots 0"
         )
     return task, places
+
+
+def _from_first_host(count: int) -> int:
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    return int(broadcast_one_to_all(count))
 
 
 def _split(text: str) -> tuple[int, int]:

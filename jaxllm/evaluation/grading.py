@@ -6,33 +6,40 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from jaxllm.errors import InputError
 from jaxllm.evaluation.statistics import pass_at
 from jaxllm.evaluation.task import Task
 
 _NUMBER = re.compile(
-    r"""(?<![0-9])(-?)\$?  # the dash of 16-3 is no sign
+    r"""(?<![0-9])([-\u2212]?)\$?  # the dash of 16-3 is no sign
     ([0-9]+(?:,[0-9]{3}(?![0-9]))* | (?<![\w.])(?=\.[0-9]))  # 1,234, or the nothing before .5
     (?:\.([0-9]+))?""",
     re.VERBOSE,
 )
 
 
-def answers_in(text: str, pattern: str | None, match: str) -> list[str]:
-    """What the pattern's last match offers as an answer, in a form that compares by ==.
-
-    That is its first group that took part, or all of it; under "number", each number in that.
-    """
-    if pattern is not None:
-        if not (matches := list(re.finditer(pattern, text))):
-            return []
-        text = next((group for group in matches[-1].groups() if group is not None), matches[-1][0])
-    if match == "number":
-        return [_plain_number(*parts) for parts in _NUMBER.findall(text)]
-    return [text.strip()] if text.strip() else []
-
-
 def extract_answer(task: Task, completion: str) -> str | None:
-    return next(reversed(answers_in(completion, task.extract, task.match)), None)
+    """A completion's answer, in a form that compares by ==."""
+    text = _excerpt(completion, task.extract)
+    if task.match == "exact":
+        return text or None
+    numbers = _NUMBER.findall(text)
+    return _plain_number(*numbers[-1]) if numbers else None
+
+
+def right_answer(task: Task, solution: str) -> str:
+    """In the same form. A number must stand alone, so that (3) or 1,5 is never misread."""
+    text = _excerpt(solution, task.answer_extract)
+    if not text:
+        raise InputError(f"answer_extract finds nothing in the text that ends {solution[-40:]!r}")
+    if task.match == "exact":
+        return text
+    if not (number := _NUMBER.fullmatch(text.removesuffix("."))):
+        raise InputError(
+            f"the answer {text!r:.40} is no plain number; write it as -1234.5, "
+            "or pick it out with answer_extract"
+        )
+    return _plain_number(*number.groups(""))
 
 
 def metrics(task: Task, record: Mapping[str, Any]) -> dict[str, float]:
@@ -56,6 +63,15 @@ def metrics(task: Task, record: Mapping[str, Any]) -> dict[str, float]:
     return scores
 
 
+def _excerpt(text: str, pattern: str | None) -> str:
+    """The last match's first group that took part, or else that whole match."""
+    if pattern is not None:
+        if not (matches := list(re.finditer(pattern, text))):
+            return ""
+        text = next((group for group in matches[-1].groups() if group is not None), matches[-1][0])
+    return text.strip()
+
+
 def _plain_number(sign: str, whole: str, fraction: str) -> str:
     digits = f"{whole.replace(',', '').lstrip('0') or 0}.{fraction}".rstrip("0").rstrip(".")
-    return digits if digits == "0" else sign + digits
+    return digits if digits == "0" or not sign else f"-{digits}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxllm.errors import InputError
-from jaxllm.evaluation.grading import answers_in
+from jaxllm.evaluation.grading import right_answer
 from jaxllm.evaluation.task import Task, template_parts
 from jaxllm.formats.records import read_records
 from jaxllm.text.tokenizer import require_unicode
@@ -68,29 +68,26 @@ def as_json_lines(items: Iterable[Item]) -> bytes:
 def _normal_fields(task: Task, record: Mapping[str, Any]) -> Fields:
     """One spelling for each value, so that JSON Lines and CSV give an item the same identity."""
     fields = {name: _text(name, value) for name, value in record.items()}
+    for name in filter(None, (task.answer, task.id)):
+        if not fields[name]:
+            raise InputError(f"{name} is empty")
     if isinstance(task.choices, str):
         fields[task.choices] = _text(task.choices, _elements(task.choices, fields))
     if task.choices is not None and task.answer_format != "text":
         # Spreadsheets and data frames write 3 as 3.0.
         fields[task.answer] = re.sub(r"[.,]0+$", "", fields[task.answer]).upper()
+    if task.match == "number" and task.answer_extract is None:
+        fields[task.answer] = right_answer(task, fields[task.answer])
     return fields
 
 
 def _item(task: Task, fields: Fields, where: str) -> Item:
-    for name in filter(None, (task.answer, task.id)):
-        if not fields[name]:
-            raise InputError(f"{name} is empty")
     identity = fields[task.id] if task.id else digest(fields)[:16]
     prompt, solution = _fill(task.prompt, fields), fields[task.answer]
     if not any(fields[name] for _, name, _ in template_parts(task.prompt) if name):
         raise InputError("every field of the prompt is empty")
     if task.choices is None:
-        if len(answers := answers_in(solution, task.answer_extract, task.match)) != 1:
-            raise InputError(
-                f"{task.answer} gives {len(answers)} answers, not one, under answer_extract and "
-                f"match; it ends in {solution[-40:]!r}"
-            )
-        return Item(identity, fields, where, prompt, [], answers[0], solution)
+        return Item(identity, fields, where, prompt, [], right_answer(task, solution), solution)
     if isinstance(task.choices, str):
         choices = _elements(task.choices, fields)
     else:

@@ -18,6 +18,7 @@ from jaxllm.text.tokenizer import require_unicode
 MAX_SEEDS = MAX_SHOTS = 1024
 PLACES = ("model", "data", "examples", "out", "limit")  # keys of a config that are not a task's
 
+_FIELD = re.compile(r"(\w[\w -]*)(?:\[([0-9]{1,6})])?")
 _SAMPLING = {"temperature": 0.0, "max_tokens": 256}
 _ONE_OF = {"answer_format": ("index", "number", "letter", "text"), "match": ("exact", "number")}
 _FOR_GENERATION = ("extract", "answer_extract", "match", "samples", "pass_at", "sampling")
@@ -93,9 +94,7 @@ def template_parts(template: str) -> Iterator[tuple[str, str | None, int | None]
     for text, name, style, conversion in parts:
         if name is None:
             yield text, None, None
-        elif (parsed := re.fullmatch(r"(\w[\w -]*)(?:\[([0-9]{1,6})])?", name.strip())) and not (
-            style or conversion
-        ):
+        elif (parsed := _FIELD.fullmatch(name.strip())) and not (style or conversion):
             yield text, field_name(parsed[1]), None if parsed[2] is None else int(parsed[2])
         else:
             raise InputError(f"{{{name:.40}}} is no field in {template!r:.60}; {advice}")

@@ -106,10 +106,16 @@ def test_a_label_means_what_the_task_says(tmp_path, answer_format, label):
     assert (item.prompt, item.choices, item.answer) == ("y", ["A. 2", "B. 1"], 1)
 
 
-def test_a_decimal_comma_is_not_guessed_at(tmp_path):
-    task = Task.parse({"prompt": "{q}", "answer": "a", "match": "number"})
-    with pytest.raises(InputError, match="line 2: a gives 2 answers"):
-        read_items(write(tmp_path / "data.csv", "q;a\nhalf of 3;1,5\n"), task)
+def test_a_number_is_read_in_any_spelling_but_never_guessed_at(tmp_path):
+    def item(number):
+        task = Task.parse({"prompt": "{q}", "answer": "a", "match": "number"})
+        return read_items(write(tmp_path / "data.csv", f"q;a\nHow much?;{number}\n"), task)[0]
+
+    assert item("-1250").answer == "-1250"
+    assert all(item(x) == item("-1250") for x in ("-1,250", "\u22121250.0", "-$1250."))
+    for number in "1,5", "(3)", "3-", "#DIV/0!", "1.2E+03":
+        with pytest.raises(InputError, match=r"line 2: the answer .* is no plain number"):
+            item(number)
 
 
 def test_equal_rows_are_two_items_but_equal_ids_are_an_error(tmp_path):

@@ -47,7 +47,7 @@ def test_the_engine_s_shape_changes_no_byte(evaluate, sampled, tmp_path, tiny, f
     assert same_results(tmp_path, sampled)
 
 
-def test_a_short_queue_changes_no_byte(evaluate, sampled, tmp_path, monkeypatch):
+def test_small_blocks_change_no_byte(evaluate, sampled, tmp_path, monkeypatch):
     monkeypatch.setattr(feeding, "MAX_REQUESTS", 2)
     assert evaluate(tmp_path).status == 0
     assert same_results(tmp_path, sampled)
@@ -154,11 +154,11 @@ def test_only_finished_parts_of_one_run_merge(evaluate, tmp_path):
 def test_replay_checks_every_bit(sampled, tmp_path):
     assert "12 of 12 records are the same" in cli("eval", "replay", sampled).out
     edited, lines = shutil.copytree(sampled, tmp_path / "run"), records(sampled)
-    lines[3]["outputs"][1]["logprobs"][2] += 1e-7
+    lines[3]["outputs"][1]["logprobs"][0] += 1e-7
     write(edited / "results.jsonl", lines)
     result = cli("eval", "replay", edited, "--item", lines[3]["id"])
     assert "1 of 2 records differ" in result.error
-    assert "seed 1, sample 1: the log-probability of token 2" in result.out
+    assert "seed 1, sample 1: the log-probability of token 0" in result.out
     assert "no field of the manifest" in result.out
     assert cli("eval", "replay", edited, "--item", lines[3]["id"], "-s", 2).status == 0
     assert "no record of item 'x'" in cli("eval", "replay", edited, "--item", "x").error
