@@ -1,8 +1,6 @@
 """What the `gpu` and `tpu` back ends share.
 
-Products, attention and norms are Pallas kernels. The rest is left to XLA, at fixed shapes as in the
-`xla` back end, but fenced by barriers instead of loops: a GPU asks the host at every turn of a loop
-whose length it does not know.
+Products, attention and norms are Pallas kernels, each of which `xla` replaces if it fails.
 """
 
 import logging
@@ -13,7 +11,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxllm.kernels import first_use, xla_attention
@@ -23,8 +20,6 @@ from jaxllm.kernels.xla import FUNCTIONS, XlaKernels, only_real
 
 Ref = Any  # a Pallas reference to memory, or a pytree of them
 Interpret = Any  # False, True, or the settings of one of Pallas's interpreters
-
-_TILE = 1 << 14  # numbers in a tile of short rows
 
 
 @dataclass(frozen=True)
@@ -87,20 +82,12 @@ class AcceleratorKernels(XlaKernels):
             y = FUNCTIONS[function](x)
             return only_real(y if factor is None else y * factor, count)
 
-        return _fenced(compute, x, factor)
-
-    def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
-        operands = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in (a, b, c)))
-        return _fenced(lambda a, b, c: a * b + c, *operands)
-
-    def _by_rows(self, compute: Callable[[Array], Array], x: Array) -> Array:
-        size = x.shape[-1]
-        rows, tile = x.reshape(-1, size), max(_TILE // size, 1)
-        tiles = jnp.pad(rows, [(0, -len(rows) % tile), (0, 0)]).reshape(-1, tile, size)
-        out = lax.map(lambda tile: _fenced(compute, tile), tiles)
-        return out.reshape(-1, size)[: len(rows)].reshape(x.shape)
+        return fenced(compute, x, factor)
 
 
-def _fenced(compute: Callable[..., Array], *operands: Any) -> Array:
-    """Keeps XLA from fusing `compute` with its neighbours, which would change how it rounds."""
+def fenced(compute: Callable[..., Array], *operands: Any) -> Array:
+    """Keeps a GPU's compiler from fusing `compute` with its neighbours, and so rounding otherwise.
+
+    A TPU's compiler fuses across the barriers, so there it serves only for elementwise work.
+    """
     return lax.optimization_barrier(compute(*lax.optimization_barrier(operands)))

@@ -32,9 +32,8 @@ class InexactKernels(XlaKernels):
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         """Panels of one output, which is the plain matrix that vendors' libraries expect."""
         kind, planes = planes_of(tensor)
-        if kind == "bf16" and self.platform != "cpu":
-            planes = {"low": planes["low"].view(jnp.bfloat16)}
-        return kind, {name: np.array(plane)[..., None] for name, plane in planes.items()}
+        stored = {name: x.view(self._stored_type(x.dtype)) for name, x in planes.items()}
+        return kind, {name: np.array(plane)[..., None] for name, plane in stored.items()}
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         dtype = self._operand_type(matrix.kind)

@@ -13,7 +13,10 @@ PLAIN_KINDS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class Matrix(struct.PyTreeNode):
-    """One matrix, or a stack of experts. A plain one has only the plane `low`; bf16 as bits."""
+    """One matrix, or a stack of experts. A plain one has only the plane `low`.
+
+    A plane of uint16 holds the bits of 16-bit floats.
+    """
 
     planes: dict[str, Shaped[Array, "matrices panels _ width"]]
     kind: str = struct.field(pytree_node=False)
@@ -66,8 +69,10 @@ def planes_of(tensor: Tensor) -> tuple[str, dict[str, Shaped[np.ndarray, "matric
 
 def expand(kind: str, panel: dict[str, Shaped[Array, "_ width"]]) -> Float[Array, "inputs width"]:
     """A panel's weights. Every product here is exact, so fusing cannot change a bit."""
+    half = jnp.bfloat16 if kind == "bf16" else jnp.float16
+    panel = {name: x.view(half) if x.dtype == jnp.uint16 else x for name, x in panel.items()}
     if kind not in FORMATS:
-        return panel["low"].view(jnp.bfloat16) if kind == "bf16" else panel["low"]
+        return panel["low"]
     form, width = FORMATS[kind], panel["low"].shape[-1]
 
     def fields(name: str, words: int, count: int, bits: int) -> Int[Array, "inputs width"]:

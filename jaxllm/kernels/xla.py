@@ -90,7 +90,7 @@ class XlaKernels(Kernels):
             for panel in range(panels.shape[1]):
                 rows = plane[:, panel * width : (panel + 1) * width]
                 panels[:, panel, :, : rows.shape[1]] = rows.swapaxes(1, 2)
-            packed[name] = panels
+            packed[name] = panels.view(self._stored_type(panels.dtype))
         return kind, packed
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
@@ -174,6 +174,12 @@ class XlaKernels(Kernels):
             return -jnp.log(jnp.minimum(-jnp.log1p(-u), 25 * math.log(2)))
 
         return jnp.argmax(logits + self._by_rows(noise, uniform)).astype(jnp.int32)
+
+    def _stored_type(self, dtype: np.dtype) -> DTypeLike:
+        """A cast costs a GPU its fastest product, and a TPU can read float16 only as bits."""
+        if self.platform != "cpu" and dtype == np.uint16:
+            return jnp.bfloat16
+        return np.uint16 if self.platform == "tpu" and dtype == np.float16 else dtype
 
     def _operand_type(self, kind: str) -> DTypeLike:
         return jnp.float32 if self.platform == "cpu" else operand_type(kind)

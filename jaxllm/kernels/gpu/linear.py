@@ -74,8 +74,6 @@ def multiply(
 
             fields = _fields(form, read, words) if form else [read("low", words)]
             for field, weights in enumerate(fields):
-                if weights.dtype == jnp.uint16:
-                    weights = lax.bitcast_convert_type(weights, jnp.bfloat16)
                 some = triton.load(x.at[field, rows, words[None]], mask=real & inside, other=0)
                 sums += product(some.astype(dtype), weights.astype(dtype))
             return sums

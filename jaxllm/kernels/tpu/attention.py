@@ -109,7 +109,9 @@ def attend(
 
             def add_block(block: Array) -> None:
                 for_groups(block, await_group)
-                k, v, *turns = (_flat(buffer.at[block % 2]) for buffer in buffers)
+                k, v, *turns = (
+                    x[block % 2].reshape(_BLOCK, -1).astype(jnp.float32) for x in buffers
+                )
                 index = block * _BLOCK + lax.broadcasted_iota(jnp.int32, (1, _BLOCK), 1)
                 seen = (index <= newest) & (index <= last)
                 if focus.window:
@@ -205,18 +207,6 @@ def _gather(table: Ref, place: Array, offset: Array, copies: list[Callable[..., 
     first = table[0, place]
     pl.when(first >= 0)(lambda: start(first, offset, _GROUP))
     pl.when(first < 0)(lambda: lax.fori_loop(0, _GROUP, start_one, None))
-
-
-def _flat(buffer: Ref) -> Float[Array, "entries size"]:
-    """Each entry's rows side by side. Strided loads take 32 bits, which is two rows of bf16."""
-    entries, rows, _ = buffer.shape
-    stacked = buffer.reshape(entries * rows, _LANES)
-    if buffer.dtype == jnp.float32:
-        return jnp.concatenate([stacked[pl.ds(i, entries, rows)] for i in range(rows)], 1)
-    words = stacked.bitcast(jnp.uint32)
-    pairs = (words[pl.ds(i, entries, rows // 2)] for i in range(rows // 2))
-    halves = [half for pair in pairs for half in (pair << 16, pair & jnp.uint32(0xFFFF0000))]
-    return lax.bitcast_convert_type(jnp.concatenate(halves, 1), jnp.float32)
 
 
 def _rotate(x: Float[Array, "rows head_dim"], angles: Array, dims: int) -> Array:

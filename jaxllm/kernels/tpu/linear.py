@@ -18,7 +18,8 @@ from jaxllm.kernels.quantized import FORMATS
 
 CORE_MEMORY = 60 << 20  # bytes to ask for; TPUs have 64 MiB or more from v5 on
 _TILE_BYTES = 8 << 20
-_CHUNK = 512  # inputs that are widened and multiplied at once
+_CHUNK = 1024  # inputs that are widened and multiplied at once
+_CODES = "low", "high"  # the other planes hold factors
 
 
 def multiply(
@@ -29,31 +30,44 @@ def multiply(
 ) -> Float[Array, "tokens outputs"]:
     x = x.astype(operand_type(matrix.kind))
     (tokens, inputs), (matrices, panels, _, width) = x.shape, matrix.planes["low"].shape
-    fitting = _TILE_BYTES // (inputs * x.dtype.itemsize)
-    rows = max(
-        min(pl.next_power_of_2(pl.cdiv(tokens, matrices)), 1 << fitting.bit_length() - 1, 512), 16
-    )
+    most_rows = min(pl.next_power_of_2(_TILE_BYTES // (inputs * x.dtype.itemsize) + 1) // 2, 512)
+    rows = max(min(pl.next_power_of_2(pl.cdiv(tokens, matrices)), most_rows), 16)
     visits = schedule.visits(bounds, tokens, rows)
+    # A loop reads whole registers, so a chunk spans at least 8 rows of every plane.
+    chunk = max(_CHUNK, 8 * FORMATS[matrix.kind].block) if matrix.kind in FORMATS else _CHUNK
     # One matrix keeps its tile of rows while the panels go by. Experts share tiles, and a tile of
     # results is written back only once, so their visits must follow each other.
     order = slice(None, None, 1 if matrices == 1 else -1)
 
-    def kernel(visits: Ref, x: Ref, planes: dict[str, Ref], out: Ref) -> None:
+    def kernel(
+        visits: Ref, x: Ref, planes: dict[str, Ref], out: Ref, factors: dict[str, Ref]
+    ) -> None:
         index = pl.program_id((0, 1)[order][0])
         visit = schedule.Visits(*(ref[index] for ref in visits))
         row = visit.tile * rows + lax.broadcasted_iota(jnp.int32, out.shape, 0)
         out[...] = jnp.where(row >= visit.start, 0.0, out[...])
 
+        def add_chunk(index: Array | int, sums: Array, size: int = chunk) -> Array:
+            def part(length: int) -> pl.Slice:
+                step = chunk * length // inputs
+                start = (
+                    index * step if isinstance(index, int) else pl.multiple_of(index * step, step)
+                )
+                return pl.ds(start, size * length // inputs)
+
+            some = {name: ref[part(ref.shape[0])] for name, ref in (planes | factors).items()}
+            return sums + product(x[:, part(inputs)], _weights(matrix.kind, some).astype(x.dtype))
+
         @pl.when(visit.real_start < visit.real_end)
         def _() -> None:
-            sums = jnp.zeros(out.shape, jnp.float32)
-            for start in range(0, inputs, _CHUNK):
-                end = min(start + _CHUNK, inputs)
-                chunk = {
-                    name: ref[start * ref.shape[0] // inputs : end * ref.shape[0] // inputs]
-                    for name, ref in planes.items()
-                }
-                sums += product(x[:, start:end], _weights(matrix.kind, chunk).astype(x.dtype))
+            # Widened first, since narrower types are read only in larger steps.
+            for name, ref in factors.items():
+                ref[...] = _widened(planes[name][...])
+            sums, (chunks, rest) = jnp.zeros(out.shape, jnp.float32), divmod(inputs, chunk)
+            if chunks:
+                sums = lax.fori_loop(0, chunks, add_chunk, sums)
+            if rest:
+                sums = add_chunk(chunks, sums, rest)
             out[...] = jnp.where((row >= visit.real_start) & (row < visit.real_end), sums, out[...])
 
     def place(*where: Ref) -> tuple[Array, Array, Array, Array]:
@@ -65,10 +79,6 @@ def multiply(
     def panel_spec(plane: Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *plane.shape[2:]), lambda *at: (*place(*at)[2:], 0, 0))
 
-    planes = {
-        name: plane.view(jnp.uint16) if plane.dtype == jnp.float16 else plane
-        for name, plane in matrix.planes.items()
-    }
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((tokens, panels * width), jnp.float32),
@@ -77,16 +87,23 @@ def multiply(
             grid=(len(visits.tile), panels)[order],
             in_specs=[
                 pl.BlockSpec((rows, inputs), lambda *at: (place(*at)[0], 0)),
-                {name: panel_spec(plane) for name, plane in planes.items()},
+                {name: panel_spec(plane) for name, plane in matrix.planes.items()},
             ],
             out_specs=pl.BlockSpec((rows, width), lambda *at: place(*at)[:2]),
+            scratch_shapes=[
+                {
+                    name: tpu.VMEM(plane.shape[2:], jnp.float32)
+                    for name, plane in matrix.planes.items()
+                    if name not in _CODES
+                }
+            ],
         ),
         compiler_params=tpu.CompilerParams(
             dimension_semantics=("arbitrary", "parallel")[order], vmem_limit_bytes=CORE_MEMORY
         ),
         interpret=interpret,
         name=f"linear_{matrix.kind}",
-    )(visits, x, planes)[:, : matrix.outputs]
+    )(visits, x, matrix.planes)[:, : matrix.outputs]
 
 
 def _weights(
@@ -94,22 +111,17 @@ def _weights(
 ) -> Float[Array, "inputs width"]:
     """What `matrix.expand` gives, by steps that keep to whole registers of 8 rows."""
     low = planes["low"]
-    if kind == "bf16":
-        return tpu.bitcast(low, jnp.bfloat16)
     if kind not in FORMATS:
-        return _from_float16(low) if kind == "f16" else low
+        return _widened(low) if kind == "f16" else low
     form, width = FORMATS[kind], low.shape[1]
 
     def signed_bytes(words: Array, group: int) -> Int[Array, "groups group width"]:
         flat = tpu.bitcast(words.reshape(-1, width), jnp.int8)
         return flat.astype(jnp.int32).reshape(-1, group, width)
 
-    def spread(factors: Array, times: int) -> Float[Array, "inputs width"]:
-        repeated = jnp.broadcast_to(factors[:, None], (len(factors), times, width))
+    def spread(name: str, times: int) -> Float[Array, "inputs width"]:
+        repeated = jnp.broadcast_to(planes[name][:, None], (len(planes[name]), times, width))
         return repeated.reshape(-1, width)
-
-    def whole(name: str) -> Float[Array, "inputs width"]:
-        return spread(planes[name].astype(jnp.int32).astype(jnp.float32), form.group)
 
     if form.bits == 8:
         codes = signed_bytes(low, 32)
@@ -122,17 +134,19 @@ def _weights(
         tops = signed_bytes(high >> place.astype(jnp.uint32) & 0x01010101 * (2**extra - 1), 32)
         codes |= tops[:, : 32 // extra].reshape(-1, width) << 4
     weights = (codes - form.zero if form.zero else codes).astype(jnp.float32)
-    weights *= spread(_from_float16(planes["d"]), form.block)
+    weights *= spread("d", form.block)
     if "scales" in planes:
-        weights *= whole("scales")
+        weights *= spread("scales", form.group)
     if form.has_mins:
-        weights -= spread(_from_float16(planes["dmin"]), form.block) * whole("mins")
+        weights -= spread("dmin", form.block) * spread("mins", form.group)
     return weights
 
 
-def _from_float16(bits: Array) -> Array:
-    """A TPU has no float16, and flushes the tiny float32 that the usual shortcut goes through."""
-    bits = bits.astype(jnp.int32)
+def _widened(plane: Array) -> Float[Array, "..."]:
+    """From int8, or from float16's bits: the usual shortcut needs tiny floats, which TPUs flush."""
+    bits = plane.astype(jnp.int32)
+    if plane.dtype == jnp.int8:
+        return bits.astype(jnp.float32)
     size = bits & 0x7FFF
     bias = jnp.where(size < 0x7C00, 127 - 15 << 23, 255 - 31 << 23)
     normal = lax.bitcast_convert_type((size << 13) + bias, jnp.float32)
