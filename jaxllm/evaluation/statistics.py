@@ -51,8 +51,9 @@ def share_interval(mean: Mean) -> tuple[float, float]:
 
 def difference_interval(mean: Mean) -> tuple[float, float]:
     """Student's 95% interval for the mean of paired differences from -1 to 1."""
-    if mean.error is None:
-        return -1.0, 1.0
+    if not mean.error:  # All are alike: bound the share of others that could have been missed.
+        missed = 1 - (1 - _UPPER) ** (1 / mean.count)
+        return mean.value - missed * (1 + mean.value), mean.value + missed * (1 - mean.value)
     reach = _student(mean) * mean.error
     return max(-1.0, mean.value - reach), min(1.0, mean.value + reach)
 

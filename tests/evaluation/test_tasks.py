@@ -172,6 +172,11 @@ def test_the_interval_of_a_share_is_wilson_s(right, count):
     assert share_interval(Mean().add(np.arange(count) < right)) == pytest.approx(expected, abs=1e-9)
 
 
+def test_a_few_equal_scores_do_not_prove_two_runs_equal():
+    bound = stats.binomtest(0, 6).proportion_ci().high
+    assert difference_interval(Mean().add([0] * 6)) == pytest.approx((-bound, bound))
+
+
 def test_the_interval_of_fractions_covers_the_truth():
     random, covered = np.random.default_rng(0), 0
     for _ in range(400):
