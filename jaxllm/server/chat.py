@@ -41,7 +41,9 @@ class ChatAnswer(OpenAIAnswer):
         if tools.allowed:
             if len(extra) > 1 or any(body.values.get(kind) for kind in GRAMMAR_KINDS):
                 body.refuse("tools", "cannot be used together with response_format or a grammar")
-            source = template.syntax.grammar(tools.allowed, tools.required, tools.parallel)
+            # A model that never learned tools tends to repeat its call for as long as it may.
+            parallel = template.is_native if tools.parallel is None else tools.parallel
+            source = template.syntax.grammar(tools.allowed, tools.required, parallel)
             with blaming("tools"):
                 extra.append(Given("tools", "grammar", Grammar("tool_calls", source)))
         self.generations = service.generations(body, [prompt], "messages", extra=extra)

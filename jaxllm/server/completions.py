@@ -43,14 +43,11 @@ class TextAnswer(OpenAIAnswer):
         yield self.event(self._piece(update.choice, update.chunks, update.finished))
 
     def _piece(self, index: int, chunks: list[Chunk], finished: bool) -> Json:
-        if self._echo and index not in self._offsets:
+        if echoing := self._echo and index not in self._offsets:
             chunks = [*self._prompt_chunks(index), *chunks]
-            first_is_scored = False  # nothing came before it
-        else:
-            first_is_scored = True
         rows, offset = [], self._offsets.get(index, 0)
         for place, chunk in enumerate(chunks):
-            logprob = chunk.logprob if place or first_is_scored else None
+            logprob = None if echoing and not place else chunk.logprob  # nothing predicts the first
             rows.append((chunk.token, logprob, chunk.top, offset))
             offset += len(chunk.text)
         self._offsets[index] = offset

@@ -31,7 +31,7 @@ def columns(
         name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
     }
     for token, logprob, top, offset in rows:
-        alternatives = None
+        alternatives: dict[str, float] | None = None
         if logprob is not None:
             alternatives = {}
             for other, score in (*top, (token, logprob)):  # of two alike, the likelier stays

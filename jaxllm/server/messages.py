@@ -17,7 +17,7 @@ class Tools(NamedTuple):
     offered: list[dict[str, Any]]  # what the prompt lists
     allowed: dict[str, dict[str, Any]]  # the schema of each that may be called
     required: bool
-    parallel: bool
+    parallel: bool | None  # None leaves it to the template
 
 
 def read_messages(body: Fields) -> list[dict[str, Any]]:
@@ -43,7 +43,7 @@ def read_tools(body: Fields) -> Tools:
         closed = {"additionalProperties": False} if schema.get("properties") == {} else {}
         schemas[name] = closed | schema | {"type": "object"}
 
-    parallel = body.get("parallel_tool_calls", bool, True)
+    parallel = body.get("parallel_tool_calls", bool)
     if isinstance(body.get("tool_choice", (str, dict)), dict):
         choice = body.inner("tool_choice")
         choice.one_of("type", ("function",))

@@ -16,6 +16,7 @@ from jaxllm.server.service import Service
 from jaxllm.server.worker import Job, Update, Worker
 
 Json = dict[str, Any]
+_MOST_UPDATES = 32  # in one write
 
 
 class Answer:
@@ -62,7 +63,7 @@ async def finish(worker: Worker, job: Job, receive: Receive) -> dict[int, int]:
 
 
 class _Following:
-    """A job's updates, as many at a time as have come. The job ends if its client goes."""
+    """A job's updates, several at a time. The job ends if its client goes."""
 
     def __init__(self, worker: Worker, job: Job, receive: Receive) -> None:
         self._worker, self._job, self._receive = worker, job, receive
@@ -82,7 +83,10 @@ class _Following:
         job, queue = self._job, self._job.updates
         if not job.unfinished and queue.empty():
             raise StopAsyncIteration
-        updates = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+        if queue.qsize() > _MOST_UPDATES:  # A reader that catches up takes turns with the others.
+            await asyncio.sleep(0)
+        updates = [await queue.get()]
+        updates += [queue.get_nowait() for _ in range(min(queue.qsize(), _MOST_UPDATES))]
         for generation in (job.generations[x.choice] for x in updates if x.finished):
             if generation.error:
                 raise from_failure(generation.error)

@@ -13,6 +13,7 @@ import xxhash
 
 from jaxllm.errors import InputError, ModelError
 
+_LONG_TEXT = 4096  # characters
 _META_SPACE = "\u2581"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -75,7 +76,7 @@ class Tokenizer:
         require_unicode(text)
         if not parse_special and any(special in text for special in self.special_ids):
             return self._encode_literally(text, add_special)
-        encoding = self.backend.encode(text, add_special_tokens=add_special)
+        encoding = _encoded(self.backend, text, add_special)
         ids: list[int] = encoding.ids
         first_was_added = encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if first_was_added and ids[0] == ids[1] else ids
@@ -142,7 +143,7 @@ class Tokenizer:
 
     def _encode_literally(self, text: str, add_special: bool) -> list[int]:
         backend, _ = self._literal_backend
-        encoding = backend.encode(text, add_special_tokens=add_special)
+        encoding = _encoded(backend, text, add_special)
         ids: list[int] = []
         for id, was_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
             if self.is_special(id) and not was_added and id not in self._unknown_ids:
@@ -169,6 +170,13 @@ def require_unicode(text: str, what: str = "the text") -> str:
             f"lone surrogate U+{ord(text[error.start]):04X} at character {error.start}"
         ) from None
     return text
+
+
+def _encoded(backend: tokenizers.Tokenizer, text: str, add_special: bool) -> tokenizers.Encoding:
+    if len(text) < _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=add_special)
+    # Only the calls for batches release the GIL, which an engine on another thread needs.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special)[0]
 
 
 def _piece_reader(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:

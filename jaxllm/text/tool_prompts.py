@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ _INSTRUCTIONS = """You can call these tools:
 
 To call one, write its name and its arguments like this:
 {example}
-Its result comes back in <tool_response> tags. If no tool is needed, answer in plain text."""
+You will then be told its result. If no tool is needed, answer in plain text."""
 
 
 class ToolTemplate:
@@ -25,8 +24,10 @@ class ToolTemplate:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._native = _native_syntax(template)
-        self.syntax = self._native or _OWN_SYNTAX
+        native = _native_syntax(template)
+        self.is_native = native is not None
+        self.syntax = native or _OWN_SYNTAX
+        self._instructor = "system" if _shows_system_prompt(template) else "user"
 
     @classmethod
     @functools.lru_cache(4)
@@ -36,12 +37,16 @@ class ToolTemplate:
     def encode(
         self, messages: Sequence[Message], tools: Sequence[Any], /, **variables: Any
     ) -> list[int]:
-        if self._native:
+        if self.is_native:
             return self._template.encode(messages, tools=list(tools) or None, **variables)
-        return self._template.encode(_in_plain_turns(messages, tools), **variables)
+        turns = _in_plain_turns(messages, tools, self._instructor)
+        return self._template.encode(turns, **variables)
 
 
-def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+def _in_plain_turns(
+    messages: Sequence[Message], tools: Sequence[Any], instructor: str
+) -> list[Message]:
+    """Tools are explained in a first turn, whose role is `instructor`."""
     turns: list[tuple[Message, list[str]]] = []
     after_result = False
     for message in messages:
@@ -49,7 +54,7 @@ def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Any]) -> list[M
         for call in message.get("tool_calls", ()):
             texts.append(_OWN_SYNTAX.write(call["function"]["name"], call["function"]["arguments"]))
         if is_result := message["role"] == "tool":
-            texts = [f"<tool_response>\n{message['content']}\n</tool_response>"]
+            texts = [f"The tool's result: {message['content']}"]
             message = {"role": "user"}
         if after_result and message["role"] == "user":  # some templates insist on taking turns
             turns[-1][1].extend(texts)
@@ -59,14 +64,22 @@ def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Any]) -> list[M
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = _OWN_SYNTAX.write("NAME", {"ARGUMENT": "VALUE"})
-        if turns[0][0]["role"] != "system":
-            turns.insert(0, ({"role": "system"}, []))
+        if turns[0][0]["role"] != instructor:
+            turns.insert(0, ({"role": instructor}, []))
         turns[0][1].append(_INSTRUCTIONS.format(tools=listed, example=example))
     return [
         {name: x for name, x in message.items() if name != "tool_calls"}
         | {"content": "\n".join(filter(None, texts))}
         for message, texts in turns
     ]
+
+
+def _shows_system_prompt(template: ChatTemplate) -> bool:
+    messages = [{"role": "system", "content": "probe_text"}, {"role": "user", "content": "?"}]
+    try:
+        return "probe_text" in template.render(messages)
+    except InputError:
+        return False
 
 
 def _native_syntax(template: ChatTemplate) -> CallSyntax | None:
@@ -93,12 +106,11 @@ def _native_syntax(template: ChatTemplate) -> CallSyntax | None:
             return ""
         if name not in plain:  # it does not list the tools
             return ""
-        start = len(os.path.commonprefix([plain, calling]))
-        end = len(os.path.commonprefix([plain[start:][::-1], calling[start:][::-1]]))
+        start = _same_start(plain, calling)
+        end = _same_start(plain[start:][::-1], calling[start:][::-1])
         text = calling[start : len(calling) - end]
-        for special in template.tokenizer.special_ids:  # a grammar allows no control token
-            text = text.replace(special, "")
-        return text.strip()
+        # A grammar allows no control token, so it could not follow a spelling that needs one.
+        return "" if any(x in text for x in template.tokenizer.special_ids) else text.strip()
 
     one = spelling(1)
     parts = re.fullmatch(f"(?s)(.+?){name}(.+?){re.escape(json.dumps(arguments))}(.*)", one)
@@ -106,3 +118,8 @@ def _native_syntax(template: ChatTemplate) -> CallSyntax | None:
         return None
     two = re.fullmatch(rf"{re.escape(one)}(\s*){re.escape(one)}", spelling(2))
     return CallSyntax(parts[1], parts[2], parts[3], two[1] if two else None)
+
+
+def _same_start(a: str, b: str) -> int:
+    differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))

@@ -1,5 +1,6 @@
 """Many clients at once, some of them slow or gone."""
 
+import itertools
 import json
 import random
 import socket
@@ -157,6 +158,6 @@ def test_a_long_prompt_pauses_a_stream_by_one_chunk_at_most(llm, monkeypatch):
             next(events)
             server.ask(NATIVE, prompt=prompt, n_predict=1)
     assert len(seen) >= 800 // BATCH
-    for (read, sent), (read_next, sent_next) in zip(seen, seen[1:], strict=False):
+    for (read, sent), (read_next, sent_next) in itertools.pairwise(seen):
         assert 0 < read_next - read < BATCH
         assert sent_next == sent + 1

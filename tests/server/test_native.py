@@ -161,3 +161,11 @@ def test_slot_files_stay_in_their_folder(server, slot_folder, tmp_path):
     assert server.refusal("/slots/0?action=copy")["param"] == "action"
     assert not list(tmp_path.iterdir())
     assert (slot_folder / "notes.txt").read_text() == "mine"
+
+
+def test_long_text_is_tokenized_as_short_text_is(llm, monkeypatch):
+    text = "<s>The river 🚲 wrote<|im_end|>\n\n letters. " * 200
+    ways = [{}, {"add_special": False}, {"parse_special": False}]
+    long = [llm.tokenizer.encode(text, **way) for way in ways]
+    monkeypatch.setattr("jaxllm.text.tokenizer._LONG_TEXT", len(text) + 1)
+    assert long == [llm.tokenizer.encode(text, **way) for way in ways]

@@ -52,14 +52,18 @@ BARE = template_with(
     "{{ raise_exception('one call') if not loop.first }}"
     '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
 )
-LISTED = template_with("{{ '<s>[' if loop.first else ', ' }}{{ f | tojson }}{{ ']' if loop.last }}")
+LISTED = template_with("{{ '[' if loop.first else ', ' }}{{ f | tojson }}{{ ']' if loop.last }}")
 NO_JSON = template_with(
     "{{ f.name }}{% for k, v in f.arguments.items() %} {{ k }}={{ v }}{% endfor %}"
 )
+CONTROLLED = TAGGED.replace("<call>", "<s>")
+NO_SYSTEM = "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHAT_TEMPLATE
 OWN = CallSyntax('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n")
 SYNTAXES = {
     CHAT_TEMPLATE: OWN,
     NO_JSON: OWN,
+    CONTROLLED: OWN,
+    NO_SYSTEM: OWN,
     TAGGED: CallSyntax("<call>", "(", ")</call>", "\n"),
     BARE: CallSyntax('{"name": "', '", "parameters": ', "}", None),
     LISTED: CallSyntax('[{"name": "', '", "arguments": ', "}]", None),
@@ -76,7 +80,8 @@ def test_calls_are_spelled_as_the_template_spells_them(llm, source):
     assert template.syntax.write(**CALL) in prompt
     assert "weather_now" in prompt
     assert "9<|im_end|>" in prompt
-    assert tokens.count(IM_END) == 3 + (template.syntax == OWN)  # which adds a system turn
+    adds_system_turn = template.syntax == OWN and source != NO_SYSTEM
+    assert tokens.count(IM_END) == 3 + adds_system_turn
 
 
 @each_template
@@ -137,6 +142,7 @@ def test_output_reads_the_same_however_it_is_cut(source):
 def check_calls(client):
     request = {"model": "x", "messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
     request |= {"seed": 1, "n": 4, "logit_bias": {EOS: 1}}
+    request["parallel_tool_calls"] = True
     whole = client.chat.completions.create(**request)
     with client.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion()
@@ -161,6 +167,9 @@ def check_calls(client):
 
 def test_calls_with_a_template_that_knows_no_tools(client):
     check_calls(client)
+    never_ends = {"tool_choice": "required", "logit_bias": {EOS: -100}, "seed": 1}
+    reply = client.chat.completions.create(model="x", messages=HELLO, tools=TOOLS, **never_ends)
+    assert len(reply.choices[0].message.tool_calls) == 1
 
 
 def test_calls_with_a_template_that_knows_tools(client, load_alike):

@@ -42,7 +42,7 @@ function show(span) {
 
   const place = span.getBoundingClientRect();
   const fitsBelow = place.bottom + box.offsetHeight + 12 < innerHeight;
-  const rightmost = document.documentElement.clientWidth - box.offsetWidth - 8;
+  const rightmost = byId("log").getBoundingClientRect().right - box.offsetWidth - 8;
   box.style.left = `${Math.max(Math.min(place.left, rightmost), 8)}px`;
   box.style.top = `${fitsBelow ? place.bottom + 6 : Math.max(place.top - box.offsetHeight - 6, 8)}px`;
 }
