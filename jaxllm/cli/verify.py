@@ -39,6 +39,8 @@ def command(as_json: bool, given: str | None, **values: Any) -> None:
     elsewhere = _in_new_process(values)
     probe = _load(dict(values))
     log.info(f"comparing {probe.new} sampled tokens after a prompt of {len(probe.prompt)}")
+    log.info("the checks compile many programs, so a first run takes minutes")
+    log.setLevel(logging.WARNING)  # or notices would break up the table
     failures = []
     for verdict in verify(probe, threads=values["threads"], elsewhere=elsewhere):
         if as_json:
@@ -48,7 +50,6 @@ def command(as_json: bool, given: str | None, **values: Any) -> None:
         failures += [verdict.check] * (verdict.result == "differs")
     if failures:
         raise JaxllmError(f"results are not exact here; they differ in: {'; '.join(failures)}")
-    log.info("no check found a difference")
 
 
 def _load(values: flags.Values) -> "Probe":

@@ -190,7 +190,7 @@ class _Checks:
     def _among_strangers(self, llm: LLM, count: int) -> list[Token]:
         """They have other lengths, so they join and leave at other steps."""
         probe = self.probe
-        strangers = [
+        strangers: list[Any] = [
             {
                 "prompt": probe.stranger(number, 1 + len(probe.prompt) * number // 16),
                 "max_tokens": probe.new - number,

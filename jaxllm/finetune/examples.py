@@ -43,7 +43,7 @@ def read_examples(path: str | os.PathLike[str], llm: LLM) -> list[list[Example]]
             raise InputError(f"{path}, line {number}: {error}") from None
         if any(len(example.tokens) > llm.context for example in examples):
             cut.append(number)
-        fitting = (Example(*(part[: llm.context] for part in example)) for example in examples)
+        fitting = (Example(e.tokens[: llm.context], e.learned[: llm.context]) for e in examples)
         lines.append([example for example in fitting if any(example.learned)])
     if cut:
         logging.getLogger("jaxllm").warning(

@@ -126,13 +126,14 @@ class Learner:
         moments, layout = jax.tree.flatten(optimizer.init(vector))
 
         def loss(vector: Vector, model: Model, run: Run) -> Float[Array, ""]:
-            factors, parts = self._unravel(vector), {}
+            factors = self._unravel(vector)
+            parts: dict[tuple[int, str], Factors] = {}
             for module in modules:
                 parts |= module.split(factors[module.name], recipe.alpha / recipe.rank)
             return total_loss(attach(model, Adapter(parts)), run)
 
         def update(state: dict[str, Any], gradient: Vector) -> dict[str, Any]:
-            moments = layout.unflatten(state[name] for name in _OPTIMIZER)
+            moments = jax.tree.unflatten(layout, [state[name] for name in _OPTIMIZER])
             change, moments = optimizer.update(gradient, moments)
             return _state(state["factors"] + change, jax.tree.leaves(moments))
 
