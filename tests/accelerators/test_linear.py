@@ -1,0 +1,80 @@
+"""The accelerators' matrix products, and their smaller kernels, against `xla`."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm.kernels import XlaKernels
+from jaxllm.kernels.first_use import random_weights
+from jaxllm.kernels.gpu import linear as gpu_linear
+from jaxllm.kernels.matrix import Matrix
+from jaxllm.kernels.quantized import FORMATS
+from tests.accelerators.support import BACK_ENDS, assert_close, each_back_end, normal, product
+
+XLA = XlaKernels(BACK_ENDS[0].platform)
+
+
+@each_back_end
+@pytest.mark.parametrize("kind", ["f32", "f16", "bf16", *FORMATS])
+def test_each_run_of_rows_meets_its_own_matrix(kernels, kind):
+    inputs = 77 if kind not in FORMATS else 512 if FORMATS[kind].block > 32 else 160
+    operands = kind, (4, 300, inputs), normal(40, inputs), [1, 2, 2, 5, 35]
+    result = product(kernels, *operands)
+    assert_close(result, product(XLA, *operands), 1e-5)
+    assert not result[0].any() and not result[35:].any()
+
+
+@each_back_end
+def test_a_row_has_the_same_bits_in_any_step(kernels, monkeypatch):
+    """The sizes take every tile, and the largest fills this small GPU with its sums unsplit."""
+    monkeypatch.setattr(gpu_linear, "_ENOUGH_PROGRAMS", 5)
+    kind, shape, x = "q8_0", (256, 2080), normal(600, 2080)
+    whole = product(kernels, kind, shape, x, [0, 70])
+    assert_close(whole, product(XLA, kind, shape, x, [0, 70]), 1e-5)
+    for size in 1, 64:
+        part = product(kernels, kind, shape, x[5 : 5 + size], [0, size])
+        np.testing.assert_array_equal(part, whole[5 : 5 + size])
+
+
+@each_back_end
+@pytest.mark.parametrize("own", [True, False], ids=["own", "xla"])
+def test_a_panel_has_the_same_bits_among_any_number_of_others(kernels, own):
+    kernels = kernels if own else XlaKernels(kernels.platform)
+    matrix, x = kernels.pack(random_weights("bf16", 1280, 1024)), normal(4, 1024)
+    width, linear = matrix.planes["low"].shape[-1], jax.jit(kernels.linear)
+    alone = Matrix({"low": matrix.planes["low"][:, -1:]}, "bf16", width)
+    bounds = np.int32([0, 4])
+    np.testing.assert_array_equal(linear(x, alone, bounds), linear(x, matrix, bounds)[:, -width:])
+
+
+@each_back_end
+def test_every_finite_float16_weight_is_read_exactly(kernels):
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    weights = every[np.isfinite(every)].reshape(-1, 64)
+    matrix, bounds = kernels.pack(weights), np.int32([0, 64])
+    read = jax.jit(kernels.linear)(np.eye(64, dtype=np.float32), matrix, bounds)
+    np.testing.assert_array_equal(read, weights.T.astype(np.float32))
+    looked_up = jax.jit(Matrix.rows)(matrix, np.int32([900, 0]))
+    np.testing.assert_array_equal(looked_up, weights[[900, 0]])
+
+
+@each_back_end
+def test_the_small_kernels_agree_with_xla_and_ignore_the_batch(kernels):
+    weight, bias = normal(37, seed=1), normal(37, seed=2)
+
+    def run(kernels, x, count):
+        def compute(x, count):
+            return [
+                kernels.norm(x, weight, None, 0.01, count),
+                kernels.norm(x, weight, bias, 0.01, count),
+                kernels.apply("silu", x, x + 1, count),
+                kernels.multiply_add(x, weight, bias),
+                kernels.log_softmax(x),
+            ]
+
+        return np.stack(jax.jit(compute)(x, np.int32(count)))
+
+    x = normal(200, 3, 37) + 1
+    whole = run(kernels, x, 190)
+    assert_close(whole, run(XLA, x, 190), 1e-6)
+    np.testing.assert_array_equal(run(kernels, x[189:190], 1), whole[:, 189:190])
