@@ -8,7 +8,8 @@ import click
 from jaxllm.cli import flags, output
 
 if TYPE_CHECKING:
-    from jaxllm import LLM, Score
+    from jaxllm.api import LLM
+    from jaxllm.engine.results import Score
 
 
 @click.command()
