@@ -96,6 +96,7 @@ def _chat(record: Mapping[str, Any], llm: LLM) -> list[Example]:
     """
     messages, tools, template = record["messages"], record.get("tools"), llm._template
     template.render(messages, tools=tools)  # checks them all
+    messages = [message | {"role": message["role"].strip().lower()} for message in messages]
     examples: list[Example] = []
     for turn, message in enumerate(messages):
         if message["role"] not in ("system", "developer", "user", "assistant", "tool"):

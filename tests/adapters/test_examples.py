@@ -27,6 +27,13 @@ def test_only_answers_and_their_ends_are_learned(load, lines):
     assert example.tokens.count(IM_END) == 4
 
 
+def test_a_file_as_windows_saves_it_reads_the_same(load, lines, tmp_path):
+    plain, other = lines(chat("a", "b")), tmp_path / "other.jsonl"
+    text = plain.read_text().replace("messages", "Messages").replace("assistant", "Assistant ")
+    other.write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
+    assert read_examples(other, load()) == read_examples(plain, load())
+
+
 def test_answers_follow_their_real_prompts_when_a_template_rewrites_history(load, lines):
     shown = "(message['content'] if loop.last else message['content'].split('#')[-1])"
     llm = load(chat_template=CHAT_TEMPLATE.replace("message['content']", shown))
