@@ -23,7 +23,8 @@ def normalize(
     lanes = pl.next_power_of_2(size)
 
     def kernel(count: Ref, x: Ref, weight: Ref, bias: Ref, out: Ref) -> None:
-        row, span, inside = pl.program_id(0), pl.ds(0, lanes), jnp.arange(lanes) < size
+        row, span = pl.program_id(0), jnp.arange(lanes)
+        inside = span < size
 
         def load(ref: Ref) -> Array:
             return triton.load(ref, mask=inside, other=0.0)
