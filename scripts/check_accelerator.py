@@ -31,7 +31,8 @@ import sys
 from jaxllm import cli
 from tests import tiny_models
 shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_attention_heads": 8}
-tiny_models.save("llama", sys.argv[1], dtype="bfloat16", max_position_embeddings=4096, **shape)
+shape |= {"layers": 1, "max_position_embeddings": 4096}
+tiny_models.save("llama", sys.argv[1], dtype="bfloat16", **shape)
 sys.exit(cli.run(["verify", "-m", sys.argv[1]]))
 """
 
