@@ -59,6 +59,27 @@ function following(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+// Shows a reply's tokens in batches. Laying out a long text is slow, so the slower it gets, the
+// longer the pause between batches, and the page stays responsive however fast tokens come.
+function painter(reply) {
+  const [unseen, mus] = [new DocumentFragment(), []];
+  let [timer, pause] = [null, 0];
+  function flush() {
+    clearTimeout(timer);
+    timer = null;
+    const started = performance.now();
+    drawMu(mus);
+    following(() => reply.append(unseen));
+    pause = 20 + 8 * (performance.now() - started);
+  }
+  function add(text, token) {
+    if (text) unseen.append(token ? tokenSpan(text, token) : text);
+    if (token && "mu" in token) mus.push(token.mu);
+    timer ??= setTimeout(flush, pause);
+  }
+  return { add, flush };
+}
+
 // With `again`, the reply takes the place of the last. A refused request changes nothing.
 async function ask(question, again) {
   const options = settings.options();
@@ -67,7 +88,7 @@ async function ask(question, again) {
   const node = element("article", {}, element("div", { className: "question" }, question), reply);
   const turn = { question, answer: "", node };
   const replaced = again ? turns.pop() : null;
-  const [facts, mus] = [{}, []];
+  const [facts, paint] = [{}, painter(reply)];
   writing = new AbortController();
   const stream = request(question, turns, options);
   replaced?.node.remove();
@@ -76,21 +97,18 @@ async function ask(question, again) {
   log.append(node);
   complain("");
   refresh();
-  drawMu(mus);
+  drawMu([]);
   log.scrollTop = log.scrollHeight;
   try {
     for await (const { text = "", token, ...news } of stream) {
       for (const [name, value] of Object.entries(news)) facts[name] = value ?? facts[name];
       turn.answer += text;
-      if (text) following(() => reply.append(token ? tokenSpan(text, token) : text));
-      if (token && "mu" in token) {
-        mus.push(token.mu);
-        drawMu(mus);
-      }
+      paint.add(text, token);
     }
   } catch (error) {
     if (!writing.signal.aborted) complain(error.message);
   }
+  paint.flush();
   if (turn.answer || facts.timings) {
     following(() => node.append(footer(facts)));
   } else {
