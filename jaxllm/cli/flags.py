@@ -155,7 +155,7 @@ def _check_parallelism(settings: Values) -> None:
 
     context = click.get_current_context(silent=True)
     replicas = settings.get("data_parallel", 1)
-    if replicas > 1 and context and context.info_name not in LIST_COMMANDS:
+    if replicas > 1 and context and str(context.info_name).split()[0] not in LIST_COMMANDS:
         raise click.UsageError(
             f"--data-parallel shares out a list of prompts, so {context.info_name} cannot use it"
         )

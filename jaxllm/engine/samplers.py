@@ -61,12 +61,6 @@ class Samplers:
             (seed_words(options.seed), options.sample, mu, tokens),
         )
 
-    def draw(
-        self, states: SamplerState, logits: Float[Array, "outputs vocab"], turns: Sequence[Turn]
-    ) -> tuple[SamplerState, list[Drawn]]:
-        states, drawn = self.launch(states, logits, turns)
-        return states, unpack(np.asarray(drawn))
-
     def launch(
         self, states: SamplerState, logits: Float[Array, "outputs vocab"], turns: Sequence[Turn]
     ) -> tuple[SamplerState, Int[Array, "outputs 3"]]:

@@ -86,10 +86,14 @@ class Stepper:
         self.pool.cache, out = steps.step(self.model, self.pool.cache, batch, donate=True)
         drawn: list[Drawn] = []
         if turns:
-            self.samplers.states, drawn = self.samplers.draw(
+            self.samplers.states, words = self.samplers.launch(
                 self.samplers.states, out.logits, turns
             )
-        out.check()
+            status, fetched = self.pool.fetch(out.status, words)
+            drawn = unpack(fetched)
+        else:
+            [status] = self.pool.fetch(out.status)
+        out._replace(status=status).check()  # type: ignore[arg-type]
         wanted = {
             output: count
             for part in parts
@@ -115,7 +119,8 @@ class Stepper:
         self.pool.cache, self.samplers.states, results, done = decode_burst(
             self.model, self.pool.cache, batch, draws, self.samplers.states, ends, rounds
         )
-        return [unpack(words) for words in np.asarray(results)[: int(done)]]
+        drawn, count = self.pool.fetch(results, done)
+        return [unpack(words) for words in drawn[: int(count)]]
 
     def finish(self, generation: Generation, reason: str, error: JaxllmError | None = None) -> None:
         generation.mark(2)

@@ -32,8 +32,10 @@ def best(logits: Logits, count: Int[Array, ""], kernels: Kernels) -> Kept:
 
 def largest(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Array, " count"]]:
     """The best logits, in order, and their tokens."""
-    # Without the barrier, XLA merges later slices into this and falls back on a whole sort.
-    return lax.optimization_barrier(tuple(lax.top_k(logits, min(count, len(logits)))))
+    # Without barriers, XLA merges later slices into this and falls back on a whole sort. On a mesh,
+    # it aborts if one barrier takes both results.
+    values, tokens = lax.top_k(logits, min(count, len(logits)))
+    return lax.optimization_barrier(values), lax.optimization_barrier(tokens)
 
 
 def at_least(kept: Kept, scores: Logits, params: SamplerParams, kernels: Kernels) -> Kept:

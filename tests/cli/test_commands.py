@@ -44,12 +44,15 @@ def test_a_converted_model_gives_the_same_bits_and_is_never_overwritten(
 
 def test_bench_reports_its_figures(cli, tiny, monkeypatch):
     monkeypatch.setattr("jaxllm.evaluation.benchmark.read_bandwidth", lambda threads: 1e10)
+    monkeypatch.setattr("jaxllm.evaluation.benchmark.copy_bandwidth", lambda threads: 1e10)
+    monkeypatch.setattr("jaxllm.evaluation.benchmark.matmul_rate", lambda: 1e11)
     bench = ("bench", "-m", tiny(), *SHAPE, "--cells", 512, "-p", 8, "-n", 4, "-r", 1)
     assert set(cli(*bench, "--json").record) == {
         *("prefill_per_second", "decode_per_second", "decode_gb_per_second", "read_gb_per_second"),
         *("share_of_bandwidth", "overhead_share", "peak_memory_mb", "weights_mb", "cache_mb"),
-        "fingerprint",
+        *("prefill_tflops", "matmul_tflops", "share_of_matmul"),
+        *("copy_gb_per_second", "share_of_copy_bandwidth", "fingerprint", "device"),
     }
     labels = [line.split()[0] for line in cli(*bench).out.splitlines()]
-    assert labels == ["prefill", "decode", "bandwidth", "overhead", "peak"]
+    assert labels == ["prefill", "arithmetic", "decode", "bandwidth", "overhead", "peak"]
     assert "-c" in cli(*bench, "-d", 64).error
