@@ -55,7 +55,7 @@ class ChatAnswer(OpenAIAnswer):
         generation, reader = self.generations[index], self._readers[index]
         pieces = [x for chunk in generation.chunks for x in reader.push(chunk.text)]
         content, calls = _gather([*pieces, *reader.flush()])
-        message = {"role": "assistant", "content": content, "refusal": None}
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
         if calls:
             whole = [{name: x for name, x in call.items() if name != "index"} for call in calls]
             message |= {"content": content or None, "tool_calls": whole}
