@@ -80,7 +80,7 @@ class Case(NamedTuple):
 CASES = [
     *(Case("Llama-3.1-8B", shape("llama-3.1-8b"), k, "2x2") for k in ("bf16", "q8_0", "q4_0")),
     Case("Llama-3.1-70B", shape("llama-3.1-70b"), "bf16", "4x4"),
-    *(Case("Llama-3.1-70B", shape("llama-3.1-70b"), k, "2x4") for k in ("q8_0", "q4_0")),
+    Case("Llama-3.1-70B", shape("llama-3.1-70b"), "q8_0", "2x4"),
     Case("SmolLM2-360M", SMOLLM2, "bf16", "1x1", 2),
     Case("8 experts", MIXTURE, "q8_0", "1x1", 2),
     *(

@@ -73,7 +73,7 @@ class Rows:
         self.table = rope.table(Rope(rope_dims, 100.0) if rope_dims else None, length)
 
     def attend(self, kernels, tokens, size, cells=None, kv_heads=None):
-        """The results for `tokens`, pairs of a sequence and a column, in a step padded to `size`."""
+        """The results for `tokens`, each a sequence and a column, in a step padded to `size`."""
         _, length, all_heads, head_dim = self.k.shape
         kv_heads = kv_heads or all_heads
         cells = np.arange(2 * length) if cells is None else cells

@@ -131,7 +131,7 @@ def attend(
         compiler_params=triton.CompilerParams(num_warps=4 if small else 8, num_stages=3),
         interpret=interpret,
         name="attention",
-    )(tiles, q, keys, values, at._replace(real=None), focus.rope if rope_dims else None)
+    )(tiles, q, keys, values, at._replace(real=at.real[None]), focus.rope if rope_dims else None)
     return _finish(sums, group, at, window, interpret)
 
 

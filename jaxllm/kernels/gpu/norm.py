@@ -23,7 +23,7 @@ def normalize(
     lanes = pl.next_power_of_2(size)
 
     def kernel(count: Ref, x: Ref, weight: Ref, bias: Ref, out: Ref) -> None:
-        row, span = pl.program_id(0), jnp.arange(lanes)
+        row, span = jnp.minimum(pl.program_id(0), x.shape[0] - 1), jnp.arange(lanes)
         inside = span < size
 
         def load(ref: Ref) -> Array:
@@ -40,7 +40,8 @@ def normalize(
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct(x.shape, jnp.float32),
-        grid=(len(x),),
+        # Interpreted, a lone program is inlined, and XLA then rounds it otherwise.
+        grid=(max(len(x), 2 if interpret else 1),),
         compiler_params=triton.CompilerParams(num_warps=min(max(lanes // 512, 1), 8), num_stages=1),
         interpret=interpret,
         name="norm",

@@ -120,7 +120,7 @@ def attend(
                 listed = block * _BLOCK + lax.broadcasted_iota(jnp.int32, (_BLOCK, 1), 0) <= last
                 for head in range(kv_heads):
                     lanes = slice(head * head_dim, (head + 1) * head_dim)
-                    key = _rotate(k[:, lanes], *turns, rope_dims) if turns else k[:, lanes]
+                    key = _rotate(k[:, lanes], turns[0], rope_dims) if turns else k[:, lanes]
                     scores = product(queries[head], key.astype(dtype), transposed=True)
                     scores *= focus.scale
                     if focus.cap:

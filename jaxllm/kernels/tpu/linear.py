@@ -4,6 +4,8 @@ A step of the grid takes one tile of rows and one whole panel, which is fetched 
 multiplied. Quantized weights are widened only in the core's own memory.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,20 +37,23 @@ def multiply(
     visits = schedule.visits(bounds, tokens, rows)
     # A loop reads whole registers, so a chunk spans at least 8 rows of every plane.
     chunk = max(_CHUNK, 8 * FORMATS[matrix.kind].block) if matrix.kind in FORMATS else _CHUNK
-    # One matrix keeps its tile of rows while the panels go by. Experts share tiles, and a tile of
-    # results is written back only once, so their visits must follow each other.
-    order = slice(None, None, 1 if matrices == 1 else -1)
+
+    def in_order(of_visits: Any, of_panels: Any) -> tuple[Any, Any]:
+        """One matrix keeps its tile of rows while the panels go by. Experts share tiles, and a
+        tile of results is written back only once, so their visits must follow each other.
+        """
+        return (of_visits, of_panels) if matrices == 1 else (of_panels, of_visits)
 
     def kernel(
         visits: Ref, x: Ref, planes: dict[str, Ref], out: Ref, factors: dict[str, Ref]
     ) -> None:
-        index = pl.program_id((0, 1)[order][0])
+        index = pl.program_id(in_order(0, 1)[0])
         visit = schedule.Visits(*(ref[index] for ref in visits))
         row = visit.tile * rows + lax.broadcasted_iota(jnp.int32, out.shape, 0)
         out[...] = jnp.where(row >= visit.start, 0.0, out[...])
 
         def add_chunk(index: Array | int, sums: Array, size: int = chunk) -> Array:
-            def part(length: int) -> pl.Slice:
+            def part(length: int) -> pl.Slice | slice:
                 step = chunk * length // inputs
                 start = (
                     index * step if isinstance(index, int) else pl.multiple_of(index * step, step)
@@ -71,7 +76,7 @@ def multiply(
             out[...] = jnp.where((row >= visit.real_start) & (row < visit.real_end), sums, out[...])
 
     def place(*where: Ref) -> tuple[Array, Array, Array, Array]:
-        (index, panel), visits = where[:2][order], where[2]
+        (index, panel), visits = in_order(*where[:2]), where[2]
         busy = (visits.real_start[index] < visits.real_end[index]) | (matrices > 1)
         # A tile of padding stays on the last panel, so that nothing is fetched for it.
         return visits.tile[index], panel, visits.matrix[index], jnp.where(busy, panel, panels - 1)
@@ -84,7 +89,7 @@ def multiply(
         jax.ShapeDtypeStruct((tokens, panels * width), jnp.float32),
         grid_spec=tpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(len(visits.tile), panels)[order],
+            grid=in_order(len(visits.tile), panels),
             in_specs=[
                 pl.BlockSpec((rows, inputs), lambda *at: (place(*at)[0], 0)),
                 {name: panel_spec(plane) for name, plane in matrix.planes.items()},
@@ -99,7 +104,7 @@ def multiply(
             ],
         ),
         compiler_params=tpu.CompilerParams(
-            dimension_semantics=("arbitrary", "parallel")[order], vmem_limit_bytes=CORE_MEMORY
+            dimension_semantics=in_order("arbitrary", "parallel"), vmem_limit_bytes=CORE_MEMORY
         ),
         interpret=interpret,
         name=f"linear_{matrix.kind}",
