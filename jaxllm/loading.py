@@ -73,6 +73,8 @@ def load(
     The model is split over `tensor_parallel` devices, and `data_parallel` such copies share a list
     of prompts. None of those five, nor `threads`, nor a draft, changes a bit of any result.
     """
+    if jax.config.values["jax_enable_x64"]:
+        raise InputError("jaxllm needs JAX's 32-bit types: turn jax_enable_x64 off")
     use_compilation_cache()
     chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend, inexact)
     cache_type = checked_cache_type(cache_type or chosen.cache_type)
@@ -127,13 +129,13 @@ def load(
     backend_used = target.kernels.name, target.kernels.revision
     identity = Identity(digest, checkpoint.tokenizer.identity, cache_type, *backend_used)
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
-    cell_shape = sharding.cell_layouts(target)[1].shape
+    cell_shape = sharding.cell_layouts(target, cache_type)[1].shape
     requests = Requests(name, config, checkpoint.tokenizer, identity, capacity.context, cell_shape)
     draft_cost = small.nbytes / checkpoint.nbytes if small else 0
 
     def new_pool(owner: Model) -> Pool:
         cache = owner.new_cache(capacity.rows, cells=capacity.cells, cache_type=cache_type)
-        return Pool(cache, sharding.cell_layouts(owner))
+        return Pool(cache, sharding.cell_layouts(owner, cache_type))
 
     def make_stepper(target: Model, guide: Model | None = None) -> Stepper:
         limits = draft_min, draft_max, draft_cost

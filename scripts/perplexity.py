@@ -1,4 +1,4 @@
-"""What context shift and quantized files do to perplexity, on a text that you name.
+"""What context shift, quantized files and cache types do to perplexity, on a text that you name.
 
 python -m scripts.perplexity rolling wikitext-2-test.txt
 """
@@ -76,6 +76,17 @@ def quantized(text: str) -> None:
         print(
             f"{weights}: {ours:.3f}, llama.cpp {theirs:.3f}, {ours / theirs - 1:+.2%}", flush=True
         )
+
+
+@main.command()
+@click.argument("text")
+def cache(text: str) -> None:
+    """Each cache type, over three windows of 2,048."""
+    for cache_type in ("f32", "f16", "q8_0"):
+        llm = jaxllm.load(MODEL, context=2048, cache_type=cache_type, slots=1)
+        rows = np.reshape(llm.tokenizer.encode(read_text(text)[:50_000])[: 3 * 2049], (3, -1))
+        total = sum(score.logprob for score in llm.score([(x[:1], x[1:]) for x in rows]))
+        print(f"{cache_type}: {np.exp(-total / (3 * 2048)):.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ class Flags:
 
 
 FILE = click.Path()
+_CACHE_TYPES = ("f32", "f16", "bf16", "q8_0")
 _BACKEND = click.Choice(["auto", "cpu", "gpu", "tpu", "xla"], False)
 
 source_flags = Flags(
@@ -64,7 +65,7 @@ engine_flags = Flags(
     ("--backend", "backend", _BACKEND, "The kernels.  [auto]"),
     ("--inexact", "inexact", bool, "Let XLA sum in any order; results then depend on the batch."),
     ("--lora", "lora", FILE, "A LoRA adapter's folder, as PEFT saves it."),
-    ("--cache-type", "cache_type", click.Choice(["f32", "f16", "bf16"], False), "[16 bits]"),
+    ("--cache-type", "cache_type", click.Choice(_CACHE_TYPES, False), "[16 bits]"),
     ("-md --model-draft", "draft", str, "A small model that guesses ahead."),
     ("--draft-ngram", "draft_ngram", bool, "Guess ahead from the text so far."),
     ("--draft-min", "draft_min", int, "Draft this many tokens even if it does not pay.  [0]"),

@@ -14,7 +14,7 @@ from jaxllm.engine.devices import on_this_host
 from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
-from jaxllm.kv.cache import DTYPES
+from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.sharding import divides
 
@@ -65,7 +65,8 @@ class Capacity:
 
     def cache_bytes(self, config: ModelConfig, kernels: Kernels, cache_type: str) -> int:
         """On each device: of the cells, and of the tables beside them (rows, samplers and rope)."""
-        pool = self.cells, *kernels.cell_shape(config.kv_heads, config.head_dim)
+        head_size = stored_size(config.head_dim, cache_type)
+        pool = self.cells, *kernels.cell_shape(config.kv_heads, head_size)
         if by_head := kernels.sharding("heads"):
             pool = by_head.shard_shape(pool)  # type: ignore[assignment]
         words = (

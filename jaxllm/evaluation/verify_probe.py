@@ -84,7 +84,7 @@ class Probe:
                 cache_type=requests.identity.cache_type,
                 page_size=page_size,
             )
-            pool = Pool(cache, sharding.cell_layouts(target))
+            pool = Pool(cache, sharding.cell_layouts(target, requests.identity.cache_type))
             return Stepper(target, requests, Scheduler(pool, SLOTS, batch_size), drafter)
 
         return LLM(target, Engine(requests, make_stepper), {}, None)

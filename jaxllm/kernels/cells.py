@@ -16,8 +16,8 @@ def cache_type_of(dtype: DTypeLike) -> str:
     return next(name for name, known in DTYPES.items() if jnp.dtype(dtype) == known)
 
 
-def stored_size(head_dim: int, dtype: DTypeLike) -> int:
-    return head_dim + 2 * -(-head_dim // _SCALED) if jnp.dtype(dtype) == jnp.int8 else head_dim
+def stored_size(head_dim: int, cache_type: str) -> int:
+    return head_dim + 2 * -(-head_dim // _SCALED) if cache_type == "q8_0" else head_dim
 
 
 def encode(x: Float[Array, "*heads head_dim"], dtype: DTypeLike) -> Shaped[Array, "*heads stored"]:

@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm.kernels.cells import cache_type_of, decode, encode, stored_size
 from jaxllm.kernels.interface import Focus, Placement, Pool
 from jaxllm.kernels.matrix import product
 
@@ -52,7 +53,7 @@ def write(
     pool: Pool, cells: Int[Array, " tokens"], x: Float[Array, "tokens kv_heads head_dim"]
 ) -> Pool:
     """Skips cells past the pool's end. A cell may hold its heads as one padded run."""
-    flat = x.astype(pool.dtype).reshape(len(x), -1)
+    flat = encode(x, pool.dtype).reshape(len(x), -1)
     padded = jnp.pad(flat, [(0, 0), (0, pool.shape[1] * pool.shape[2] - flat.shape[1])])
     return pool.at[cells].set(padded.reshape(len(x), *pool.shape[1:]), mode="drop")
 
@@ -101,8 +102,9 @@ def attend_tile(
         return (_one_at_a_time(compute) if tiling.heads_apart else jax.vmap(compute))(*operands)
 
     def read(pool: Pool, cells: Int[Array, " keys"]) -> Float[Array, "kv_heads keys head_dim"]:
-        flat = pool[cells].reshape(size, -1)[:, : kv_heads * head_dim]
-        return flat.reshape(size, kv_heads, -1).astype(jnp.float32).swapaxes(0, 1)
+        stored = stored_size(head_dim, cache_type_of(pool.dtype))
+        flat = pool[cells].reshape(size, -1)[:, : kv_heads * stored]
+        return decode(flat.reshape(size, kv_heads, stored), head_dim).swapaxes(0, 1)
 
     def add_block(block: Array | int, state: _Sums) -> _Sums:
         index = block * size + jnp.arange(size)

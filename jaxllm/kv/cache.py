@@ -7,9 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from jaxllm.errors import InputError
+from jaxllm.kernels.cells import DTYPES
 from jaxllm.kernels.interface import Pool
-
-DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 
 
 def checked_cache_type(name: str) -> str:

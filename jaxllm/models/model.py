@@ -7,7 +7,8 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from jaxllm.kernels import Kernels
-from jaxllm.kv.cache import DTYPES, KVCache, checked_cache_type
+from jaxllm.kernels.cells import DTYPES, stored_size
+from jaxllm.kv.cache import KVCache, checked_cache_type
 from jaxllm.models.config import ModelConfig, Rope
 
 
@@ -51,7 +52,8 @@ class Model(struct.PyTreeNode):
         """An empty cache. By default each sequence can fill the model's loaded context."""
         cache_type = checked_cache_type(cache_type or self.kernels.cache_type)
         context = context or self.positions
-        kv_heads, head_dim = self.kernels.cell_shape(self.config.kv_heads, self.config.head_dim)
+        head_size = stored_size(self.config.head_dim, cache_type)
+        kv_heads, head_dim = self.kernels.cell_shape(self.config.kv_heads, head_size)
         return KVCache.empty(
             layers=len(self.layers),
             kv_heads=kv_heads,

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
+from jaxllm.kernels.cells import stored_size
 from jaxllm.kernels.interface import Part
 from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
@@ -53,9 +54,10 @@ def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Ker
     return ShardedKernels(kernels, make_mesh(config, devices)) if devices else kernels
 
 
-def cell_layouts(model: Model) -> tuple[CellLayout, CellLayout]:
+def cell_layouts(model: Model, cache_type: str) -> tuple[CellLayout, CellLayout]:
     """How the model's pools hold a cell, and how one device alone would, as files do."""
-    kernels, heads = model.kernels, (model.config.kv_heads, model.config.head_dim)
+    kernels = model.kernels
+    heads = model.config.kv_heads, stored_size(model.config.head_dim, cache_type)
     layout = CellLayout(math.prod(heads), 1, kernels.cell_shape(*heads))
     if not isinstance(kernels, ShardedKernels):
         return layout, layout

@@ -6,10 +6,10 @@ import pytest
 from jax.experimental.pallas import tpu
 
 from jaxllm.kernels import InexactKernels, XlaKernels
+from jaxllm.kernels.cells import DTYPES
 from jaxllm.kernels.gpu import attention as gpu_attention
 from jaxllm.kernels.tpu import TpuKernels
 from jaxllm.kernels.tpu import attention as tpu_attention
-from jaxllm.kv.cache import DTYPES
 from tests.accelerators.support import PLATFORM, Rows, assert_close, each_back_end
 
 XLA = XlaKernels(PLATFORM)

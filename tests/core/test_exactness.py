@@ -56,6 +56,13 @@ def test_any_chunking(case, sizes):
     assert_array_equal(in_chunks(model, model.new_cache(3), TEXT, sizes), expected)
 
 
+def test_an_8_bit_cache_is_as_exact_and_nearly_the_same(case):
+    model, plain = case
+    expected = in_chunks(model, model.new_cache(3, cache_type="q8_0"), TEXT, [1])
+    assert_array_equal(among_others(model, model.new_cache(3, cache_type="q8_0"), TEXT), expected)
+    assert 0 < np.abs(expected - plain).mean() < 0.02 * plain.std()
+
+
 def test_prompts_and_decodes_mixed_in_one_batch(case):
     model, expected = case
     assert_array_equal(among_others(model, model.new_cache(3), TEXT), expected)
@@ -160,7 +167,7 @@ def test_a_step_changes_its_cache_only_when_it_is_donated(case):
     assert [pool.unsafe_buffer_pointer() for pool in new.keys + new.values] == addresses
 
 
-@pytest.mark.parametrize("cache_type", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("cache_type", ["f32", "f16", "bf16", "q8_0"])
 def test_a_step_needs_no_second_copy_of_a_pool(case, cache_type):
     model, _ = case
     if (model.kernels.name, cache_type, jax.default_backend()) == ("xla", "bf16", "cpu"):

@@ -156,6 +156,40 @@ def test_attention_follows_each_row(dtype, head_dim, rope_dims, window, cap):
             assert pool.tobytes() == wanted.tobytes()
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (42, 600)])
+def test_a_lone_token_on_a_long_row_gets_the_bits_of_a_prefill(dtype, head_dim, window):
+    cells = np.random.default_rng(0).permutation(800).astype(np.int32)[None]
+    column = np.arange(800, dtype=np.int32)
+    q, k, v = (normal(800, heads, head_dim, seed=i) for i, heads in enumerate([10, 2, 2]))
+    pool = np.zeros((800, 2, head_dim + 4 * (dtype == np.int8)), dtype)
+    focus = Focus(rope.table(Rope(head_dim - 2, 100.0), 800), 0.2, window)
+
+    def attend(kernels, tokens, pools):
+        at = Placement(cells, column[None], 0 * tokens, tokens, np.int32(len(tokens)))
+        return kernels.attention(q[tokens], k[tokens], v[tokens], *pools, at, focus)
+
+    whole, *pools = on_cpu(lambda kernels: attend(kernels, column, [pool, pool]))
+    for token in (512, 575, 576, 799):
+        alone, *_ = on_cpu(lambda kernels, t=token: attend(kernels, column[t : t + 1], pools))
+        np.testing.assert_array_equal(alone[0], whole[token])
+
+
+def test_an_8_bit_cell_holds_codes_and_then_a_scale_for_each_32():
+    x = normal(1, 3, 40) * np.float32([[1], [1e-3], [0]])
+    blocks = x[..., :32], x[..., 32:]
+    scales = np.stack([np.abs(block).max(-1) / 127 for block in blocks], -1).astype(np.float16)
+    steps = np.repeat(scales.astype(np.float32), [32, 8], -1)
+    codes = np.rint(x / np.where(steps, steps, 1)).clip(-127, 127).astype(np.int8)
+    zero, pool = np.zeros((1, 1), np.int32), np.zeros((1, 3, 44), np.int8)
+    at, focus = Placement(zero, zero, zero[0], zero[0], np.int32(1)), Focus(jnp.zeros((1, 0)), 1)
+    for out, stored, _ in both(
+        lambda k: jax.jit(lambda *xs: k.attention(*xs, focus))(0 * x, x, x, pool, pool, at)
+    ):
+        np.testing.assert_array_equal(stored, np.concatenate([codes, scales.view(np.int8)], -1))
+        np.testing.assert_array_equal(out, codes * steps)
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_the_cache_rounds_as_numpy_does(dtype):
     every = np.arange(2**16, dtype=np.uint16).view(PLAIN[dtype]).astype(np.float32)
