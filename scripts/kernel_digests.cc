@@ -52,15 +52,16 @@ void check_linear(const Kernels& kernels, Type type, int rows) {
   const auto scales = bits<int8_t>(high.size()), mins = bits<int8_t>(high.size());
   const int32_t bounds[] = {0, rows, rows + 1};
   const auto x = floats((rows + 1) * inputs);
-  vector<float> out((rows + 1) * outputs);
+  vector<float> out((rows + 1) * (outputs + 33));
   const Planes planes{low.data(), d.data(), high.data(), scales.data(), dmin.data(), mins.data()};
-  kernels.linear({x.data(), bounds, type, planes, out.data(), 2, inputs, outputs});
+  kernels.linear({x.data(), bounds, type, 2, inputs, 2,
+                  {{planes, out.data(), outputs}, {planes, &out[(rows + 1) * outputs], 33}}});
   report("linear/" + std::to_string(int(type)) + "/" + std::to_string(rows), out.data(), out.size());
 }
 
 // Fills a shuffled row in one call, then takes its last token alone, which must change nothing.
 void check_attention(const Kernels& kernels, Type type, int64_t head_dim, int64_t window) {
-  const int64_t tokens = 330, heads = 6, kv_heads = 2, rope_dims = head_dim / 4 * 2;
+  const int64_t tokens = 600, heads = 6, kv_heads = 2, rope_dims = head_dim / 4 * 2;
   const int64_t bytes = type == Type::q8_0 ? head_dim + (head_dim + 31) / 32 * 2
                                            : head_dim * (type == Type::f32 ? 4 : 2);
   vector<char> keys(tokens * kv_heads * bytes), values(keys.size());
@@ -123,7 +124,7 @@ int main() {
       for (int type = 0; type <= int(Type::q6_k); ++type)
         for (int rows : {1, 2, 7, 37}) check_linear(*kernels, Type{type}, rows);
       for (Type type : {Type::f32, Type::f16, Type::bf16, Type::q8_0})
-        check_attention(*kernels, type, 64, 0), check_attention(*kernels, type, 42, 270);
+        check_attention(*kernels, type, 64, 0), check_attention(*kernels, type, 42, 540);
       check_rows(*kernels);
     }
   set_threads(1);

@@ -9,7 +9,7 @@ nothing, and come back as zeros.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -96,6 +96,12 @@ class Kernels(ABC):
         self, x: Float[Array, "tokens inputs"], matrix: Matrix, bounds: Int[Array, " matrices+1"]
     ) -> Float[Array, "tokens outputs"]:
         """Multiplies rows `bounds[m]` up to `bounds[m + 1]` by matrix m."""
+
+    def linears(
+        self, x: Float[Array, "tokens inputs"], matrices: Sequence[Matrix], bounds: Array
+    ) -> list[Float[Array, "tokens _"]]:
+        """`linear` with each of up to three matrices, which a back end may do at once."""
+        return [self.linear(x, matrix, bounds) for matrix in matrices]
 
     @abstractmethod
     def attention(

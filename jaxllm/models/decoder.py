@@ -31,13 +31,20 @@ class _Ops(NamedTuple):
     real: Count
 
     def linear(self, x: Array, weights: Weights, bounds: Array | None = None) -> Array:
+        return self.linears(x, [weights], bounds)[0]
+
+    def linears(self, x: Array, several: list[Weights], bounds: Array | None = None) -> list[Array]:
         if bounds is None:
             bounds = jnp.stack([jnp.int32(0), self.real])
-        y = self.kernels.linear(x, weights.weight, bounds)
-        if weights.adapter:
-            down, up = weights.adapter
-            y += self.kernels.linear(self.kernels.linear(x, down, bounds), up, bounds)
-        return y if weights.bias is None else y + weights.bias
+
+        def finish(y: Array, weights: Weights) -> Array:
+            if weights.adapter:
+                down, up = weights.adapter
+                y += self.kernels.linear(self.kernels.linear(x, down, bounds), up, bounds)
+            return y if weights.bias is None else y + weights.bias
+
+        products = self.kernels.linears(x, [weights.weight for weights in several], bounds)
+        return list(map(finish, products, several))
 
     def norm(self, x: Array, weights: Weights) -> Array:
         return self.kernels.norm(x, weights.weight, weights.bias, self.config.norm_eps, self.real)
@@ -95,10 +102,8 @@ def _layer(
 
     with jax.named_scope("attention"):
         normed = ops.norm(x, block["attention_norm"])
-        q, k, v = (
-            ops.linear(normed, block[name]).reshape(len(x), -1, config.head_dim)
-            for name in ("query", "key", "value")
-        )
+        projected = ops.linears(normed, [block["query"], block["key"], block["value"]])
+        q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in projected)
         if config.qk_norm:
             q, k = ops.norm(q, block["query_norm"]), ops.norm(k, block["key_norm"])
         focus = Focus(rope, config.attention_scale, layer.window, config.attention_cap)
@@ -114,7 +119,7 @@ def _layer(
 
 def _mlp(ops: _Ops, block: Block, x: Hidden, bounds: Array | None = None) -> Hidden:
     names = ("gate", "up") if ops.config.gated else ("up",)
-    first, *factor = (ops.linear(x, block[name], bounds) for name in names)
+    first, *factor = ops.linears(x, [block[name] for name in names], bounds)
     inner = ops.kernels.apply(ops.config.activation, first, next(iter(factor), None), ops.real)
     return ops.linear(inner, block["down"], bounds)
 

@@ -1,5 +1,7 @@
 """The kernels in C++, called through XLA's foreign function interface."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -23,11 +25,12 @@ from jaxllm.kernels.interface import (
     Zeros,
     panel_shape,
 )
-from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix, planes_of
+from jaxllm.kernels.matrix import Matrix, planes_of
 from jaxllm.kernels.quantized import Tensor
 
 # As in kernels.h.
 _PANEL = 32
+_MOST_PRODUCTS = 3
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k")
 _PLANES = ("low", "d", "high", "scales", "dmin", "mins")
 _ABSENT = np.zeros(0, np.float32)
@@ -58,6 +61,8 @@ class CpuKernels(Kernels):
             f"jaxllm_{name}", out, input_output_aliases=aliases, vmap_method="sequential"
         )
         operands = tuple(_ABSENT if operand is None else operand for operand in operands)
+        # The C++ side reads raw memory, and cannot check types for itself.
+        assert all(jnp.result_type(operand).itemsize <= 4 for operand in operands), name
         isa = np.int32(library.INSTRUCTION_SETS.index(self.instruction_set))
         return call(*operands, isa=isa, **typed)
 
@@ -72,34 +77,50 @@ class CpuKernels(Kernels):
         return kind, packed
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
-        chex.assert_shape(matrix.planes["low"], (len(bounds) - 1, None, None, _PANEL))
-        planes = (matrix.planes.get(name) for name in _PLANES)
-        out = _floats(len(x), matrix.outputs)
-        return self._call("linear", out, x, bounds, *planes, type=_TYPES.index(matrix.kind))
+        return self.linears(x, [matrix], bounds)[0]
+
+    def linears(self, x: Array, matrices: Sequence[Matrix], bounds: Array) -> list[Array]:
+        """Neighbours of one kind share a call, which rounds x once and wakes the workers once."""
+        chex.assert_type([x, bounds], [jnp.float32, jnp.int32])
+        chex.assert_scalar_in(len(matrices), 1, _MOST_PRODUCTS)
+        results = []
+        for kind, run in itertools.groupby(matrices, lambda matrix: matrix.kind):
+            alike = list(run)
+            names = [name for name in _PLANES if name in alike[0].planes]
+            planes = [matrix.planes[name] for matrix in alike for name in names]
+            chex.assert_shape(planes, (len(bounds) - 1, None, None, _PANEL))
+            out = [_floats(len(x), matrix.outputs) for matrix in alike]
+            present = sum(1 << _PLANES.index(name) for name in names)
+            attributes = {"type": _TYPES.index(kind), "present": present}
+            results += self._call("linear", out, x, bounds, *planes, aliases=None, **attributes)
+        return results
 
     def attention(
         self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
     ) -> tuple[Array, Pool, Pool]:
-        chex.assert_shape([keys, values], (None, k.shape[1], stored_size(k.shape[2], keys.dtype)))
+        kind = cache_type_of(keys.dtype)
+        chex.assert_shape([keys, values], (None, k.shape[1], stored_size(k.shape[2], kind)))
+        chex.assert_type([q, k, v, focus.rope], jnp.float32)
         pool = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
         return self._call(
             "attention",
             (_floats(*q.shape), pool, pool),
             *(q, k, v, keys, values, *at, focus.rope),
             aliases={3: 1, 4: 2},
-            type=_TYPES.index(cache_type_of(keys.dtype)),
+            type=_TYPES.index(kind),
             window=focus.window or 0,
             scale=float(focus.scale),
             cap=float(focus.cap or 0),
         )
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
+        chex.assert_type([x, weight], jnp.float32)
         return self._call("norm", _floats(*x.shape), x, weight, bias, count, eps=float(eps))
 
     def apply(
         self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
     ) -> Array:
-        x = jnp.asarray(x, jnp.float32)
+        x, factor = jax.tree.map(lambda a: jnp.asarray(a, jnp.float32), (x, factor))
         out = _floats(1, x.size) if count is None else _floats(*x.shape)
         rows = np.int32(1) if count is None else count
         code = get_args(Function).index(function)

@@ -10,15 +10,15 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kQueries = 384;         // that share the work of unpacking a block
-constexpr int kLongRow = 4 * kKeys;  // from here on, a lone token's row is worth sharing out
+constexpr int kQueries = 384;        // that share the work of unpacking a block
+constexpr int kLongRow = 8 * kKeys;  // from here on, a lone token's row is worth sharing out
 
 // The queries of some neighbouring tokens of one sequence, for one key head.
 template <class T>
 class QueryTile {
  public:
   QueryTile(const Attention& op, int64_t first_token, int64_t tokens, int64_t kv_head)
-      : row_(op, op.seq[first_token], kv_head, op.index[first_token + tokens - 1]), op_(row_.op),
+      : row_(op, op.seq[first_token], kv_head, op.index[first_token + tokens - 1], 1), op_(row_.op),
         first_token_(first_token), kv_head_(kv_head), group_(op.heads / op.kv_heads),
         rows_(tokens * group_), width_(row_.width) {
     const int64_t floats = (2 * kKeys + 8 + kTileRows + 2 * rows_) * width_ + 2 * rows_;
@@ -58,7 +58,8 @@ class QueryTile {
   // Lays a block's values out as panels of 32 dimensions.
   void unpack_values(int64_t start) {
     for (int key = 0; key < row_.count(start); ++key) {
-      const T* value = row_.fetch(op_.values, start + key);
+      row_.fetch_ahead(op_.values, start, key);
+      const T* value = row_.at(op_.values, start + key);
       for_vectors(op_.head_dim, [&](uint64_t i, int n) INLINE_LAMBDA {
         store(values_ + (i / kPanel * kKeys + key) * kPanel + i % kPanel,
               load_head(value, op_.head_dim, i, n));

@@ -7,8 +7,8 @@
 namespace jaxllm {
 namespace {
 
-// Codes of 8 bits are signed, narrower ones unsigned. `add` takes the number of calls before it,
-// at most seven. The total is too large by kExcess times the sum of the inputs.
+// Codes of 8 bits are signed and go through `prepare`; narrower ones are unsigned. `add` takes the
+// number of calls before it, at most seven. The total is too large by kExcess times the inputs' sum.
 template <int Bits>
 struct Dot {
 #if defined(__AVX512F__)
@@ -16,7 +16,6 @@ struct Dot {
   __m512i sums = {};
 
   INLINE void add(int, Words codes, const int8_t* x) {
-    if constexpr (Bits == 8) codes ^= 0x80808080;
     sums = _mm512_dpbusd_epi32(sums, (__m512i)codes, _mm512_set1_epi32(read<int32_t>(x)));
   }
   INLINE Ints total() const { return (Ints)sums; }
@@ -61,6 +60,8 @@ struct Dot {
   }
   INLINE Ints total() const { return sums; }
 #endif
+
+  static INLINE Words prepare(Words codes) { return kExcess ? codes ^ 0x80808080 : codes; }
 };
 
 }  // namespace

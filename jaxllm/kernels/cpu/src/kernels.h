@@ -19,13 +19,21 @@ struct Planes {
   const int8_t* mins;
 };
 
+struct Product {
+  Planes weights;
+  float* out;  // [rows][outputs]
+  int64_t outputs;
+};
+
+// Several products of one input, with weights of one type.
 struct Linear {
+  static constexpr int kMostProducts = 3;
+
   const float* x;         // [rows][inputs]
   const int32_t* bounds;  // matrix m multiplies rows bounds[m] to bounds[m + 1]
   Type type;
-  Planes weights;
-  float* out;  // [rows][outputs]
-  int64_t matrices, inputs, outputs;
+  int64_t matrices, inputs, count;
+  Product products[kMostProducts];
 };
 
 struct Attention {

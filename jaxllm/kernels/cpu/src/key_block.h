@@ -14,20 +14,23 @@ constexpr int kKeys = 2 * kPanel;  // in a block
 // One key head along one sequence's row of cells, up to the entry `last`.
 template <class T>
 struct RowHead {
-  RowHead(const Attention& op, int64_t seq, int64_t kv_head, int64_t last)
+  RowHead(const Attention& op, int64_t seq, int64_t kv_head, int64_t last, int together)
       : op(op), cells(op.cells + seq * op.context), pos(op.pos + seq * op.context), last(last),
         size(stored_size<T>(op.head_dim)), offset(kv_head * size), stride(op.kv_heads * size),
-        width(ceil_div(op.head_dim, kPanel) * kPanel) {}
+        width(ceil_div(op.head_dim, kPanel) * kPanel), together(together),
+        turn(kv_head % together) {}
 
   INLINE const T* at(const void* pool, int64_t index) const {
     return static_cast<const T*>(pool) + cells[index] * stride + offset;
   }
 
-  // The same, and starts to fetch the head that stands a block later.
-  INLINE const T* fetch(const void* pool, int64_t index) const {
-    const T* later = at(pool, std::min(index + kKeys, last));
-    for (int64_t i = 0; i < size; i += 64 / sizeof(T)) __builtin_prefetch(later + i, 0, 2);
-    return at(pool, index);
+  // Starts to fetch one head of the next block. One who takes `together` heads of each block in
+  // turn thereby fetches them in the order of memory.
+  INLINE void fetch_ahead(const void* pool, int64_t start, uint32_t key) const {
+    const uint32_t piece = turn * kKeys + key;
+    const int64_t index = std::min(start + kKeys + piece / together, last);
+    const T* head = at(pool, index) + (int64_t(piece % together) - turn) * size;
+    for (int64_t i = 0; i < size; i += 64 / sizeof(T)) __builtin_prefetch(head + i, 0, 2);
   }
 
   int count(int64_t start) const { return std::min<int64_t>(kKeys, last + 1 - start); }
@@ -36,8 +39,10 @@ struct RowHead {
   void unpack_keys(int64_t start, float* panels) const {
     float* rotated = panels + kKeys * width;
     for (int first = 0, keys = count(start); first < keys; first += 8) {
-      for (int key = first; key < std::min(first + 8, keys); ++key)
-        rotate(op, fetch(op.keys, start + key), pos[start + key], rotated + key % 8 * width);
+      for (int key = first; key < std::min(first + 8, keys); ++key) {
+        fetch_ahead(op.keys, start, key);
+        rotate(op, at(op.keys, start + key), pos[start + key], rotated + key % 8 * width);
+      }
       float* panel = panels + first / kPanel * width * kPanel + first % kPanel;
       for (int64_t i = 0; i < op.head_dim; i += 8)
         transpose_8x8(rotated + i, width, panel + i * kPanel, kPanel);
@@ -55,6 +60,7 @@ struct RowHead {
   const Attention op;
   const int32_t *cells, *pos;
   const int64_t last, size, offset, stride, width;
+  const uint32_t together, turn;
 };
 
 INLINE int64_t oldest_seen(const Attention& op, int64_t newest) {

@@ -2,6 +2,7 @@
 // Shapes and types are checked in Python, where the calls are traced.
 #include <algorithm>
 #include <cstring>
+#include <new>
 
 #include "kernels.h"
 #include "threads.h"
@@ -35,18 +36,31 @@ ffi::Error with_kernels(int32_t instruction_set, const Body& body) {
   const Kernels* kernels = find_kernels(instruction_set);
   if (!kernels) return ffi::Error::InvalidArgument("this CPU lacks the instruction set");
   FlushSubnormals mode;
-  body(*kernels);
+  try {
+    body(*kernels);
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  }
   return ffi::Error::Success();
 }
 
-ffi::Error linear(int32_t isa, int32_t type, Buffer x, Buffer bounds, Buffer low, Buffer d,
-                  Buffer high, Buffer scales, Buffer dmin, Buffer mins, Result out) {
+// Each product has a result, and those planes whose bits are set in `present`.
+ffi::Error linear(int32_t isa, int32_t type, int32_t present, Buffer x, Buffer bounds,
+                  ffi::RemainingArgs planes, ffi::RemainingRets results) {
   return with_kernels(isa, [&](const Kernels& kernels) {
-    const Planes planes{data<void>(low),      data<uint16_t>(d),    data<uint32_t>(high),
-                        data<int8_t>(scales), data<uint16_t>(dmin), data<int8_t>(mins)};
-    clear_padding(*out, data<int32_t>(bounds)[dim(low, 0)]);
-    kernels.linear({data(x), data<int32_t>(bounds), Type{type}, planes, data(*out), dim(low, 0),
-                    dim(x, 1), dim(*out, 1)});
+    Linear op{data(x), data<int32_t>(bounds), Type{type}, size(bounds) - 1, dim(x, 1)};
+    for (size_t next = 0; op.count < int64_t(results.size()); ++op.count) {
+      const auto plane = [&](int bit) -> const void* {
+        return present >> bit & 1 ? planes.get<Buffer>(next++)->untyped_data() : nullptr;
+      };
+      const Buffer out = **results.get<Buffer>(op.count);
+      clear_padding(out, op.bounds[op.matrices]);
+      op.products[op.count] = {{plane(0), (const uint16_t*)plane(1), (const uint32_t*)plane(2),
+                                (const int8_t*)plane(3), (const uint16_t*)plane(4),
+                                (const int8_t*)plane(5)},
+                               data(out), dim(out, 1)};
+    }
+    kernels.linear(op);
   });
 }
 
@@ -145,7 +159,9 @@ void pack_panels(const T* rows, T* panels, int64_t outputs, int64_t n) {
     return handler->Call(frame);                                                           \
   }
 
-HANDLER(linear, 8, 1, .Attr<int32_t>("type"))
+HANDLER(linear, 0, 0,
+        .Attr<int32_t>("type").Attr<int32_t>("present").Arg<Buffer>().Arg<Buffer>()
+        .RemainingArgs().RemainingRets())
 HANDLER(attention, 11, 3,
         .Attr<int32_t>("type").Attr<int32_t>("window").Attr<float>("scale").Attr<float>("cap"))
 HANDLER(norm, 4, 1, .Attr<float>("eps"))

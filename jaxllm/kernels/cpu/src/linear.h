@@ -8,36 +8,43 @@
 namespace jaxllm {
 namespace {
 
-// Where one task's results go: some rows of the input, against neighbouring panels.
-struct Piece {
-  int64_t panel, first_row, rows;
-  float* out;
-  int64_t out_stride;
-};
+using Sums = float (*)[kPanel];  // [panels][rows]
 
-// Calls alone(piece, panels as a constant) for a matrix with one row, else several(piece).
-template <class Alone, class Several>
-void for_panels(const Linear& op, const Alone& alone, const Several& several) {
-  const int64_t panels = ceil_div(op.outputs, kPanel), threads = thread_count();
+// A task takes every `tasks`-th panel of a product, so the next task's follow its own in memory.
+template <class Multiply>
+INLINE void run_task(const Product& product, int64_t matrix, int64_t task, int64_t tasks,
+                     int64_t first, int64_t rows, const Multiply& multiply) {
+  const int64_t panels = ceil_div(product.outputs, kPanel);
+  const int count = static_cast<int>(ceil_div(panels - task, tasks));
+  const auto sums = (Sums)scratch(Purpose::task, count * rows * kPanel * sizeof(float));
+  multiply(product.weights, Panels{matrix * panels + task, tasks, count}, first, rows, sums);
+  for (int p = 0; p < count; ++p) {
+    const int64_t column = (task + p * tasks) * kPanel;
+    const int64_t width = std::min<int64_t>(kPanel, product.outputs - column);  // less if padded
+    for (int64_t r = 0; r < rows; ++r)
+      for_vectors(width, [&](int64_t i, int n) INLINE_LAMBDA {
+        float* out = product.out + (first + r) * product.outputs + column;
+        store(out + i, load(sums[p * rows + r] + i), n);
+      });
+  }
+}
+
+// Calls multiply(weights, panels, first row, rows, sums), and puts the sums in their places.
+// Up to `few` rows wait for memory, which serves several panels at once faster than one.
+template <class Multiply>
+void for_panels(const Linear& op, int few, const Multiply& multiply) {
   for (int64_t matrix = 0; matrix < op.matrices; ++matrix) {
     const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first;
     if (rows <= 0) continue;
-    const int64_t even = ceil_div(panels, kStreams * threads) * threads;
-    const int64_t tasks = rows == 1 ? std::min(panels, even) : panels;
-    parallel_for(tasks, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t p = task * panels / tasks, count = (task + 1) * panels / tasks - p;
-        const int64_t width = std::min(count * kPanel, op.outputs - p * kPanel);
-        float* out = op.out + first * op.outputs + p * kPanel;
-        Piece piece{matrix * panels + p, first, rows, out, op.outputs};
-        if (width % kPanel) {  // the last panel is padded, and its result must not spill over
-          piece.out_stride = count * kPanel;
-          piece.out = (float*)scratch(Purpose::task, rows * piece.out_stride * sizeof(float));
-        }
-        if (rows > 1) several(piece);
-        else with_constant<kStreams>(count, [&](auto streams) { alone(piece, streams); });
-        for (int64_t r = 0; piece.out != out && r < rows; ++r)
-          std::copy_n(piece.out + r * piece.out_stride, width, out + r * op.outputs);
+    int64_t starts[Linear::kMostProducts + 1] = {};
+    for (int i = 0; i < op.count; ++i)
+      starts[i + 1] =
+          starts[i] + ceil_div(op.products[i].outputs, kPanel * (rows <= few ? kStreams : 1));
+    parallel_for(starts[op.count], [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin, i = 0; task < end; ++task) {
+        while (task >= starts[i + 1]) ++i;
+        run_task(op.products[i], matrix, task - starts[i], starts[i + 1] - starts[i], first, rows,
+                 multiply);
       }
     });
   }
@@ -46,44 +53,44 @@ void for_panels(const Linear& op, const Alone& alone, const Several& several) {
 template <class T>
 void dense_linear(const Linear& op) {
   constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 512;
-  const auto weights = [&](const Piece& piece) {
-    return static_cast<const T*>(op.weights.low) + piece.panel * op.inputs * kPanel;
-  };
-  const auto alone = [&](const Piece& piece, auto streams) {
-    multiply_tile<1, streams>(op.x + piece.first_row * op.inputs, 0, weights(piece), op.inputs,
-                              piece.out, 0, {(uintptr_t)weights(piece) + kAhead, kStep});
-  };
-  for_panels(op, alone, [&](const Piece& piece) {
+  const int64_t size = op.inputs * kPanel;
+  for_panels(op, 1, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
+    const T* weights = static_cast<const T*>(w.low) + panels.first * size;
+    const float* x = op.x + first * op.inputs;
+    if (rows == 1)
+      return with_constant<kStreams>(panels.count, [&](auto streams) {
+        multiply_tile<1, streams>(x, 0, weights, op.inputs, sums[0], 0,
+                                  {(uintptr_t)weights + kAhead, kStep}, panels.stride * size);
+      });
     // The passes over this panel share the fetching of the next.
-    const int64_t passes = piece.rows == 2 ? 1 : std::max(1, kPanel / (2 * kLanes));
-    Prefetch prefetch{(uintptr_t)weights(piece) + op.inputs * kStep,
-                      ceil_div(kStep, passes * ceil_div(piece.rows, kTileRows))};
-    for_tiles<kTileRows>(piece.rows, [&](int64_t row, auto height) {
-      multiply_tile<height>(op.x + (piece.first_row + row) * op.inputs, op.inputs, weights(piece),
-                            op.inputs, piece.out + row * piece.out_stride, piece.out_stride,
+    const int64_t passes = rows == 2 ? 1 : std::max(1, kPanel / (2 * kLanes));
+    Prefetch prefetch{(uintptr_t)(weights + size),
+                      ceil_div(kStep, passes * ceil_div(rows, kTileRows))};
+    for_tiles<kTileRows>(rows, [&](int64_t row, auto height) {
+      multiply_tile<height>(x + row * op.inputs, op.inputs, weights, op.inputs, sums[row], kPanel,
                             prefetch);
       prefetch.address += passes * op.inputs * prefetch.stride;
     });
   });
 }
 
-template <class Format>
+template <class F>
 void quantized_linear(const Linear& op) {
+  constexpr int kFew = 4;
   const int64_t blocks = op.inputs / kBlock, all_rows = op.bounds[op.matrices];
-  auto* x = static_cast<Block*>(scratch(Purpose::shared, all_rows * blocks * sizeof(Block)));
+  const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(InputBlock);
+  const Inputs x{static_cast<InputBlock*>(scratch(Purpose::shared, bytes)), all_rows};
   parallel_for(all_rows, [&](int64_t begin, int64_t end) {
-    for (int64_t b = begin * blocks; b < end * blocks; ++b)
-      round_block<Format>(op.x + b * kBlock, x[b]);
+    for (int64_t row = begin; row < end; ++row)
+      for (int64_t b = 0; b < blocks; ++b)
+        round_block<F>(op.x + row * op.inputs + b * kBlock, *x.at(row, b));
   });
-  const auto alone = [&](const Piece& piece, auto streams) {
-    multiply_quantized<Format, 1, streams>(x + piece.first_row * blocks, op.weights, piece.panel,
-                                           blocks, piece.out, 0);
-  };
-  for_panels(op, alone, [&](const Piece& piece) {
-    for_tiles<kQuantizedRows>(piece.rows, [&](int64_t row, auto height) {
-      multiply_quantized<Format, height, 1>(x + (piece.first_row + row) * blocks, op.weights,
-                                            piece.panel, blocks,
-                                            piece.out + row * piece.out_stride, piece.out_stride);
+  for_panels(op, kFew, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
+    std::fill_n(sums[0], panels.count * rows * kPanel, 0.f);
+    if (rows > kFew)
+      return multiply_unpacked<F>(x, first, rows, w, panels.first, blocks, sums);
+    with_constant<kFew>(rows, [&](auto height) {
+      multiply_packed<F, height>(x, first, w, panels, blocks, sums);
     });
   });
 }

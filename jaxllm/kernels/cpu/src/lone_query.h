@@ -46,7 +46,7 @@ class LoneQuery {
     parallel_for(blocks_, [&](int64_t begin, int64_t end) {
       for (int64_t block = begin; block < end; ++block)
         for (int64_t head = 0; head < op_.heads; head += group_)
-          body(RowHead<T>(op_, op_.seq[token_], head / group_, newest_),
+          body(RowHead<T>(op_, op_.seq[token_], head / group_, newest_, op_.kv_heads),
                (oldest_ / kKeys + block) * kKeys, head, block * op_.heads + head);
     });
   }
@@ -67,11 +67,15 @@ class LoneQuery {
       totals_[p] = weigh(scores_ + p * kKeys, peaks_[p]);
     const T* values[kKeys];
     const int count = row.count(start);
-    for (int key = 0; key < count; ++key) values[key] = row.fetch(op_.values, start + key);
+    for (int key = 0; key < count; ++key) values[key] = row.at(op_.values, start + key);
+    int fetched = 0;
     for_tiles<4>(group_, [&](int64_t r, auto height) {
       int64_t i = 0;
-      for (; i + 2 * kLanes <= op_.head_dim; i += 2 * kLanes)
+      for (; i + 2 * kLanes <= op_.head_dim; i += 2 * kLanes) {
+        const int64_t due = kKeys * (i + 2 * kLanes) / op_.head_dim;
+        while (fetched < due) row.fetch_ahead(op_.values, start, fetched++);
         multiply_values<height, 2>(values, count, i, kLanes, part + r);
+      }
       for (; i < op_.head_dim; i += kLanes)
         multiply_values<height, 1>(values, count, i, std::min<int64_t>(kLanes, op_.head_dim - i),
                                    part + r);

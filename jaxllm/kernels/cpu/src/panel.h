@@ -10,7 +10,12 @@ namespace jaxllm {
 namespace {
 
 constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators each
-constexpr int kStreams = 3;  // panels that a lone row reads at once: memory serves several faster
+constexpr int kStreams = 2;  // panels that a lone row reads at once
+
+struct Panels {
+  int64_t first, stride;
+  int count;
+};
 
 // Memory to fetch while the arithmetic runs: `stride` bytes further at each step of the depth.
 struct Prefetch {
@@ -38,26 +43,26 @@ INLINE void store_pair(float* out, const Floats* pair) {
   }
 }
 
-// The panels follow each other in memory, and their outputs in `out`.
-template <int Rows, int Panels = 1, class T>
+// Several panels lie `apart` in memory, and their outputs side by side.
+template <int Rows, int Streams = 1, class T>
 void multiply_tile(const float* x, int64_t x_stride, const T* panel, int64_t depth, float* out,
-                   int64_t out_stride, Prefetch prefetch) {
+                   int64_t out_stride, Prefetch prefetch, int64_t apart = 0) {
   constexpr int kVectors = std::min(Rows <= 2 ? 4 : 2, kPanel / kLanes);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    Floats sums[Panels][Rows][kVectors] = {};
+    Floats sums[Streams][Rows][kVectors] = {};
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
-      UNROLL for (int p = 0; p < Panels; ++p) {
-        __builtin_prefetch((const T*)prefetch.address + p * depth * kPanel);
+      UNROLL for (int p = 0; p < Streams; ++p) {
+        __builtin_prefetch((const T*)prefetch.address + p * apart);
         Floats weights[kVectors];
         UNROLL for (int v = 0; v < kVectors; v += 2)
-          load_pair(panel + (p * depth + k) * kPanel + column + v * kLanes, weights + v);
+          load_pair(panel + p * apart + k * kPanel + column + v * kLanes, weights + v);
         UNROLL for (int r = 0; r < Rows; ++r)
           UNROLL for (int v = 0; v < kVectors; ++v)
             sums[p][r][v] = fma(splat(x[r * x_stride + k]), weights[v], sums[p][r][v]);
       }
       prefetch.address += prefetch.stride;
     }
-    UNROLL for (int p = 0; p < Panels; ++p)
+    UNROLL for (int p = 0; p < Streams; ++p)
       UNROLL for (int r = 0; r < Rows; ++r)
         UNROLL for (int v = 0; v < kVectors; v += 2)
           store_pair<T>(out + r * out_stride + p * kPanel + column + v * kLanes, sums[p][r] + v);

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -78,6 +79,7 @@ class Pool {
     if (sleepers_ > 0) wake();
     work();
     while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+    if (out_of_memory_ && out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
@@ -88,7 +90,11 @@ class Pool {
       const int64_t share = std::clamp<int64_t>(left / (threads_ + 1), 1, longest_);
       if (!unclaimed_.compare_exchange_weak(left, left - share)) continue;
       // The job cannot end while this claim is open, so its fields are safe to read.
-      task_(closure_, count_ - left, count_ - left + share);
+      try {
+        task_(closure_, count_ - left, count_ - left + share);
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;
+      }
       unfinished_ -= share;
       left = unclaimed_;
     }
@@ -117,7 +123,7 @@ class Pool {
   std::condition_variable alarm_;
   std::vector<std::thread> workers_;
   std::atomic<int> threads_{1};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, out_of_memory_{false};
   std::atomic<int> sleepers_{0};
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   std::atomic<int64_t> longest_{1};
