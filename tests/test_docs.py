@@ -5,18 +5,49 @@ from pathlib import Path
 
 import pytest
 
+import jaxllm
+from jaxllm.cli import COMMANDS
+from tests.test_public_surface import surface
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/sampling.md"])
-def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(examples), names)
-    assert names["out"].tokens
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+
+
+# The server's example runs among its own tests.
+@pytest.mark.parametrize("page", [x for x in PAGES if examples(x) and x != "docs/server.md"])
+def test_examples_run(page, smollm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"llm": smollm}
+    exec(examples(page), names)
+    assert any(isinstance(x, jaxllm.Completion) and x.tokens for x in names.values())
+
+
+def command_lines():
+    for page in map(ROOT.joinpath, PAGES):
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            yield from re.findall(r"(?:^|[ '])jaxllm (.*)", block.replace("\\\n", ""), re.M)
+
+
+def test_command_lines_use_real_commands_and_flags():
+    known = surface()
+    lines = list(command_lines())
+    assert len(lines) > 20
+    for line in lines:
+        words = re.sub(r'"[^"]*"|\'[^\']*\'|#.*', "", line).rstrip("'").split()
+        name = next(word for word in words if word in COMMANDS)
+        if "harness" not in words:  # whose flags are the harness's own
+            for flag in (word for word in words if re.match(r"--?[a-z]", word)):
+                pattern = rf"jaxllm( {name}( \w+)?)?: (.* )?{flag}( |$)"
+                assert any(re.match(pattern, entry) for entry in known), line
 
 
 def test_links_resolve():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in map(ROOT.joinpath, PAGES):
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.conftest import CONTEXT, HELLO
 from tests.support import random_tokens
+from tests.test_docs import examples
 from tests.tiny_models import EOS, IM_END, IM_START
 
 # The client has deprecated /v1/completions, which the harness and others still use.
@@ -28,6 +29,15 @@ def test_models(client):
     assert client.models.retrieve("tiny").owned_by == "jaxllm"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")
+
+
+def test_the_example_in_the_docs_runs(client, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    names = {}
+    exec(
+        examples("docs/server.md").replace("http://127.0.0.1:8080/v1", str(client.base_url)), names
+    )
+    assert names["reply"].usage.completion_tokens
 
 
 def test_chat_equals_the_library(client, llm):
