@@ -6,7 +6,7 @@ Neither samples, which favours them: jaxllm's figures include its sampler.
 import weakref
 from collections.abc import Callable
 
-# (tokens, start, copies): evaluates them in that many sequences. What stood from `start` on is dropped.
+# (tokens, start, copies): evaluates them in that many sequences, in place of all from `start` on.
 Evaluate = Callable[[list[int], int, int], None]
 
 

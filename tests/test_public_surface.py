@@ -22,7 +22,7 @@ def describe(name, thing):
         for member, value in vars(thing).items():
             if not member.startswith("_") and member not in names:
                 yield from describe(f"{name}.{member}", value)
-    elif inspect.isfunction(inspect.unwrap(thing)):
+    elif inspect.isfunction(thing := inspect.unwrap(thing)):
         signature = inspect.signature(thing)
         bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
         yield f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
