@@ -17,6 +17,7 @@ from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.stream import Stream
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
+from jaxllm.text.continuation import continuation_tokens
 from jaxllm.text.template import ChatTemplate, Message
 
 T = TypeVar("T")
@@ -177,17 +178,14 @@ class LLM:
         if unknown := [name for name in pair if name not in _PAIR_FIELDS]:
             raise InputError(f"unknown field {unknown[0]!r}; a pair has {', '.join(_PAIR_FIELDS)}")
         prompt, ending = pair.get("prompt"), pair.get("continuation")
+        requests = self._engine.requests
         head = self._encode(prompt, pair.get("chat", False), pair.get("system_prompt"))
         if isinstance(ending, str):
-            # Where it can, the text is cut into the tokens that the model would have read.
-            whole = self.tokenizer.encode(prompt + ending) if isinstance(prompt, str) else []
-            joined = len(whole) > len(head) and whole[: len(head)] == head
-            tail = (
-                whole[len(head) :] if joined else self.tokenizer.encode(ending, add_special=False)
-            )
+            text = prompt if isinstance(prompt, str) else None
+            tail = continuation_tokens(self.tokenizer, requests.checked_tokens(head), text, ending)
         else:
             tail = _token_ids(ending, "a continuation")
-        return self._engine.requests.score(head, tail, pair.get("top_logprobs", top_logprobs))
+        return requests.score(head, tail, pair.get("top_logprobs", top_logprobs))
 
     def _encode(self, prompt: Any, chat: Any = False, system_prompt: Any = None) -> list[int]:
         if not isinstance(chat, bool):

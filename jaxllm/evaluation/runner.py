@@ -10,6 +10,7 @@ from jaxllm.evaluation import feeding
 from jaxllm.evaluation.grading import extract_answer, metrics
 from jaxllm.evaluation.items import Item, digest
 from jaxllm.evaluation.task import Task
+from jaxllm.text.continuation import continuation_tokens
 
 Record = dict[str, Any]
 
@@ -115,15 +116,16 @@ class Runner:
     def _pairs(self, unit: Unit) -> Iterator[feeding.Pair]:
         if not unit.item.choices:
             return
-        prompt = self._prompt(unit)
+        prompt, tokenizer = self._prompt(unit), self.llm.tokenizer
         text, joint = ("", "") if self.task.chat else self._raw_prompt(unit)
         for choice in unit.item.choices:
-            # Where it can, the text is cut into the tokens that the model would have read.
-            whole = self._encode(text + joint + choice) if text else []
-            if len(whole) > len(prompt) and whole[: len(prompt)] == prompt:
-                yield prompt, whole[len(prompt) :]
+            if self.task.chat:  # An answer is a text of its own.
+                yield prompt, self._encode(choice, add_special=False)
             else:
-                yield prompt, self._encode(joint + choice, add_special=False)
+                tail = continuation_tokens(
+                    tokenizer, prompt, text, joint + choice, parse_special=False
+                )
+                yield prompt, tail
 
     def _shots(self, unit: Unit) -> list[Item]:
         """The seed ranks the examples. Items share the first few, and so their cells."""
