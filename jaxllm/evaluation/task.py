@@ -68,7 +68,7 @@ class Task:
         if max(task.pass_at, default=1) > task.samples:
             most = max(task.pass_at)
             raise InputError(f"pass@{most} needs {most} samples or more, not {task.samples}")
-        pass_at = sorted({*(task.pass_at or [task.samples])} - {1})
+        pass_at = sorted({*task.pass_at} or {task.samples} - {1})
         return dataclasses.replace(task, sampling=sampling, pass_at=pass_at)
 
     @property

@@ -1,6 +1,7 @@
 """Prompts, choices, grades and their statistics."""
 
 import itertools
+import json
 import math
 import shutil
 from pathlib import Path
@@ -76,6 +77,19 @@ def test_an_item_counts_once_over_its_seeds(evaluate, tmp_path):
     assert found["accuracy"]["by_seed"]["2"] == pytest.approx(right[1].mean(), abs=1e-6)
     assert found["majority"]["mean"] == (right.sum(2) >= 2).mean()
     assert list(found) == ["accuracy", "pass@2", "majority"]
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+@pytest.mark.parametrize("ks", [[], [1], [1, 1]])
+def test_a_task_reads_back_from_its_manifest_as_it_was(samples, ks):
+    settings = {
+        "samples": samples,
+        "pass_at": ks,
+        "sampling": {"temp": 1, "logit_bias": {"3": False}},
+    }
+    task = Task.parse(PLAIN | settings)
+    assert Task.parse(json.loads(json.dumps(vars(task)))) == task
+    assert (1 in task.pass_at) == bool(ks)
 
 
 def prompt_of(llm, tmp_path, row, seed=0, examples=SUMS[:3], **settings):
