@@ -80,6 +80,7 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     from jaxllm.evaluation import folder, manifest
     from jaxllm.evaluation.items import read_examples, read_items
     from jaxllm.evaluation.runner import Runner, units_of
+    from jaxllm.formats.locks import lock
 
     task, places = _settings(config, values)
     part, parts = _split(split)
@@ -103,7 +104,7 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     if not writes:
         deque(runner.records(units[_from_first_host(0) :]), maxlen=0)
         return
-    with folder.lock(out):
+    with lock(out):
         run = folder.Run.start(out, description, items, examples)
         done = _from_first_host(sum(1 for _ in run.records()))
         log.info(f"{out} has {done} of {len(units)} records" if done else f"writing {out}")

@@ -4,8 +4,6 @@ Records go to `results.partial.jsonl` in their final order. That file becomes `r
 it is whole, so a kill at any moment costs at most the line that was being written.
 """
 
-import contextlib
-import fcntl
 import itertools
 import json
 import os
@@ -21,6 +19,7 @@ from jaxllm.evaluation.manifest import DECIDING, FORMAT, VERSION, Manifest, diff
 from jaxllm.evaluation.runner import Record, Unit, units_of
 from jaxllm.evaluation.task import Task
 from jaxllm.formats.files import read_text, replacing
+from jaxllm.formats.locks import lock
 
 MANIFEST, SUMMARY = "manifest.json", "summary.json"
 RESULTS, PARTIAL = "results.jsonl", "results.partial.jsonl"
@@ -141,23 +140,6 @@ class Run:
         if sha256(read_text(path).encode()) != self.manifest["data"].get(name):
             raise InputError(f"{path} has changed since the run was made")
         return path
-
-
-@contextlib.contextmanager
-def lock(path: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other writers out of it. A lock ends with its process."""
-    path.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another process is writing {path}") from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def refuse_other_run(path: Path, manifest: Manifest) -> None:

@@ -5,9 +5,7 @@ checkpoints/N/   an Orbax checkpoint of the factors and the optimizer after step
 """
 
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import xxhash
 
 from jaxllm.errors import InputError
 from jaxllm.formats.files import replacing
+from jaxllm.formats.locks import lock
 from jaxllm.formats.orbax_model import quiet_orbax
 from jaxllm.formats.reading import first_line, parsing, read_json
 
@@ -57,20 +56,13 @@ def open_checkpoints(folder: Path, settings: Mapping[str, Any]) -> Iterator[Chec
     """Claims a new or empty folder, or one whose training had just these settings."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; name a new folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, lock := os.open(folder, os.O_RDONLY))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another training is running in {folder}") from None
+    with lock(folder), quiet_orbax():
         _agree_on(folder, settings)
-        stack.enter_context(quiet_orbax())
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
-        manager = ocp.CheckpointManager((folder / CHECKPOINTS).resolve(), options=options)
-        yield Checkpoints(stack.enter_context(manager))
+        with ocp.CheckpointManager((folder / CHECKPOINTS).resolve(), options=options) as manager:
+            yield Checkpoints(manager)
 
 
 def _agree_on(folder: Path, settings: Mapping[str, Any]) -> None:

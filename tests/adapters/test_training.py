@@ -90,7 +90,7 @@ def test_the_command_resumes_to_the_same_adapter(unbroken, cli, tmp_path):
     folder, reports = unbroken
     with start(tmp_path) as training:
         assert [next(training), next(training)] == reports[:2]
-        with refused("another training is running", InputError), start(tmp_path) as second:
+        with refused("another process is writing", InputError), start(tmp_path) as second:
             next(second)
     assert not (tmp_path / peft.WEIGHTS).exists()
     records = cli("finetune", "-m", BASE, "-f", EXAMPLES, "-o", tmp_path, *FLAGS, "--json").records

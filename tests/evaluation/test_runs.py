@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from jaxllm.evaluation import feeding
-from jaxllm.evaluation.folder import lock
 from jaxllm.evaluation.runner import Runner
+from jaxllm.formats.locks import lock
 from tests.evaluation.conftest import SAMPLING, SUMS, cli, contents, records, write
 
 OLD = Path(__file__).parent / "data" / "run-v1"
