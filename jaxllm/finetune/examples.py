@@ -95,8 +95,9 @@ def _chat(record: Mapping[str, Any], llm: LLM) -> list[Example]:
     That makes one example, unless the template rewrites earlier turns, as some do with reasoning.
     """
     messages, tools, template = record["messages"], record.get("tools"), llm._template
+    if isinstance(messages, list):
+        messages = list(map(_with_plain_role, messages))
     template.render(messages, tools=tools)  # checks them all
-    messages = [message | {"role": message["role"].strip().lower()} for message in messages]
     examples: list[Example] = []
     for turn, message in enumerate(messages):
         if message["role"] not in ("system", "developer", "user", "assistant", "tool"):
@@ -117,3 +118,8 @@ def _chat(record: Mapping[str, Any], llm: LLM) -> list[Example]:
     if not examples:
         raise InputError("the chat has no answer from the assistant to learn")
     return examples
+
+
+def _with_plain_role(message: Any) -> Any:
+    role = message.get("role") if isinstance(message, dict) else None
+    return message | {"role": role.strip().lower()} if isinstance(role, str) else message

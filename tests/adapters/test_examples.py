@@ -31,7 +31,9 @@ def test_a_file_as_windows_saves_it_reads_the_same(load, lines, tmp_path):
     plain, other = lines(chat("a", "b")), tmp_path / "other.jsonl"
     text = plain.read_text().replace("messages", "Messages").replace("assistant", "Assistant ")
     other.write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
-    assert read_examples(other, load()) == read_examples(plain, load())
+    strict = "{% if messages[-1]['role'] is not lower %}{{ raise_exception('role') }}{% endif %}"
+    llm = load(chat_template=strict + CHAT_TEMPLATE)
+    assert read_examples(other, llm) == read_examples(plain, llm)
 
 
 def test_answers_follow_their_real_prompts_when_a_template_rewrites_history(load, lines):
