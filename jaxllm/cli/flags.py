@@ -15,12 +15,8 @@ if TYPE_CHECKING:
 
 Values = dict[str, Any]
 
-LIST_COMMANDS = (
-    "generate",
-    "score",
-    "perplexity",
-    "eval",
-)  # which know all their work at the start
+# These know all their work at the start.
+LIST_COMMANDS = ("generate", "score", "perplexity", "eval")
 
 
 class Flags:
