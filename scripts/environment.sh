@@ -9,6 +9,6 @@ ensure_environment() {
   [ "$(cat "$VENV/installed-${1:-base}" 2>/dev/null)" = "$stamp" ] && return
   echo "Setting up $VENV; this takes a few minutes, once." >&2
   [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
-  "$VENV/bin/pip" install --quiet --editable "$ROOT${1:+[$1]}" >&2
+  "$VENV/bin/pip" install --quiet --no-compile --editable "$ROOT${1:+[$1]}" >&2
   echo "$stamp" | tee "$VENV/installed-base" >"$VENV/installed-${1:-base}"
 }

@@ -4,12 +4,16 @@ from pathlib import Path
 
 # Tests check the CPU unless told otherwise, and so never wake an accelerator's runtime by chance.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Test processes that run side by side have a core each, and more threads would only spin.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import settings
 
 import jaxllm
 from jaxllm import loading
+from jaxllm.kernels.cpu import library
 from tests import tiny_models
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +28,12 @@ def shared_file(name):
     if not (SHARED_DATA / name).exists():
         pytest.skip(f"the outside test data ../shared/data/{name} is absent")
     return SHARED_DATA / name
+
+
+@pytest.fixture(autouse=True)
+def one_thread_each():
+    if "PYTEST_XDIST_WORKER" in os.environ and library.PATH.exists():
+        library.set_threads(1)
 
 
 @pytest.fixture(scope="session")

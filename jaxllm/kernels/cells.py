@@ -13,7 +13,8 @@ _SCALED = 32
 
 
 def cache_type_of(dtype: DTypeLike) -> str:
-    return next(name for name, known in DTYPES.items() if jnp.dtype(dtype) == known)
+    given = jnp.dtype(dtype)
+    return next((name for name, known in DTYPES.items() if given == known), given.name)
 
 
 def stored_size(head_dim: int, cache_type: str) -> int:
