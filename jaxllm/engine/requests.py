@@ -133,9 +133,9 @@ class Requests:
         )
 
     def _cells_are_current(self, state: SavedState) -> bool:
-        if state.identity.revision != self.identity.revision:
+        if state.identity != self.identity:
             log.warning("the saved cells come from another release or device; evaluating afresh")
-        return state.identity.revision == self.identity.revision
+        return state.identity == self.identity
 
     def _make(
         self, tokens: Sequence[int], options: Options, cells: int, prompt_length: int

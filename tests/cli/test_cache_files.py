@@ -87,6 +87,14 @@ def test_cells_from_other_arithmetic_are_evaluated_afresh(generate, path):
     assert prompt_cache.read(path).identity == state.identity
 
 
+def test_a_file_from_xla_opens_on_an_accelerator_s_own_kernels(path):
+    state = prompt_cache.read(path)
+    xla, gpu = (dataclasses.replace(state.identity, backend=name) for name in ("xla", "gpu"))
+    path.unlink()
+    prompt_cache.write(path, dataclasses.replace(state, identity=xla))
+    assert prompt_cache.read(path, gpu).tokens == state.tokens
+
+
 def test_a_full_disk_leaves_the_old_file(generate, path, monkeypatch):
     def fill(file, data):
         with file.open("wb") as opened:
