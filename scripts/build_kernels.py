@@ -28,14 +28,18 @@ def build(library: Path = LIBRARY) -> None:
     jaxlib = importlib.util.find_spec("jaxlib")
     assert jaxlib and jaxlib.origin
     headers = ["-isystem", str(Path(jaxlib.origin).parent / "include")]
-    compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}")
-    link(compiler, SOURCES / "library.cc", headers, ["-shared"], library)
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    extra = shlex.split(os.environ.get("CXXFLAGS", ""))
+    link(compiler, SOURCES / "library.cc", headers, ["-shared", *extra], library)
 
 
 def link(
-    compiler: list[str], main: Path, main_flags: list[str], link_flags: list[str], output: Path
+    compiler: list[str], main: Path, main_flags: list[str], extra: list[str], output: Path
 ) -> None:
-    """Builds `main` with the kernels for each instruction set of the compiler's target."""
+    """Builds `main` with the kernels for each instruction set of the compiler's target.
+
+    `extra` flags come last in every command, so they override the others.
+    """
     target = subprocess.check_output([*compiler, "-dumpmachine"], text=True).split("-")[0]
     # Plain code comes first: of several copies of an inline function, the linker keeps the first.
     units = [
@@ -49,11 +53,11 @@ def link(
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
         commands = [
-            [*compiler, *FLAGS, *flags, "-c", str(source), "-o", name]
+            [*compiler, *FLAGS, *flags, *extra, "-c", str(source), "-o", name]
             for (source, flags), name in zip(units, objects, strict=True)
         ]
         list(pool.map(subprocess.check_call, commands))
-        subprocess.check_call([*compiler, *link_flags, "-pthread", *objects, "-o", output])
+        subprocess.check_call([*compiler, *extra, "-pthread", *objects, "-o", output])
 
 
 class KernelHook(BuildHookInterface):

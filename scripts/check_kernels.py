@@ -15,20 +15,20 @@ import click
 
 from scripts.build_kernels import SOURCES, link
 
-# The compiler, and what runs its program.
+# The compiler, its extra flags, and what runs its program. At -O3 the sanitizers compile slowly.
 BUILDS = {
-    "native": ("c++", ""),
-    "arm": ("aarch64-linux-gnu-g++ -static", "qemu-aarch64 -cpu max"),
-    "address": ("c++ -fsanitize=address,undefined -fno-sanitize-recover=all", ""),
-    "thread": ("c++ -fsanitize=thread", "setarch --addr-no-randomize"),
+    "native": ("c++", "", ""),
+    "arm": ("aarch64-linux-gnu-g++", "-static", "qemu-aarch64 -cpu max"),
+    "address": ("c++", "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all", ""),
+    "thread": ("c++", "-O1 -fsanitize=thread", "setarch --addr-no-randomize"),
 }
 
 
 def run(build: str) -> list[list[str]]:
-    compiler, runner = BUILDS[build]
+    compiler, extra, runner = BUILDS[build]
     with tempfile.TemporaryDirectory() as folder:
         main, program = Path(__file__).with_name("kernel_digests.cc"), Path(folder) / "digests"
-        link(compiler.split(), main, ["-I", str(SOURCES)], [], program)
+        link([compiler], main, ["-I", str(SOURCES)], extra.split(), program)
         output = subprocess.check_output([*runner.split(), program], text=True)
     return [line.split() for line in output.splitlines()]
 
