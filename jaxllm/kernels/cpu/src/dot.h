@@ -9,22 +9,24 @@ namespace {
 
 // Codes of 8 bits are signed and go through `prepare`; narrower ones are unsigned. `add` takes the
 // number of calls before it, at most seven. The total is too large by kExcess times the inputs' sum.
+// The first `add` starts the sums: GCC would clear an array of Dots in memory, and keep it there.
 template <int Bits>
 struct Dot {
 #if defined(__AVX512F__)
   static constexpr int kExcess = Bits == 8 ? 128 : 0;
-  __m512i sums = {};
+  __m512i sums;
 
-  INLINE void add(int, Words codes, const int8_t* x) {
-    sums = _mm512_dpbusd_epi32(sums, (__m512i)codes, _mm512_set1_epi32(read<int32_t>(x)));
+  INLINE void add(int step, Words codes, const int8_t* x) {
+    const __m512i inputs = _mm512_set1_epi32(read<int32_t>(x));
+    sums = _mm512_dpbusd_epi32(step ? sums : __m512i{}, (__m512i)codes, inputs);
   }
   INLINE Ints total() const { return (Ints)sums; }
 
 #elif defined(__AVX2__)
   static constexpr int kExcess = 0;
   static constexpr int kSafeAdds = Bits == 8 ? 1 : 128 >> Bits;  // before 16 bits could overflow
-  __m256i narrow = {};
-  Ints wide = {};
+  __m256i narrow;
+  Ints wide;
 
   INLINE void add(int step, Words codes, const int8_t* x) {
     const __m256i w = (__m256i)codes, inputs = _mm256_set1_epi32(read<int32_t>(x));
@@ -36,7 +38,8 @@ struct Dot {
     if ((step + 1) % kSafeAdds) {
       asm("" : "+x"(narrow));
     } else {
-      wide += (Ints)_mm256_madd_epi16(narrow, _mm256_set1_epi16(1));
+      const Ints sums = (Ints)_mm256_madd_epi16(narrow, _mm256_set1_epi16(1));
+      wide = step < kSafeAdds ? sums : wide + sums;
       asm("" : "+x"(wide));
     }
   }
@@ -44,18 +47,20 @@ struct Dot {
 
 #elif defined(NEON)
   static constexpr int kExcess = 0;
-  int32x4_t sums = {};
+  int32x4_t sums;
 
-  INLINE void add(int, Words codes, const int8_t* x) {
-    sums = vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)vdupq_n_s32(read<int32_t>(x)));
+  INLINE void add(int step, Words codes, const int8_t* x) {
+    const int8x16_t inputs = (int8x16_t)vdupq_n_s32(read<int32_t>(x));
+    sums = vdotq_s32(step ? sums : int32x4_t{}, (int8x16_t)codes, inputs);
   }
   INLINE Ints total() const { return sums; }
 
 #else
   static constexpr int kExcess = 0;
-  Ints sums = {};
+  Ints sums;
 
-  void add(int, Words codes, const int8_t* x) {
+  void add(int step, Words codes, const int8_t* x) {
+    if (step == 0) sums = Ints{};
     for (int byte = 0; byte < 4; ++byte) sums += ((Ints)(codes << (24 - 8 * byte)) >> 24) * x[byte];
   }
   INLINE Ints total() const { return sums; }
