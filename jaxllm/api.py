@@ -214,6 +214,8 @@ class LLM:
     ) -> Generator[T, None, None]:
         if errors not in ("raise", "return"):
             raise InputError(f'errors must be "raise" or "return", not {errors!r}')
+        for generation in generations:
+            generation.watched = False
         with contextlib.closing(self._engine.run(generations)) as finished:
             for generation in finished:
                 if generation.error and errors == "raise":

@@ -119,10 +119,10 @@ def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutp
     pools = list(zip(cache.keys, cache.values, strict=True))
     pos = at.pos[at.seq, at.column]
     x, pools = decoder.hidden_states(model, tokens, pos, at.real, _cached_attention, pools, at)
-    logits = decoder.logits(model, x[outputs], (outputs >= 0).sum(dtype=jnp.int32))
+    x = jnp.where(status == Status.OK, x[outputs], jnp.nan)  # far smaller than the logits
+    logits = decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32))
     keys, values = zip(*pools, strict=True)
-    out = StepOutput(jnp.where(status == Status.OK, logits, jnp.nan), status)
-    return cache.replace(keys=keys, values=values), out
+    return cache.replace(keys=keys, values=values), StepOutput(logits, status)
 
 
 def _cached_attention(

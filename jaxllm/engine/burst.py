@@ -14,7 +14,8 @@ from jaxllm.models.model import Model
 from jaxllm.models.sharding import bytes_on_each_device
 from jaxllm.sampling import SamplerState
 
-LONGEST = 16
+UNWATCHED = 3  # times as long, when nobody reads the text as it comes
+LONGEST = 16 * UNWATCHED
 _BYTES_A_SECOND = {"cpu": 30e9, "gpu": 2e12}
 
 
@@ -22,7 +23,7 @@ def burst_length(model: Model) -> int:
     """As many steps of one sequence as take about a tenth of a second, so that text still flows."""
     rate = _BYTES_A_SECOND.get(jax.default_backend(), 1e12)
     read = bytes_on_each_device((model.ends, model.layers))
-    return int(min(max(0.1 * rate // read, 1), LONGEST))
+    return int(min(max(0.1 * rate // read, 1), LONGEST // UNWATCHED))
 
 
 @partial(jax.jit, donate_argnames=("cache", "states"))

@@ -30,6 +30,7 @@ class Generation(Sequence):
     save_prompt: bool = False
     save_end: bool = False
     hold_back: bool = False
+    watched: bool = True  # whether anyone reads its chunks before it has finished
     targets: tuple[int, ...] = ()  # tokens to score, which stand in the text from `score_from` on
     score_from: int = 0
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxllm import steps
 from jaxllm.engine.alternatives import alternatives
 from jaxllm.engine.batches import Run, make_batch
-from jaxllm.engine.burst import burst_length, decode_burst
+from jaxllm.engine.burst import UNWATCHED, burst_length, decode_burst
 from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.generation import Generation
@@ -192,6 +192,9 @@ class Stepper:
             not g.chunks or g.matcher or g.options.top_logprobs or g.hold_back for g in generations
         ):
             return 1
+        # A stop string is found on the host, and would waste the rest of a long burst.
+        if not any(g.watched or g.options.stop for g in generations):
+            rounds *= UNWATCHED
         limits = [min(self.scheduler.room(g), g.remaining) for g in generations]
         self.scheduler.free_cells(rounds * len(parts))
         return int(min(rounds, self.pool.free // len(parts), *limits))

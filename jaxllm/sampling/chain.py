@@ -85,8 +85,9 @@ def _process(
     chex.assert_rank(logits, 1)
     logits = logits.astype(jnp.float32)
     if mask is not None:
-        allowed = (mask[:, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).ravel()
-        logits = only(logits, allowed[: len(logits)] == 1)
+        allowed = mask[:, None] >> jnp.arange(32, dtype=jnp.uint32) & 1 == 1
+        # Fused with the flat logits, this would be unpacked one bit at a time.
+        logits = only(logits, lax.optimization_barrier(allowed).ravel()[: len(logits)])
     if params.logit_bias is not None:
         logits += params.logit_bias
     if transform is not None:

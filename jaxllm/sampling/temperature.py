@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels import Kernels
 from jaxllm.sampling.params import SamplerParams
-from jaxllm.sampling.stage import Logits, Stage, entropy, only
+from jaxllm.sampling.stage import Logits, Stage, entropy, highest, only
 from jaxllm.sampling.state import SamplerState
 
 
@@ -16,11 +16,14 @@ def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: K
         lambda: _dynamic(logits, params, kernels),
         lambda: params.temperature,
     )
-    peak, ids = logits.max(), jnp.arange(len(logits))
+    peak = highest(logits)
+
+    def first_best() -> Logits:
+        ids = jnp.arange(len(logits))
+        return only(logits, ids == jnp.where(logits == peak, ids, len(ids)).min())
+
     return lax.cond(
-        temperature > 0,
-        lambda: (logits - peak) * (1 / jnp.maximum(temperature, 1e-30)),
-        lambda: only(logits, ids == jnp.where(logits == peak, ids, len(ids)).min()),
+        temperature > 0, lambda: (logits - peak) * (1 / jnp.maximum(temperature, 1e-30)), first_best
     )
 
 

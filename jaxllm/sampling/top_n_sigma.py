@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels import Kernels
 from jaxllm.sampling.params import SamplerParams
-from jaxllm.sampling.stage import Logits, Stage, only
+from jaxllm.sampling.stage import Logits, Stage, highest, only
 from jaxllm.sampling.state import SamplerState
 
 
@@ -16,7 +16,7 @@ def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: K
         return kernels.total(jnp.where(alive, x, 0)) / alive.sum()
 
     sigma = jnp.sqrt(mean(jnp.square(logits - mean(logits))))
-    return only(logits, logits >= kernels.multiply_add(-params.top_n_sigma, sigma, logits.max()))
+    return only(logits, logits >= kernels.multiply_add(-params.top_n_sigma, sigma, highest(logits)))
 
 
 STAGE = Stage(lambda params: params.top_n_sigma > 0, apply)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.engine.burst import LONGEST, decode_burst
 from tests.support import random_tokens
 
 
@@ -43,4 +44,18 @@ def test_each_dispatch_makes_one_small_transfer(load, transfers, burst):
     transfers.clear()
     assert len(list(stream)) == 32
     assert len(transfers) == 32 // burst
-    assert max(x.nbytes for x in transfers.values()) <= 512
+    assert max(x.nbytes for x in transfers.values()) <= 12 * LONGEST + 320  # draws, and counts
+
+
+@pytest.mark.parametrize(("stop", "dispatches"), [([], 1), (["never said"], 3)])
+def test_text_that_nobody_reads_yet_comes_in_longer_bursts(load, monkeypatch, stop, dispatches):
+    llm, lengths = load(), []
+    options = {"max_tokens": 49, "seed": 0, "ignore_eos": True, "stop": stop}
+    streamed = llm.stream(random_tokens(8), **options).completion()
+    monkeypatch.setattr(
+        "jaxllm.engine.stepper.decode_burst",
+        lambda *arguments: lengths.append(arguments[-1]) or decode_burst(*arguments),
+    )
+    [out] = llm.generate([random_tokens(8)], **options)
+    assert (out.tokens, out.logprobs) == (streamed.tokens, streamed.logprobs)
+    assert lengths == [48 // dispatches] * dispatches

@@ -40,13 +40,16 @@ void for_panels(const Linear& op, int few, const Multiply& multiply) {
     for (int i = 0; i < op.count; ++i)
       starts[i + 1] =
           starts[i] + ceil_div(op.products[i].outputs, kPanel * (rows <= few ? kStreams : 1));
-    parallel_for(starts[op.count], [&](int64_t begin, int64_t end) {
+    const auto run_range = [&](int64_t begin, int64_t end) {
       for (int64_t task = begin, i = 0; task < end; ++task) {
         while (task >= starts[i + 1]) ++i;
         run_task(op.products[i], matrix, task - starts[i], starts[i + 1] - starts[i], first, rows,
                  multiply);
       }
-    });
+    };
+    // Long ranges suit memory. Arithmetic takes shorter ones, in case one core is the slower.
+    const int64_t tasks = starts[op.count];
+    parallel_for(tasks, run_range, rows <= few ? tasks : ceil_div(tasks, 2 * thread_count()));
   }
 }
 

@@ -29,6 +29,9 @@ void norm(const Norm& op) {
   });
 }
 
+// A sampler has often filtered out most logits already.
+INLINE Floats sparse_exp(Floats x) { return any(x != -INFINITY) ? exp(x) : Floats{}; }
+
 template <Floats (*function)(Floats)>
 void apply_function(const float* x, const float* factor, float* out, int64_t size) {
   parallel_for(ceil_div(size, kGrain), [&](int64_t begin, int64_t end) {
@@ -42,7 +45,7 @@ void apply_function(const float* x, const float* factor, float* out, int64_t siz
 
 void apply(Function function, const float* x, const float* factor, float* out, int64_t size) {
   switch (function) {
-    case Function::exp: return apply_function<exp>(x, factor, out, size);
+    case Function::exp: return apply_function<sparse_exp>(x, factor, out, size);
     case Function::log: return apply_function<log>(x, factor, out, size);
     case Function::tanh: return apply_function<tanh>(x, factor, out, size);
     case Function::silu: return apply_function<silu>(x, factor, out, size);
@@ -62,10 +65,8 @@ float total(const float* x, int64_t size) {
 
 void log_softmax(const float* x, float* out, int64_t size) {
   const float peak = largest(x, size);
-  const float mass = sum(size, [&](int64_t i, int n) INLINE_LAMBDA {
-    const Floats logits = load(x + i, n);  // most are often filtered out already
-    return any(logits != -INFINITY) ? exp(logits - peak) : Floats{};
-  });
+  const float mass =
+      sum(size, [&](int64_t i, int n) INLINE_LAMBDA { return sparse_exp(load(x + i, n) - peak); });
   const Floats log_mass = log(splat(mass));
   for_vectors(size, [&](int64_t i, int n) { store(out + i, load(x + i, n) - peak - log_mass, n); });
 }

@@ -87,7 +87,7 @@ class Pool {
   void work() {
     int64_t left = unclaimed_;
     while (left > 0) {
-      const int64_t share = std::clamp<int64_t>(left / (threads_ + 1), 1, longest_);
+      const int64_t share = std::clamp<int64_t>(left / threads_, 1, longest_);
       if (!unclaimed_.compare_exchange_weak(left, left - share)) continue;
       // The job cannot end while this claim is open, so its fields are safe to read.
       try {
