@@ -18,7 +18,7 @@ import numpy as np
 
 import jaxllm
 from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
-from jaxllm.evaluation.machine import read_bandwidth
+from jaxllm.evaluation.machine import sustained_read_bandwidth
 from jaxllm.kernels import CpuKernels
 from jaxllm.kernels.cpu.library import default_threads
 from scripts import peers
@@ -69,6 +69,16 @@ class Peer:
         for start in range(work.depth, self.held, step):
             self.evaluate(self.text[start : start + step], start, work.sequences)
         return work.sequences * work.tokens / (time.perf_counter() - started)
+
+
+class Memory(NamedTuple):
+    """An engine that only reads as many bytes as the weights have."""
+
+    nbytes: int
+    threads: int
+
+    def __call__(self, work: Work) -> float:
+        return sustained_read_bandwidth(self.threads) / self.nbytes
 
 
 def _random_tokens() -> list[int]:
@@ -123,14 +133,13 @@ def main(
         for name, work in works.items():
             for who, contestant in contestants.items():  # compiles, and brings the weights in
                 contestant(work._replace(tokens=80 if work.prefill and who == "jaxllm" else 4))
-            rates = in_turns(contestants, work, rounds + 2 * (not work.prefill))
+            ceiling = {"memory": Memory(llm.model.nbytes, threads)} if name == "decode" else {}
+            rates = in_turns(contestants | ceiling, work, rounds + 2 * (not work.prefill))
             medians = {who: statistics.median(results) for who, results in rates.items()}
             peer = max((who for who in rates if who.startswith("llama.cpp")), key=medians.get)
             figures = medians | {"ratio": np.median(np.divide(rates["jaxllm"], rates[peer]))}
-            if name == "decode":
-                figures["bandwidth"] = (
-                    medians["jaxllm"] * llm.model.nbytes / read_bandwidth(threads)
-                )
+            if ceiling:
+                figures["bandwidth"] = np.median(np.divide(rates["jaxllm"], rates["memory"]))
             line = {"model": Path(model).name, "weights": weights, "work": name}
             print(json.dumps(line | {key: round(x, 2) for key, x in figures.items()}), flush=True)
 

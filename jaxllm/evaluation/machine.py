@@ -25,6 +25,11 @@ def read_bandwidth(threads: int | None = None) -> float:
     return _on_threads(np.max, threads)
 
 
+def sustained_read_bandwidth(threads: int) -> float:
+    """A CPU's mean over ten passes. On a shared machine, that is what a run of steps can have."""
+    return _on_threads(np.max, threads, lambda work: timeit.timeit(work, number=10) / 10)
+
+
 def copy_bandwidth(threads: int | None = None) -> float:
     """Bytes a second, those read and those written, when the device copies a large array."""
     if jax.default_backend() != "cpu":
@@ -54,13 +59,15 @@ def _chained(function: Callable, first: jax.Array, *rest: jax.Array) -> float:
     return _fastest(work, repeats=3) / _QUEUED
 
 
-def _on_threads(work: Callable[[np.ndarray], Any], threads: int | None) -> float:
+def _fastest(work: Callable[[], Any], repeats: int = 10) -> float:
+    return min(timeit.repeat(work, number=1, repeat=repeats))
+
+
+def _on_threads(
+    work: Callable[[np.ndarray], Any], threads: int | None, timer: Callable[..., float] = _fastest
+) -> float:
     threads = threads or library.default_threads()
     array = np.ones(min(_WORDS, psutil.virtual_memory().available // 16), np.int32)
     parts = np.array_split(array, threads)
     with ThreadPoolExecutor(threads) as pool:
-        return array.nbytes / _fastest(lambda: list(pool.map(work, parts)))
-
-
-def _fastest(work: Callable[[], Any], repeats: int = 10) -> float:
-    return min(timeit.repeat(work, number=1, repeat=repeats))
+        return array.nbytes / timer(lambda: list(pool.map(work, parts)))
