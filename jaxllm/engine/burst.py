@@ -17,6 +17,8 @@ from jaxllm.sampling import SamplerState
 UNWATCHED = 3  # times as long, when nobody reads the text as it comes
 LONGEST = 16 * UNWATCHED
 _BYTES_A_SECOND = {"cpu": 30e9, "gpu": 2e12}
+# On a CPU, XLA would wake its own threads for the sampler's loops, on cores that the kernels hold.
+_ON_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def burst_length(model: Model) -> int:
@@ -26,7 +28,7 @@ def burst_length(model: Model) -> int:
     return int(min(max(0.1 * rate // read, 1), LONGEST // UNWATCHED))
 
 
-@partial(jax.jit, donate_argnames=("cache", "states"))
+@partial(jax.jit, donate_argnames=("cache", "states"), compiler_options=_ON_ONE_THREAD)
 def decode_burst(
     model: Model,
     cache: KVCache,

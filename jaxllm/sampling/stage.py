@@ -28,7 +28,7 @@ def only(logits: Logits, kept: Kept) -> Logits:
 
 
 def highest(logits: Logits) -> Float[Array, ""]:
-    """`logits.max()`, by way of integers that order alike, which a CPU reduces six times as fast."""
+    """`logits.max()`, by way of integers that order alike, which a CPU reduces far faster."""
 
     def mirrored(bits: Array) -> Array:
         return bits ^ (bits >> 31 & _MAGNITUDE)
