@@ -69,7 +69,7 @@ def make_app(settings: Settings, metrics: Metrics) -> Starlette:
             *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
         ],
         middleware=middleware,
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _explain),
+        exception_handlers=dict.fromkeys((Refusal, HTTPException), _explain),
     )
     app.state.service, app.state.metrics = None, metrics
     return app
@@ -102,6 +102,5 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"there is no route {request.method} {path:.80}"
         error = Refusal(message, status=error.status_code)
-    elif not isinstance(error, Refusal):
-        error = Refusal("the server failed; its log has the cause", status=500)
+    assert isinstance(error, Refusal)
     return refusal_response(error, path)

@@ -24,7 +24,7 @@ class TextAnswer(OpenAIAnswer):
         body.refuse_any("suffix")
         if body.values.get("best_of", 1) not in (1, body.values.get("n")):
             body.refuse("best_of", "is not supported")
-        self._echo = body.get("echo", bool, False)
+        self._echo = self.long_events = body.get("echo", bool, False)
         self._alternatives = body.whole("logprobs", 0, MAX_ALTERNATIVES)
         self.generations = service.generations(
             body,

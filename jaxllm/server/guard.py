@@ -35,8 +35,12 @@ class Guard:
         self._names = {name.lower() for name in ("localhost", settings.host, *settings.hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
         async def send_with_headers(message: Message) -> None:
+            nonlocal started
             if message["type"] == "http.response.start":
+                started = True
                 message["headers"] = [*message["headers"], *_HEADERS]
                 self._metrics.responses.labels(message["status"]).inc()
             await send(message)
@@ -46,7 +50,14 @@ class Guard:
             self._check(scope)
         except Refusal as refusal:
             app = refusal_response(refusal, scope["path"])
-        await app(scope, receive, send_with_headers)
+        try:
+            await app(scope, receive, send_with_headers)
+        except Exception:
+            # Starlette would answer from outside this guard, and so without its headers.
+            if not started:
+                failure = Refusal("the server failed; its log has the cause", status=500)
+                await refusal_response(failure, scope["path"])(scope, receive, send_with_headers)
+            raise
 
     def _check(self, scope: Scope) -> None:
         headers, settings, path = Headers(scope=scope), self._settings, scope["path"]

@@ -24,6 +24,7 @@ class Answer:
 
     generations: list[Generation]
     last_event = b""
+    long_events = False  # whether one may take so long to make that others should not wait
 
     def __init__(self, service: Service, body: Fields) -> None:
         self.service = service
@@ -116,7 +117,10 @@ class _Events(Response):
             try:
                 async for updates in following:
                     events = (event for update in updates for event in answer.events(update))
-                    await write(_framed(events), more=True)
+                    if answer.long_events:
+                        await write(await asyncio.to_thread(_framed, events), more=True)
+                    else:
+                        await write(_framed(events), more=True)
                 ending = _framed(answer.closing_events()) + answer.last_event
             except Refusal as refusal:
                 ending = _framed(iter([refusal.to_json(scope["path"])]))

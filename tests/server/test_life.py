@@ -7,6 +7,7 @@ import socket
 import threading
 from contextlib import ExitStack
 
+import httpx
 import jax
 
 import jaxllm.cli
@@ -97,6 +98,15 @@ def test_a_failed_step_fails_its_requests_and_no_later_ones(llm, monkeypatch):
             patch.setattr(Stepper, "step", lambda _: 1 / 0)
             assert server.refusal("/completion", 500, prompt="a")["type"] == "server_error"
         assert server.ask("/completion", prompt="a", n_predict=1)["tokens_predicted"] == 1
+
+
+def test_a_fault_of_the_server_is_answered_and_counted_like_any_reply(llm, monkeypatch):
+    monkeypatch.setattr("jaxllm.server.native.tokenize", lambda *_: 1 / 0)
+    with server_thread(lambda: llm) as server:
+        response = server.post("/tokenize", json={"content": "a"})
+        assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+        assert response.headers["x-content-type-options"] == "nosniff"
+        assert '"500"} 1.0' in httpx.get(f"{server.url}/metrics", trust_env=False).text
 
 
 def test_the_fingerprint_follows_all_that_changes_a_reply(load_alike):
