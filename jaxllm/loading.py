@@ -134,8 +134,7 @@ def load(
     draft_cost = small.nbytes / checkpoint.nbytes if small else 0
 
     def new_pool(owner: Model) -> Pool:
-        cache = owner.new_cache(capacity.rows, cells=capacity.cells, cache_type=cache_type)
-        return Pool(cache, sharding.cell_layouts(owner, cache_type))
+        return Pool.for_model(owner, capacity.rows, capacity.cells, cache_type)
 
     def make_stepper(target: Model, guide: Model | None = None) -> Stepper:
         limits = draft_min, draft_max, draft_cost

@@ -13,6 +13,8 @@ from jaxllm import kv
 from jaxllm.kv import snapshot
 from jaxllm.kv.operations import move
 from jaxllm.kv.snapshot import CellLayout, Snapshot
+from jaxllm.models.model import Model
+from jaxllm.models.sharding import cell_layouts
 
 _ROW_FIELDS = ("cells", "pos", "tokens", "prefix")
 
@@ -24,6 +26,13 @@ class Pool:
         """`layouts` are those of the cache's cells and of a snapshot's, if they may differ."""
         self.cache = cache
         self._layouts = layouts
+
+    @classmethod
+    def for_model(
+        cls, model: Model, rows: int, cells: int, cache_type: str, page_size: int | None = None
+    ) -> "Pool":
+        cache = model.new_cache(rows, cells=cells, cache_type=cache_type, page_size=page_size)
+        return cls(cache, cell_layouts(model, cache_type))
 
     @property
     def cache(self) -> kv.KVCache:
@@ -124,9 +133,3 @@ def _on_rows(
 def _truncate(cache: kv.KVCache, length: Array) -> kv.KVCache:
     # By place in the row, since positions may repeat.
     return move(cache, jnp.where(jnp.arange(cache.context) < length, cache.pos, -1))
-
-
-def common_prefix(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray) -> int:
-    size = min(len(a), len(b))
-    differences = np.flatnonzero(np.asarray(a[:size]) != np.asarray(b[:size]))
-    return int(differences[0]) if len(differences) else size

@@ -5,10 +5,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from jaxllm.engine.pool import Pool, common_prefix
+from jaxllm.engine.pool import Pool
 from jaxllm.engine.window import Window
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.steps import bucket
+from jaxllm.text.prefix import common_prefix
 
 WORTH_WAITING = 16  # tokens of a prefix that another sequence is about to evaluate
 

@@ -10,6 +10,7 @@ from jaxllm.evaluation.folder import Run
 from jaxllm.evaluation.manifest import differences
 from jaxllm.evaluation.runner import Record
 from jaxllm.evaluation.statistics import Mean, difference_interval, share_interval
+from jaxllm.text.prefix import common_prefix
 
 _PROMPTING = (
     *("task.prompt", "task.chat", "task.system_prompt", "task.preamble", "task.delimiter"),
@@ -169,10 +170,7 @@ def _paired_records(first: Run, second: Run) -> Iterable[tuple[Record, Record]]:
 
 
 def _first_unequal(first: Any, second: Any) -> int | None:
-    if first == second:
-        return None
-    unequal = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(unequal, min(len(first), len(second)))
+    return None if first == second else common_prefix(first, second)
 
 
 def _estimate(mean: Mean, interval: tuple[float, float]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.stepper import Stepper
 from jaxllm.errors import InputError
-from jaxllm.models import sharding
 from jaxllm.models.model import Model
 
 SLOTS = 8
@@ -78,13 +77,8 @@ class Probe:
         target, requests = model or self.llm.model, self.llm._engine.requests
 
         def make_stepper() -> Stepper:
-            cache = target.new_cache(
-                2 * SLOTS,
-                cells=cells or SLOTS * (len(self.prompt) + self.new),
-                cache_type=requests.identity.cache_type,
-                page_size=page_size,
-            )
-            pool = Pool(cache, sharding.cell_layouts(target, requests.identity.cache_type))
+            size = cells or SLOTS * (len(self.prompt) + self.new)
+            pool = Pool.for_model(target, 2 * SLOTS, size, requests.identity.cache_type, page_size)
             return Stepper(target, requests, Scheduler(pool, SLOTS, batch_size), drafter)
 
         return LLM(target, Engine(requests, make_stepper), {}, None)

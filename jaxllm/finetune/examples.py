@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxllm.api import LLM
-from jaxllm.engine.pool import common_prefix
 from jaxllm.errors import InputError
 from jaxllm.formats.files import read_json_lines
+from jaxllm.text.prefix import common_prefix
 
 
 class Example(NamedTuple):

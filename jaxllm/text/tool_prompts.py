@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxllm.errors import InputError
+from jaxllm.text.prefix import common_prefix
 from jaxllm.text.template import ChatTemplate, Message
 from jaxllm.text.tool_calls import NAME, CallSyntax
 
@@ -106,8 +107,8 @@ def _native_syntax(template: ChatTemplate) -> CallSyntax | None:
             return ""
         if name not in plain:  # it does not list the tools
             return ""
-        start = _same_start(plain, calling)
-        end = _same_start(plain[start:][::-1], calling[start:][::-1])
+        start = common_prefix(plain, calling)
+        end = common_prefix(plain[start:][::-1], calling[start:][::-1])
         text = calling[start : len(calling) - end]
         # A grammar allows no control token, so it could not follow a spelling that needs one.
         return "" if any(x in text for x in template.tokenizer.special_ids) else text.strip()
@@ -118,8 +119,3 @@ def _native_syntax(template: ChatTemplate) -> CallSyntax | None:
         return None
     two = re.fullmatch(rf"{re.escape(one)}(\s*){re.escape(one)}", spelling(2))
     return CallSyntax(parts[1], parts[2], parts[3], two[1] if two else None)
-
-
-def _same_start(a: str, b: str) -> int:
-    differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))

@@ -164,6 +164,17 @@ def test_replay_checks_every_bit(sampled, tmp_path):
     assert "no record of item 'x'" in cli("eval", "replay", edited, "--item", "x").error
 
 
+def test_compare_quotes_the_texts_where_they_part(sampled, tmp_path):
+    lines = records(sampled)
+    output = lines[0]["outputs"][0]
+    for ending in "left", "right":
+        output["text"] = "x" * 30 + "abcdefghijklmnopqrst" + ending
+        output["tokens"][-1] += 1
+        write(shutil.copytree(sampled, tmp_path / ending) / "results.jsonl", lines)
+    out = cli("eval", "compare", tmp_path / "left", tmp_path / "right").out
+    assert "in 'abcdefghijklmnopqrstleft' against 'abcdefghijklmnopqrstright'" in out
+
+
 def test_replay_names_what_changed(sampled, tiny):
     result = cli("eval", "replay", sampled, "-s", 1, "-m", tiny(seed=1))
     assert "6 of 6 records differ" in result.error
