@@ -15,6 +15,7 @@ from jaxllm import kernels as backends
 from jaxllm import sampling
 from jaxllm.engine.breakers import find_breakers
 from jaxllm.sampling import Breakers, SamplerParams
+from jaxllm.sampling.stage import highest
 from tests.conftest import shared_file
 
 VOCAB = 200
@@ -23,6 +24,12 @@ VOCAB = 200
 @pytest.fixture(scope="module", params=["cpu", "xla"])
 def kernels(request):
     return backends.choose(request.param)
+
+
+@given(st.lists(st.floats(width=32, allow_subnormal=False), min_size=5, max_size=5))
+def test_the_highest_logit_is_numpys_even_among_infinities_and_nan(values):
+    logits = np.array(values, np.float32)
+    assert_array_equal(jax.jit(highest)(logits), logits.max())
 
 
 def breakers(*sequences, size=VOCAB):
