@@ -5,9 +5,10 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
+from jaxllm.engine import cache_file
 from jaxllm.engine.cache_file import PromptCache
 from jaxllm.engine.conversation import Conversation
 from jaxllm.engine.engine import Engine
@@ -83,7 +84,7 @@ class LLM:
             return Stream(self._engine, self._prepare(prompt, options)[0])
         cache = prompt_cache if isinstance(prompt_cache, PromptCache) else PromptCache(prompt_cache)
         requests = self._engine.requests
-        state = cache.read(requests)
+        state = cache_file.read(cache, requests)
         if prompt is None and state is None:
             raise InputError(
                 f"there is no prompt, and no text in {cache.path or cache.out} to continue"
@@ -95,8 +96,8 @@ class LLM:
         else:
             [generation] = self._prepare(prompt, options)
             matched = requests.offer(generation, state) if state else 0
-        cache.attach(generation, matched, state)
-        return Stream(self._engine, generation, on_saved=cache.write)
+        cache_file.attach(cache, generation, matched, state)
+        return Stream(self._engine, generation, on_saved=partial(cache_file.write, cache))
 
     def chat(
         self, messages: Iterable[Message] = (), *, system_prompt: str | None = None, **options: Any

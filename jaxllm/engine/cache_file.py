@@ -47,29 +47,34 @@ class PromptCache:
             "text": state.text,
         }
 
-    def read(self, requests: Requests) -> SavedState | None:
-        if self.target:
-            # A conversation at `path` is not refused: `attach` only reads it.
-            spare = bool(self.out)
-            prompt_cache.check_target(self.target, requests.identity, spare_conversation=spare)
-        if self.path is None:
-            return None
-        if prompt_cache.is_absent(self.path):
-            if self.target != Path(self.path):  # so this run will not make it: perhaps a typo
-                log.warning(f"prompt cache: {self.path} does not exist, or is empty")
-            return None
-        return prompt_cache.read(self.path, requests.identity)
 
-    def attach(self, generation: Generation, matched: int, state: SavedState | None) -> None:
-        """Reports the match, and asks the generation for the states that are to be written."""
-        if state:
-            log.info(f"prompt cache: matches {matched}/{generation.prompt_tokens} tokens")
-        if state and state.messages is not None and self.target and not self.out:
-            log.info("prompt cache: this is a saved conversation, so it is only read")
-        elif self.target:
-            generation.save_prompt = matched < generation.prompt_tokens or self.out is not None
-            generation.save_end = generation.hold_back = self.save_all
+def read(cache: PromptCache, requests: Requests) -> SavedState | None:
+    if cache.target:
+        # A conversation at `path` is not refused: `attach` only reads it.
+        spare = bool(cache.out)
+        prompt_cache.check_target(cache.target, requests.identity, spare_conversation=spare)
+    if cache.path is None:
+        return None
+    if prompt_cache.is_absent(cache.path):
+        if cache.target != Path(cache.path):  # so this run will not make it: perhaps a typo
+            log.warning(f"prompt cache: {cache.path} does not exist, or is empty")
+        return None
+    return prompt_cache.read(cache.path, requests.identity)
 
-    def write(self, state: SavedState) -> None:
-        assert self.target is not None
-        prompt_cache.write(self.target, state)
+
+def attach(
+    cache: PromptCache, generation: Generation, matched: int, state: SavedState | None
+) -> None:
+    """Reports the match, and asks the generation for the states that are to be written."""
+    if state:
+        log.info(f"prompt cache: matches {matched}/{generation.prompt_tokens} tokens")
+    if state and state.messages is not None and cache.target and not cache.out:
+        log.info("prompt cache: this is a saved conversation, so it is only read")
+    elif cache.target:
+        generation.save_prompt = matched < generation.prompt_tokens or cache.out is not None
+        generation.save_end = generation.hold_back = cache.save_all
+
+
+def write(cache: PromptCache, state: SavedState) -> None:
+    assert cache.target is not None
+    prompt_cache.write(cache.target, state)
