@@ -127,3 +127,19 @@ def test_stop_cancels_and_a_refusal_keeps_the_message(visit, llm):
         expect(page.locator("footer")).to_contain_text("stopped")
         expect(page.locator("#cells-used")).to_have_text("0 of 1,536 in use")
     expect(page.locator("#status")).to_have_text("offline")
+
+
+def test_top_k_off_the_arrow_keys_and_a_proxys_refusal(visit, llm):
+    with server_thread(lambda: llm, defaults={"top_k": -1, "regex": "[a-z]{24}"}) as server:
+        page = visit(server)
+        send(page, "Hello", seed=0)
+        expect(page.locator("[name=top_k]")).to_have_value("0")
+        reply = last_reply(page)
+        for key, end in ("ArrowLeft", -1), ("ArrowRight", 0):
+            reply.press("Escape")
+            reply.press(key)
+            expect(reply.locator(".token").nth(end)).to_have_class("token current")
+
+        page.route("**/completions", lambda route: route.fulfill(status=502, body=HTML))
+        send(page, "And then?")
+        expect(page.get_by_role("alert")).to_have_text("the server answered 502")

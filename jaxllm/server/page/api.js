@@ -11,8 +11,9 @@ const failure = (error, status) => Object.assign(new Error(error.message), { sta
 async function call(path, details = {}) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const response = await fetch(path, { ...details, headers });
-  if (!response.ok) throw failure((await response.json()).error, response.status);
-  return response;
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // a proxy's refusal need not be JSON
+  throw failure(body?.error ?? { message: `the server answered ${response.status}` }, response.status);
 }
 
 export const get = async (path) => (await call(path)).json();

@@ -38,7 +38,7 @@ function dimUnused() {
 export function adopt(props) {
   const { params } = props.default_generation_settings;
   for (const [name] of [...FILTERS, ...STEERING]) {
-    fields[name].value = params[name];
+    fields[name].value = Math.max(params[name], 0); // a top-k of -1 is off, as 0 is
     fields[name].oninput();
   }
   fields.mirostat.value = params.mirostat;

@@ -14,7 +14,7 @@ export function tokenSpan(text, token) {
 }
 
 function spelled({ token, bytes }) {
-  if (token.includes("\ufffd")) return bytes.map((byte) => `\\x${byte.toString(16)}`).join("");
+  if (token.includes("\ufffd")) return bytes.map((byte) => `\\x${byte.toString(16).padStart(2, "0")}`).join("");
   return token.replaceAll(" ", "\u00b7").replaceAll("\n", "\\n").replaceAll("\t", "\\t");
 }
 
@@ -52,7 +52,9 @@ function onKey(event) {
   if (event.key === "Escape") show(null);
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   const spans = [...event.target.querySelectorAll(":scope > .token")];
-  if (step && spans.length) show(spans.at((spans.indexOf(current) + step) % spans.length));
+  if (!step || !spans.length) return;
+  const place = spans.indexOf(current);
+  show(spans.at(place < 0 ? Math.min(step, 0) : (place + step) % spans.length));
 }
 
 addEventListener("pointerover", (event) => show(event.target));
