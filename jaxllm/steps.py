@@ -34,7 +34,7 @@ _ERRORS = {
 
 
 class StepOutput(NamedTuple):
-    logits: Float[Array, "*outputs vocab"]  # NaN if the step failed
+    logits: Float[Array, "*outputs vocab"]  # NaN, padding aside, if the step failed
     status: Int[Array, ""]  # a kv.Status
 
     def check(self) -> "StepOutput":

@@ -25,7 +25,7 @@ def burst_length(model: Model) -> int:
     """As many steps of one sequence as take about a tenth of a second, so that text still flows."""
     rate = _BYTES_A_SECOND.get(jax.default_backend(), 1e12)
     read = bytes_on_each_device((model.ends, model.layers))
-    return int(min(max(0.1 * rate // read, 1), LONGEST // UNWATCHED))
+    return int(min(0.1 * rate // read, LONGEST // UNWATCHED))
 
 
 @partial(jax.jit, donate_argnames=("cache", "states"), compiler_options=_ON_ONE_THREAD)

@@ -32,7 +32,7 @@ def agree(generations: list[Generation]) -> None:
     """Gives every host the first one's seeds, and refuses requests that differ in anything else."""
     digest = xxhash.xxh3_128()
     for each in generations:
-        settings = each.options.stored_settings() | {"seed": None}
+        settings = each.options.stored_settings() | {"seed": None, "watched": each.watched}
         request = each.fingerprint, each.tokens, each.targets, each.evaluated, each.limit, settings
         digest.update(json.dumps(request, sort_keys=True).encode())
     heard = exchange([digest.hexdigest(), [each.options.seed for each in generations]])
@@ -40,7 +40,7 @@ def agree(generations: list[Generation]) -> None:
     if others := [str(host) for host, (theirs, _) in enumerate(heard) if theirs != first_digest]:
         raise errors.InputError(
             f"host {', '.join(others)} and host 0 were given different requests: "
-            "every host needs the same model, prompts, options and prompt cache"
+            "every host needs the same model, call, prompts, options and prompt cache"
         )
     for generation, seed in zip(generations, seeds, strict=True):
         generation.options = dataclasses.replace(generation.options, seed=seed)

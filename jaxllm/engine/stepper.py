@@ -179,7 +179,9 @@ class Stepper:
     def _burst_length(self, parts: list[Part]) -> int:
         """More than one step only for plain decodes, which need nothing from the host."""
         generations = [part.generation for part in parts]
-        rounds = self.burst // -(-len(parts) // free_tokens())
+        # A stop string is found on the host, and would waste the rest of a long burst.
+        patience = 1 if any(g.watched or g.options.stop for g in generations) else UNWATCHED
+        rounds = self.burst * patience // -(-len(parts) // free_tokens())
         if rounds < 2 or len(parts) < len(self.scheduler.running):
             return 1
         resting = (
@@ -192,11 +194,8 @@ class Stepper:
             not g.chunks or g.matcher or g.options.top_logprobs or g.hold_back for g in generations
         ):
             return 1
-        # A stop string is found on the host, and would waste the rest of a long burst.
-        if not any(g.watched or g.options.stop for g in generations):
-            rounds *= UNWATCHED
         limits = [min(self.scheduler.room(g), g.remaining) for g in generations]
-        self.scheduler.free_cells(rounds * len(parts))
+        # It may end early, so it evicts nothing.
         return int(min(rounds, self.pool.free // len(parts), *limits))
 
     def _commit(self, part: Part, draws: list[Drawn], tops: list[tuple]) -> None:

@@ -13,7 +13,7 @@ def alone(load):
 
     def run(prompt, **options):
         with solo._engine.locked() as stepper:
-            stepper.burst = 1
+            stepper.burst = 0
             for row in range(stepper.pool.cache.sequences):
                 stepper.pool.truncate(row, 0)
         [completion] = solo.generate([prompt], errors="return", **options)

@@ -88,7 +88,7 @@ def test_random_traffic_gives_every_request_its_solo_result(load, tiny, alone, s
 def test_alone_or_among_63_others(load, backend):
     llm = load(slots=64, backend=backend)
     with llm._engine.locked() as stepper:
-        stepper.burst = 1  # the other tests cover bursts, which are slow to compile
+        stepper.burst = 0  # the other tests cover bursts, which are slow to compile
     requests = [{"prompt": [4 + i], "seed": i, **SAMPLERS[i % 9]} for i in range(64)]
     together = llm.generate(requests, max_tokens=8)
     for request, result in zip(requests[:9], together, strict=False):
@@ -148,6 +148,13 @@ def test_a_shifted_row_is_no_prefix(llm, alone):
     [result] = llm.generate([again], max_tokens=10, seed=1)
     assert result.cached_tokens == 5
     assert outcome(result) == outcome(alone(again, max_tokens=10, seed=1))
+
+
+def test_a_burst_evicts_no_prefix_for_cells_that_it_does_not_need(load):
+    llm, prompt = load(cells=80, slots=2), random_tokens(40)
+    for each in prompt, [7, 8, 9], prompt:
+        [result] = llm.generate([each], max_tokens=3, ignore_eos=True)
+    assert result.cached_tokens == 39
 
 
 def test_threads_share_the_engine(llm, alone):

@@ -21,7 +21,7 @@ def load(folder, **arguments):
     llm = jaxllm.load(folder, context=64, progress=False, slots=1, **arguments)
     for engine in getattr(llm._engine, "_engines", {0: llm._engine}).values():
         with engine.locked() as stepper:
-            stepper.burst = 1
+            stepper.burst = 0
     return llm
 
 
