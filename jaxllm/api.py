@@ -80,6 +80,8 @@ class LLM:
         """Continues one prompt, token by token. With no prompt, continues the cache's own text."""
         if options.get("n") not in (None, 1):
             raise InputError("a stream or a prompt cache serves one sample; leave out n")
+        if isinstance(prompt, list | tuple) and any(isinstance(x, str) for x in prompt):
+            raise InputError("a stream serves one prompt, not a list of them")
         if prompt_cache is None:
             return Stream(self._engine, self._prepare(prompt, options)[0])
         cache = prompt_cache if isinstance(prompt_cache, PromptCache) else PromptCache(prompt_cache)

@@ -78,6 +78,7 @@ def prefill(
     donate: bool = False,
 ) -> tuple[KVCache, StepOutput]:
     """Appends tokens to one sequence. The logits are the last token's, unless `all_logits`."""
+    _refuse_text(tokens)
     arrays = (
         jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((tokens, seq))) else np
     )
@@ -103,12 +104,18 @@ def decode(
     donate: bool = False,
 ) -> tuple[KVCache, StepOutput]:
     """Appends one token to each of some sequences, by default 0, 1, 2 and so on."""
+    _refuse_text(tokens)
     run = jnp.asarray(tokens, jnp.int32)
     if run.ndim != 1 or not len(run):
         raise InputError(f"decode takes one token id for each sequence, not shape {run.shape}")
     places = np.arange(len(run), dtype=np.int32)
     batch = Batch(run, places if seq is None else jnp.asarray(seq, jnp.int32), places)
     return step(model, cache, batch, donate=donate)
+
+
+def _refuse_text(tokens: object) -> None:
+    if any(isinstance(x, str) for x in jax.tree.leaves(tokens)):
+        raise InputError("a step takes token ids, not text: see llm.tokenizer.encode")
 
 
 def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutput]:

@@ -104,7 +104,7 @@ def harness(arguments: tuple[str, ...]) -> None:
     import importlib.util
 
     if not importlib.util.find_spec("lm_eval"):
-        raise JaxllmError("the harness is not installed: pip install 'jaxllm[lm-eval]'")
+        raise JaxllmError("the harness is not installed: pip install lm-eval")
     from jaxllm.evaluation.harness import launch
 
     launch(arguments)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxllm.cli import output
 from jaxllm.errors import InputError
 
 if TYPE_CHECKING:
@@ -170,7 +171,7 @@ def _announce_compilation() -> None:
 
     @functools.cache
     def listen(event: str, **_: Any) -> None:
-        if event == "/jax/compilation_cache/cache_misses":
+        if event == "/jax/compilation_cache/cache_misses" and not output.in_mid_line():
             logging.getLogger("jaxllm").info("compiling, which slows this run only")
 
     jax.monitoring.register_event_listener(listen)

@@ -9,9 +9,19 @@ if TYPE_CHECKING:
     from jaxllm.engine.results import Completion
 
 
+_last_written = "\n"
+
+
 def write(text: str) -> None:
+    global _last_written
+    _last_written = text[-1:] or _last_written
     sys.stdout.write(text)
     sys.stdout.flush()
+
+
+def in_mid_line() -> bool:
+    """Whether a notice would now break into the text on a terminal."""
+    return sys.stdout.isatty() and _last_written != "\n"
 
 
 def write_json(record: Any) -> None:

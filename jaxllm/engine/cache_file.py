@@ -27,6 +27,9 @@ class PromptCache:
     def __post_init__(self) -> None:
         if not (self.path or self.out):
             raise InputError("a prompt cache needs a file to read or to write")
+        for path in self.path, self.out:
+            if not isinstance(path, str | os.PathLike | None):
+                raise InputError(f"a prompt cache is a path, not {path!r:.40}")
 
     @property
     def target(self) -> Path | None:

@@ -34,6 +34,8 @@ def open_checkpoint(
     `context` picks longrope's factors. `tokenizer` replaces the model's own, and `params` is
     Meta's `params.json` if it is kept elsewhere. `quantize` is "q8_0" or "q4_0".
     """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model is a hub name or a path, not {source!r:.40}")
     if quantize not in (None, *KINDS):
         raise InputError(f"cannot quantize to {quantize!r}; choose {' or '.join(KINDS)}")
     found = _locate(source, weights=True, tokenizer=tokenizer is None, progress=progress)

@@ -48,6 +48,10 @@ class KVCache(struct.PyTreeNode):
         pool_sharding: Sharding | None = None,
         row_sharding: Sharding | None = None,
     ) -> "KVCache":
+        for name, size in {"sequences": sequences, "context": context, "cells": cells}.items():
+            if size < 1:
+                raise InputError(f"a cache's {name} must be at least 1, not {size}")
+
         def pools() -> tuple[Pool, ...]:
             shape = cells, kv_heads, head_dim
             return tuple(jnp.zeros(shape, dtype, device=pool_sharding) for _ in range(layers))

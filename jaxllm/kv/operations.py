@@ -4,10 +4,14 @@ A range is the positions `start <= p < end`; an `end` of None or below zero mean
 sequence's number, or None or below zero for all of them. Every argument may be traced.
 """
 
+import math
+import numbers
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+from jaxllm.errors import InputError
 from jaxllm.kv.cache import KVCache
 
 Rows = Int[Array, "sequences context"]
@@ -54,6 +58,7 @@ def copy(
 
     Should the result outgrow the row, its tail is cut, and the next step reports a full context.
     """
+    _require_known(cache, source, lowest=0)
     takers = _sequences(cache, target) & (jnp.arange(cache.sequences) != source)[:, None]
     replaced = _select(cache, None, start, end)
     own = cache.pos >= 0
@@ -76,7 +81,14 @@ def copy(
     return _with_rows(cache, cells, pos, tokens, prefix)
 
 
+def _require_known(cache: KVCache, seq: ArrayLike | None, lowest: float = -math.inf) -> None:
+    """A traced number cannot be checked."""
+    if isinstance(seq, numbers.Integral) and not lowest <= int(seq) < cache.sequences:
+        raise InputError(f"the cache has sequences 0 to {cache.sequences - 1}, and no {seq}")
+
+
 def _sequences(cache: KVCache, seq: ArrayLike | None) -> Bool[Array, "sequences 1"]:
+    _require_known(cache, seq)
     seq = jnp.asarray(-1 if seq is None else seq)
     return ((jnp.arange(cache.sequences) == seq) | (seq < 0))[:, None]
 

@@ -11,6 +11,7 @@ from jax.extend.random import threefry2x32_p
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxllm.errors import InputError
 from jaxllm.sampling.params import SamplerParams
 
 Key = UInt32[Array, "2"]
@@ -42,6 +43,8 @@ def derive(key: Key, purpose: Purpose, value: ArrayLike) -> Key:
 
 
 def seed_words(seed: int) -> UInt32[np.ndarray, "2"]:
+    if not 0 <= seed < 1 << 64:
+        raise InputError(f"a seed must be from 0 to 2**64 - 1, not {seed}")
     return np.array(divmod(seed, 1 << 32), np.uint32)
 
 
