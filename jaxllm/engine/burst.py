@@ -1,6 +1,7 @@
 """Several decode steps in one dispatch, each fed by the draws of the one before."""
 
-from functools import partial
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +18,6 @@ from jaxllm.sampling import SamplerState
 UNWATCHED = 3  # times as long, when nobody reads the text as it comes
 LONGEST = 16 * UNWATCHED
 _BYTES_A_SECOND = {"cpu": 30e9, "gpu": 2e12}
-# On a CPU, XLA would wake its own threads for the sampler's loops, on cores that the kernels hold.
-_ON_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def burst_length(model: Model) -> int:
@@ -28,7 +27,14 @@ def burst_length(model: Model) -> int:
     return int(min(0.1 * rate // read, LONGEST // UNWATCHED))
 
 
-@partial(jax.jit, donate_argnames=("cache", "states"), compiler_options=_ON_ONE_THREAD)
+@functools.cache
+def compiled_burst(kernels: str) -> Callable:
+    """`decode_burst` for the back end of that name. It uses up the cache and the states."""
+    # XLA would wake its own threads for the sampler's loops, on cores that the C++ kernels hold.
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if kernels == "cpu" else {}
+    return jax.jit(decode_burst, donate_argnames=("cache", "states"), compiler_options=options)
+
+
 def decode_burst(
     model: Model,
     cache: KVCache,

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxllm import steps
 from jaxllm.engine.alternatives import alternatives
 from jaxllm.engine.batches import Run, make_batch
-from jaxllm.engine.burst import UNWATCHED, burst_length, decode_burst
+from jaxllm.engine.burst import UNWATCHED, burst_length, compiled_burst
 from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.generation import Generation
@@ -116,7 +116,8 @@ class Stepper:
     def _run_burst(self, batch: steps.Batch, turns: list[Turn], rounds: int) -> list[list[Drawn]]:
         draws = self.samplers.prepare(turns, np.size(batch.outputs))
         ends = np.array(sorted(self.requests.tokenizer.end_tokens), np.int32)
-        self.pool.cache, self.samplers.states, results, done = decode_burst(
+        burst = compiled_burst(self.model.kernels.name)
+        self.pool.cache, self.samplers.states, results, done = burst(
             self.model, self.pool.cache, batch, draws, self.samplers.states, ends, rounds
         )
         drawn, count = self.pool.fetch(results, done)

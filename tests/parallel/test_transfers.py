@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.engine.burst import LONGEST, decode_burst
+from jaxllm.engine.burst import LONGEST, compiled_burst
 from tests.support import random_tokens
 
 
@@ -53,8 +53,8 @@ def test_text_that_nobody_reads_yet_comes_in_longer_bursts(load, monkeypatch, st
     options = {"max_tokens": 49, "seed": 0, "ignore_eos": True, "stop": stop}
     streamed = llm.stream(random_tokens(8), **options).completion()
     monkeypatch.setattr(
-        "jaxllm.engine.stepper.decode_burst",
-        lambda *arguments: lengths.append(arguments[-1]) or decode_burst(*arguments),
+        "jaxllm.engine.stepper.compiled_burst",
+        lambda name: lambda *x: lengths.append(x[-1]) or compiled_burst(name)(*x),
     )
     [out] = llm.generate([random_tokens(8)], **options)
     assert (out.tokens, out.logprobs) == (streamed.tokens, streamed.logprobs)
