@@ -85,7 +85,8 @@ struct PackedBlock {
   }
 
  private:
-  static INLINE void fetch(const void* address) { __builtin_prefetch(address); }
+  // Into the second cache: on Zen 4, fetching into the first costs a third of the bandwidth.
+  static INLINE void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
   const uint32_t* low() const { return (const uint32_t*)w.low + at * F::kLowWords * kPanel; }
   const uint32_t* high() const { return w.high + at * F::kHighWords * kPanel; }
   uint64_t factors() const { return at / F::kBlocksPerFactor * kPanel; }

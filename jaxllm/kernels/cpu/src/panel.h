@@ -9,7 +9,9 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators each
+// Two accumulators each. Rows that lie a multiple of 4 KB apart share one set of the nearest cache,
+// which has room for eight.
+constexpr int kTileRows = std::min(kRegisters * 3 / 8, 8);
 constexpr int kStreams = 2;  // panels that a lone row reads at once
 
 struct Panels {

@@ -8,7 +8,7 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kQuantizedRows = kRegisters / 4 + 1;
+constexpr int kQuantizedRows = kRegisters > 16 ? 6 : 5;
 constexpr int kChunk = 8;  // blocks that are unpacked at a time, and stay in the nearest cache
 
 // Rounded inputs, as [chunks][rows][kChunk]: the order in which many rows read them.
@@ -60,7 +60,7 @@ template <class F, int Rows>
 void multiply_packed(Inputs x, int64_t row, Planes w, Panels panels, int64_t blocks,
                      float (*sums)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, Rows == 1 ? 4 : 2);
-  constexpr int kAhead = 1024 / (F::kLowWords * kPanel * 4);  // blocks
+  constexpr int kAhead = 4096 / (F::kLowWords * kPanel * 4);  // blocks
   for (int64_t b = 0; b < blocks; ++b)
     for (int p = 0; p < panels.count; ++p) {
       const uint64_t at = (panels.first + p * panels.stride) * blocks + b;
