@@ -55,7 +55,7 @@ void for_panels(const Linear& op, int few, const Multiply& multiply) {
 
 template <class T>
 void dense_linear(const Linear& op) {
-  constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 512;
+  constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 256;
   const int64_t size = op.inputs * kPanel;
   for_panels(op, 1, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
     const T* weights = static_cast<const T*>(w.low) + panels.first * size;
