@@ -61,7 +61,8 @@ def costs() -> None:
         "mirostat 1": {"mirostat": 1},
         "JSON grammar": {"temperature": 0, "json_schema": schema},
     }
-    in_turns({name: decode_time(llm, "Pets:", **PLAIN, **x) for name, x in variants.items()}, "ms")
+    jobs = {name: decode_time(llm, "Pets:", **PLAIN, **x) for name, x in variants.items()}
+    in_turns(jobs, "ms", rounds=11)
 
 
 @main.command()
