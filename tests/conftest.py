@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import sys
 from pathlib import Path
 
 # Tests check the CPU unless told otherwise, and so never wake an accelerator's runtime by chance.
@@ -8,11 +10,13 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import jax
 import pytest
 from hypothesis import settings
 
 import jaxllm
 from jaxllm import loading
+from jaxllm.engine.programs import count_maps
 from jaxllm.kernels.cpu import library
 from tests import tiny_models
 
@@ -34,6 +38,14 @@ def shared_file(name):
 def one_thread_each():
     if "PYTEST_XDIST_WORKER" in os.environ and library.PATH.exists():
         library.set_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Sooner than the engine would do it, in the middle of a test that counts compilations."""
+    if sys.platform == "linux" and count_maps() > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from jaxllm.engine.burst import UNWATCHED, burst_length, compiled_burst
 from jaxllm.engine.capacity import free_tokens
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.generation import Generation
+from jaxllm.engine.programs import make_room
 from jaxllm.engine.requests import Requests
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.samplers import Drawn, Samplers, Turn, unpack
@@ -57,6 +58,7 @@ class Stepper:
         self.samplers = Samplers(model.kernels, requests.tokenizer, vocab_size, rows, context)
 
     def step(self) -> None:
+        make_room()
         plan = self.scheduler.plan()
         for generation in self.scheduler.take_admitted():
             self._begin(generation)

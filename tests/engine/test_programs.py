@@ -1,0 +1,20 @@
+import sys
+
+import pytest
+
+from jaxllm.engine import programs
+from tests.support import outcome
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory maps is Linux's")
+def test_ever_new_transforms_do_not_use_up_the_memory_maps(llm, monkeypatch, tmp_path):
+    def run():
+        [done] = llm.generate([5, 6], max_tokens=4, seed=1, transform=lambda logits, _: -logits)
+        return outcome(done)
+
+    first, limit = run(), programs.count_maps() + 2000
+    (tmp_path / "limit").write_text(f"{limit}\n")
+    monkeypatch.setattr(programs, "_LIMIT", tmp_path / "limit")
+    for _ in range(4):  # each takes most of a thousand
+        assert run() == first
+        assert programs.count_maps() < limit
