@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def shared_file(name):
     if not (SHARED_DATA / name).exists():
         pytest.skip(f"the outside test data ../shared/data/{name} is absent")
     return SHARED_DATA / name
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A test run in the background inherits a SIGINT that is ignored, and would hand it down."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -18,14 +18,6 @@ def test_a_new_process_gives_the_same_bits(generate, tiny, backend):
     assert exact(json.loads(there.stdout)) == exact(here), there.stderr
 
 
-@pytest.fixture
-def interruptible():
-    """A test run in the background would hand down a SIGINT that is ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize(
     ("end", "status"),
     [
@@ -34,7 +26,7 @@ def interruptible():
     ],
     ids=["ctrl-c", "closed pipe"],
 )
-def test_an_endless_text_ends_quietly(tiny, interruptible, end, status):
+def test_an_endless_text_ends_quietly(tiny, end, status):
     endless = ("-p", PROMPT, "--ignore-eos", "--context-shift", "--no-display-prompt")
     with subprocess.Popen(
         command("generate", "-m", tiny(), *SHAPE, *endless),
