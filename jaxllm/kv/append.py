@@ -3,7 +3,6 @@
 import enum
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxllm.kernels.interface import Placement
@@ -47,7 +46,8 @@ def append(
         Status.POSITION_TOO_LARGE: pos >= positions,
         Status.POOL_FULL: added.sum() > cache.free_cells,
     }
-    status = jnp.select([(real & bad).any() for bad in problems.values()], list(problems))
+    found = jnp.stack([real & bad for bad in problems.values()]).any(1)
+    status = jnp.select(list(found), list(problems))
     ok = status == Status.OK
 
     cells = _allocate(cache, seq, rank, added)
@@ -83,17 +83,19 @@ def _allocate(
     room = jnp.where(own, after.sum(1), 0)
     opened = -(-jnp.maximum(added - room, 0) // size)
 
-    def in_pages() -> Array:
-        beyond = rank - room[seq]
-        page = _nth(free.all(1), (opened.cumsum() - opened)[seq] + beyond // size)
-        return jnp.where(beyond < 0, last[seq] + 1 + rank, page * size + beyond % size)
-
-    def anywhere() -> Array:
-        return _nth(free.ravel(), (added.cumsum() - added)[seq] + rank)
-
-    return lax.cond(opened.sum() <= free.all(1).sum(), in_pages, anywhere).astype(jnp.int32)
+    # Both ways share one search: a branch would compile twice, and make a GPU wait for its host.
+    empty = free.all(1, keepdims=True)
+    paged = opened.sum() <= empty.sum()
+    room, claimed = jnp.where(paged, room, 0), jnp.where(paged, opened * size, added)
+    beyond = rank - room[seq]
+    opening = _nth(jnp.where(paged, empty, free), (claimed.cumsum() - claimed)[seq] + beyond)
+    return jnp.where(beyond < 0, last[seq] + 1 + rank, opening).astype(jnp.int32)
 
 
-def _nth(flags: Bool[Array, " n"], n: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
-    """Where the n-th true flag is."""
-    return jnp.searchsorted(flags.cumsum(), n + 1, method="scan_unrolled")
+def _nth(flags: Bool[Array, "pages size"], n: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
+    """The cell with the n-th true flag: first its page, then its place there."""
+    counts = flags.sum(1)
+    ends = counts.cumsum()
+    page = jnp.searchsorted(ends, n, side="right", method="scan_unrolled")
+    within = n - (ends - counts)[page]
+    return page * flags.shape[1] + (flags[page].cumsum(1) <= within[:, None]).sum(1)
