@@ -19,9 +19,10 @@ LIBRARY = PACKAGE / "libjaxllm.so"
 # Without -ffp-contract=off the compiler would fuse multiplies and adds wherever it liked.
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86 = {"avx2": AVX2, "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]}
 ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
-INSTRUCTION_SETS = {"x86_64": {"avx2": AVX2, "avx512": AVX512}, "aarch64": ARM, "arm64": ARM}
+INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
 
 
 def build(library: Path = LIBRARY) -> None:

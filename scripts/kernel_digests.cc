@@ -2,6 +2,7 @@
 // instruction set and several thread counts. check_kernels.py compares them.
 #include <cstdio>
 #include <cstring>
+#include <iterator>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -112,9 +113,9 @@ void check_rows(const Kernels& kernels) {
 }  // namespace
 
 int main() {
-  const char* names[] = {"portable", "avx2", "avx512", "neon"};
+  const char* names[] = {"portable", "avx2", "avx512", "avx512vnni", "neon"};
   FlushSubnormals mode;
-  for (int set = 0; set < 4; ++set)
+  for (int set = 0; set < int(std::size(names)); ++set)
     for (int threads : {1, 5}) {
       const Kernels* kernels = find_kernels(set);
       if (!kernels) continue;

@@ -27,7 +27,9 @@ INLINE Floats load_head(const T* head, int64_t head_dim, int64_t i, int n) {
 
 template <class T>
 void store_head(T* head, const float* x, int64_t head_dim) {
-  for_vectors(head_dim, [&](int64_t i, int n) INLINE_LAMBDA { store(head + i, load(x + i, n), n); });
+  for_vectors(head_dim, [&](int64_t i, int n) INLINE_LAMBDA {
+    store(head + i, load(x + i, n), n);
+  });
 }
 
 inline void store_head(int8_t* head, const float* x, int64_t head_dim) {

@@ -7,12 +7,43 @@
 namespace jaxllm {
 namespace {
 
+// Without VNNI, x86 adds neighbours twice: products of bytes into 16 bits, and those into 32.
+// Its first factor is unsigned, so a signed code hands its sign to the input.
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+#if defined(__AVX512F__)
+
+template <bool Signed>
+INLINE Shorts pair_products(Words codes, int32_t inputs) {
+  const __m512i w = (__m512i)codes, x = _mm512_set1_epi32(inputs);
+  if (!Signed) return (Shorts)_mm512_maddubs_epi16(w, x);
+  const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+  return (Shorts)_mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+}
+INLINE Ints pair_sums(Shorts x) {
+  return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
+}
+
+#elif defined(__AVX2__)
+
+template <bool Signed>
+INLINE Shorts pair_products(Words codes, int32_t inputs) {
+  const __m256i w = (__m256i)codes, x = _mm256_set1_epi32(inputs);
+  if (!Signed) return (Shorts)_mm256_maddubs_epi16(w, x);
+  return (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+}
+INLINE Ints pair_sums(Shorts x) {
+  return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+}
+
+#endif
+
 // Codes of 8 bits are signed and go through `prepare`; narrower ones are unsigned. `add` takes the
 // number of calls before it, at most seven. The total is too large by kExcess times the inputs' sum.
 // The first `add` starts the sums: GCC would clear an array of Dots in memory, and keep it there.
 template <int Bits>
 struct Dot {
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
   static constexpr int kExcess = Bits == 8 ? 128 : 0;
   __m512i sums;
 
@@ -25,22 +56,18 @@ struct Dot {
 #elif defined(__AVX2__)
   static constexpr int kExcess = 0;
   static constexpr int kSafeAdds = Bits == 8 ? 1 : 128 >> Bits;  // before 16 bits could overflow
-  __m256i narrow;
+  Shorts narrow;
   Ints wide;
 
   INLINE void add(int step, Words codes, const int8_t* x) {
-    const __m256i w = (__m256i)codes, inputs = _mm256_set1_epi32(read<int32_t>(x));
-    const __m256i pairs =
-        Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(inputs, w))
-                  : _mm256_maddubs_epi16(w, inputs);
-    narrow = step % kSafeAdds ? _mm256_add_epi16(narrow, pairs) : pairs;
+    const Shorts pairs = pair_products<Bits == 8>(codes, read<int32_t>(x));
+    narrow = step % kSafeAdds ? narrow + pairs : pairs;
     // The empty asm keeps the compiler from putting off the additions and spilling their terms.
     if ((step + 1) % kSafeAdds) {
-      asm("" : "+x"(narrow));
+      asm("" : "+v"(narrow));
     } else {
-      const Ints sums = (Ints)_mm256_madd_epi16(narrow, _mm256_set1_epi16(1));
-      wide = step < kSafeAdds ? sums : wide + sums;
-      asm("" : "+x"(wide));
+      wide = step < kSafeAdds ? pair_sums(narrow) : wide + pair_sums(narrow);
+      asm("" : "+v"(wide));
     }
   }
   INLINE Ints total() const { return wide; }

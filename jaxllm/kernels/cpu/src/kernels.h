@@ -71,7 +71,7 @@ struct Kernels {
   int32_t (*gumbel_argmax)(const float* logits, const uint32_t* key, int64_t n);
 };
 
-extern const Kernels portable, avx2, avx512, neon;
+extern const Kernels portable, avx2, avx512, avx512vnni, neon;
 
 // In the order of INSTRUCTION_SETS in library.py; null where this CPU cannot run the set.
 const Kernels* find_kernels(int32_t instruction_set);
