@@ -159,7 +159,7 @@ def test_a_real_model_gives_the_recorded_bits_on_any_cpu_and_jax_version(smollm)
 def test_a_step_changes_its_cache_only_when_it_is_donated(case):
     model, _ = case
     cache = model.new_cache(3)
-    first, second = (jaxllm.prefill(model, cache, TEXT[:9]) for _ in range(2))
+    first, second = (jaxllm.prefill(model, cache, TEXT[:9], all_logits=True) for _ in range(2))
     chex.assert_trees_all_equal(first, second)
     assert not cache.users.any()
     addresses = [pool.unsafe_buffer_pointer() for pool in cache.keys + cache.values]
@@ -179,20 +179,21 @@ def test_a_step_needs_no_second_copy_of_a_pool(case, cache_type):
 
 
 @pytest.mark.parametrize(
-    ("settings", "tokens", "seq", "status", "error"),
+    ("tokens", "seq", "shift", "status", "error"),
     [
-        ({"cells": 12}, [5] * 4, 1, kv.Status.POOL_FULL, "no free cells"),
-        ({"context": 12}, [5] * 4, 0, kv.Status.CONTEXT_FULL, "filled its context"),
-        ({"context": 300}, [5] * 248, 0, kv.Status.POSITION_TOO_LARGE, "position"),
-        ({}, [5, 320], 0, kv.Status.BAD_TOKEN, "vocabulary"),
-        ({}, [5], 3, kv.Status.BAD_SEQUENCE, "sequence"),
+        ([5] * 16, 1, 0, kv.Status.POOL_FULL, "no free cells"),
+        ([5] * 12, 0, 0, kv.Status.CONTEXT_FULL, "filled its context"),
+        ([5] * 8, 0, 240, kv.Status.POSITION_TOO_LARGE, "position"),
+        ([5, 5, 5, 5, 320], 0, 0, kv.Status.BAD_TOKEN, "vocabulary"),
+        ([5] * 5, 3, 0, kv.Status.BAD_SEQUENCE, "sequence"),
     ],
 )
 def test_a_failed_step_is_reported_and_leaves_the_cache_whole(
-    case, settings, tokens, seq, status, error
+    case, tokens, seq, shift, status, error
 ):
     model, _ = case
-    cache, _ = jaxllm.prefill(model, model.new_cache(3, **settings), TEXT[:9])
+    cache, _ = jaxllm.prefill(model, model.new_cache(3, context=20, cells=24), TEXT[:9])
+    cache = kv.shift(cache, 0, 0, None, shift)
     after, out = jaxllm.prefill(model, cache, tokens, seq)
     assert out.status == status and np.isnan(out.logits).all()
     chex.assert_trees_all_equal(after, cache)

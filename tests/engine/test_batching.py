@@ -151,7 +151,7 @@ def test_a_shifted_row_is_no_prefix(llm, alone):
 
 
 def test_a_burst_evicts_no_prefix_for_cells_that_it_does_not_need(load):
-    llm, prompt = load(cells=80, slots=2), random_tokens(40)
+    llm, prompt = load(cells=64), random_tokens(40)
     for each in prompt, [7, 8, 9], prompt:
         [result] = llm.generate([each], max_tokens=3, ignore_eos=True)
     assert result.cached_tokens == 39
