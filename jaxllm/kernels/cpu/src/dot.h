@@ -39,7 +39,7 @@ INLINE Ints pair_sums(Shorts x) {
 #endif
 
 // Codes of 8 bits are signed and go through `prepare`; narrower ones are unsigned. `add` takes the
-// number of calls before it, at most seven. The total is too large by kExcess times the inputs' sum.
+// number of calls before it, at most seven. The total is over by kExcess times the inputs' sum.
 // The first `add` starts the sums: GCC would clear an array of Dots in memory, and keep it there.
 template <int Bits>
 struct Dot {
