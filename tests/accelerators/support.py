@@ -19,7 +19,9 @@ CLASSES = {"gpu": GpuKernels, "tpu": TpuKernels}
 BACK_ENDS = [
     kind(interpret=PLATFORM == "cpu") for name, kind in CLASSES.items() if PLATFORM in ("cpu", name)
 ]
-each_back_end = pytest.mark.parametrize("kernels", BACK_ENDS, ids=lambda kernels: kernels.name)
+each_back_end = pytest.mark.parametrize(
+    "kernels", BACK_ENDS, ids=lambda kernels: kernels.name, indirect=True
+)
 
 SHAPE = {
     "model_type": "llama",
