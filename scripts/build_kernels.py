@@ -57,7 +57,7 @@ def link(
             [*compiler, *FLAGS, *flags, *extra, "-c", str(source), "-o", name]
             for (source, flags), name in zip(units, objects, strict=True)
         ]
-        list(pool.map(subprocess.check_call, reversed(commands)))  # the slow ones first
+        list(pool.map(subprocess.check_call, commands))
         subprocess.check_call([*compiler, *extra, "-pthread", *objects, "-o", output])
 
 

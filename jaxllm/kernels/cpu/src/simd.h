@@ -15,15 +15,9 @@
 #define NEON
 #endif
 
-#if defined(__AVX2__) || defined(NEON)
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
-#else  // Unrolled, the portable code would take half of the whole build's time.
-#define INLINE inline
-#define INLINE_LAMBDA
-#define UNROLL
-#endif
 
 namespace jaxllm {
 namespace {
