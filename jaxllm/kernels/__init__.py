@@ -39,8 +39,12 @@ def choose(backend: str = "auto", inexact: bool = False) -> Kernels:
         return XlaKernels(platform)
     # Pallas is slow to import, so only its users do.
     if platform == "gpu":
-        from jaxllm.kernels.gpu import GpuKernels
-
+        try:
+            from jaxllm.kernels.gpu import GpuKernels
+        except ImportError:
+            notice = "this JAX has no Triton lowering for the gpu kernels; using the slower xla"
+            logging.getLogger("jaxllm").warning(notice)
+            return XlaKernels(platform)
         return GpuKernels()
     if platform == "tpu":
         from jaxllm.kernels.tpu import TpuKernels
