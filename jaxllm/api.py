@@ -13,11 +13,11 @@ from jaxllm.engine.cache_file import PromptCache
 from jaxllm.engine.conversation import Conversation
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import Options, merge, number
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.stream import Stream
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
+from jaxllm.options import Options, merge, number
 from jaxllm.text.continuation import continuation_tokens
 from jaxllm.text.template import ChatTemplate, Message
 

@@ -15,27 +15,28 @@ from tqdm import tqdm
 
 from jaxllm import kernels
 from jaxllm.api import LLM
+from jaxllm.checkpoints import Checkpoint, open_checkpoint, peft
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity
 from jaxllm.engine.devices import arrange, on_this_host
 from jaxllm.engine.drafts import Drafter, ModelDrafter, NgramDrafter
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.options import LLAMA_CPP_DEFAULTS, number
 from jaxllm.engine.pool import Pool
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.requests import Requests
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.stepper import Stepper
 from jaxllm.errors import InputError
-from jaxllm.formats import Checkpoint, open_checkpoint, peft
-from jaxllm.formats.files import cache_folder
-from jaxllm.formats.prompt_cache import Identity
+from jaxllm.files.disk import cache_folder
+from jaxllm.files.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
-from jaxllm.kernels.matrix import planes_of
+from jaxllm.kernels.interface import Heads, Needs
+from jaxllm.kernels.matrix import PLAIN_KINDS, planes_of
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.cache import checked_cache_type
 from jaxllm.models import adapters, sharding
 from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
+from jaxllm.options import LLAMA_CPP_DEFAULTS, number
 
 Source = str | os.PathLike[str]
 
@@ -47,6 +48,7 @@ def load(
     *,
     context: int | None = None,
     backend: str | kernels.Kernels = "auto",
+    arithmetic: str | None = None,
     inexact: bool = False,
     cache_type: str | None = None,
     quantize: str | None = None,
@@ -76,7 +78,9 @@ def load(
     if jax.config.values["jax_enable_x64"]:
         raise InputError("jaxllm needs JAX's 32-bit types: turn jax_enable_x64 off")
     use_compilation_cache()
-    chosen = backend if isinstance(backend, kernels.Kernels) else kernels.choose(backend, inexact)
+    chosen = backend
+    if not isinstance(chosen, kernels.Kernels):
+        chosen = kernels.choose(chosen, inexact, arithmetic)
     cache_type = checked_cache_type(cache_type or chosen.cache_type)
     if context is not None:
         context = number("context", context, 0, MAX_CONTEXT)
@@ -154,8 +158,12 @@ def _kernels_for(
     checkpoint: Checkpoint, chosen: kernels.Kernels, devices: list[Any], cache_type: str
 ) -> kernels.Kernels:
     config = checkpoint.config
-    spread = sharding.spread(chosen, config, devices)
-    return spread.checked(config.heads, config.kv_heads, config.head_dim, cache_type)
+    kinds = {name: PLAIN_KINDS.get(kind, kind) for name, kind in checkpoint.kinds.items()}
+    shapes = config.tensor_shapes()
+    matrices = {(kind, *shapes[name][-2:]) for name, kind in kinds.items() if len(shapes[name]) > 1}
+    heads = {Heads(config.heads, config.kv_heads, config.head_dim)}
+    needs = Needs(frozenset(matrices), frozenset(heads), cache_type)  # type: ignore[arg-type]
+    return sharding.spread(chosen, config, devices).checked(needs)
 
 
 def _engine(

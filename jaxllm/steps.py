@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.errors import CacheFullError, InputError
-from jaxllm.kernels.interface import Focus, Kernels, Placement, Pool
+from jaxllm.kernels.interface import AttentionParams, Kernels, Placement, Pool
 from jaxllm.kv.append import Status, append
 from jaxllm.kv.cache import KVCache
 from jaxllm.models import decoder
@@ -139,9 +139,9 @@ def _cached_attention(
     v: Array,
     pools: tuple[Pool, Pool],
     at: Placement,
-    focus: Focus,
+    params: AttentionParams,
 ) -> tuple[Array, tuple[Pool, Pool]]:
-    mixed, keys, values = kernels.attention(q, k, v, *pools, at, focus)
+    mixed, keys, values = kernels.attention(q, k, v, *pools, at, params)
     return mixed, (keys, values)
 
 

@@ -29,6 +29,16 @@ settings.load_profile("seeded")
 loading.use_compilation_cache()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked as sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("sweep")])
+        items[:] = [x for x in items if not x.get_closest_marker("sweep")]
+
+
 def shared_file(name):
     if not (SHARED_DATA / name).exists():
         pytest.skip(f"the outside test data ../shared/data/{name} is absent")

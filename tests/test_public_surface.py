@@ -9,7 +9,7 @@ import click
 import jaxllm
 from jaxllm.cli import cli
 from jaxllm.cli.eval_tools import TOOLS
-from jaxllm.engine.options import NAMES
+from jaxllm.options import NAMES
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 

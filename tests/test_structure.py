@@ -9,8 +9,8 @@ import jaxllm
 
 PACKAGE = Path(jaxllm.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "server", "evaluation", "finetune"),
-    *("__init__", "loading", "api", "engine", "formats", "text"),
+    *("__main__", "cli", "server", "evaluation", "finetune", "diagnostics"),
+    *("__init__", "loading", "api", "engine", "options", "checkpoints", "files", "text"),
     *("steps", "sampling", "models", "kv", "kernels", "errors", "_version"),
 ]
 

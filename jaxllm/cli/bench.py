@@ -7,7 +7,7 @@ import click
 from jaxllm.cli import flags, output
 
 if TYPE_CHECKING:
-    from jaxllm.formats import Checkpoint
+    from jaxllm.checkpoints import Checkpoint
 
 _COUNT = click.IntRange(min=1)
 _REPORT = (
@@ -60,7 +60,7 @@ def command(
     **values: Any,
 ) -> None:
     """Measure prefill and decode speed, bandwidth and memory. -np decodes that many sequences."""
-    from jaxllm.evaluation.benchmark import decode_step, measure
+    from jaxllm.diagnostics.benchmark import decode_step, measure
 
     sequences, threads = values["slots"] or 1, values["threads"]
     decodes = [(sequences, depth), (batch, batch_depth)] if batch else [(sequences, depth)]
@@ -89,7 +89,7 @@ def command(
 
 
 def _random_model(shape: str, values: flags.Values) -> "Checkpoint":
-    from jaxllm.evaluation.random_weights import random_checkpoint
+    from jaxllm.diagnostics.random_weights import random_checkpoint
 
     if bool(shape) == bool(values["model"]):
         raise click.UsageError("name one shape, such as configs/models/llama-3.2-1b.json")

@@ -13,7 +13,7 @@ from jaxllm.cli import flags
 @click.option("-o", "--output", required=True, type=flags.FILE, help="The new folder.")
 def command(output: str, **values: Any) -> None:
     """Write a model as an Orbax checkpoint, which -m opens."""
-    from jaxllm.formats import convert, open_checkpoint
+    from jaxllm.checkpoints import convert, open_checkpoint
 
     model, source = flags.take_source(values)
     checkpoint = open_checkpoint(model, **source)

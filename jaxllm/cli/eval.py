@@ -80,7 +80,7 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     from jaxllm.evaluation import folder, manifest
     from jaxllm.evaluation.items import read_examples, read_items
     from jaxllm.evaluation.runner import Runner, units_of
-    from jaxllm.formats.locks import lock
+    from jaxllm.files.locks import lock
 
     task, places = _settings(config, values)
     part, parts = _split(split)
@@ -117,9 +117,9 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
 
 def _settings(config: str | None, values: flags.Values) -> tuple["Task", flags.Values]:
     """The task, and where its model, data and folder are."""
-    from jaxllm.engine.options import merge
     from jaxllm.evaluation.config import read_config
     from jaxllm.evaluation.task import Task
+    from jaxllm.options import merge
 
     settings, places = read_config(config) if config else ({}, {})
     places |= place_flags.take(values)

@@ -34,9 +34,9 @@ def command(data: str, folder: str, template: str | None, as_json: bool, **value
     Each line of the examples is a JSON object with "messages" or "text". After an interruption,
     the same command goes on from the last checkpoint.
     """
+    from jaxllm.checkpoints import open_checkpoint
+    from jaxllm.files.disk import read_text
     from jaxllm.finetune.training import Recipe, train
-    from jaxllm.formats import open_checkpoint
-    from jaxllm.formats.files import read_text
 
     name, source = flags.take_source(values)
     recipe = Recipe(**_recipe_flags.take(values))

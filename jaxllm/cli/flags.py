@@ -135,7 +135,7 @@ def take_source(values: Values) -> tuple[str, Values]:
 def load(values: Values, slots: int = 1) -> "LLM":
     """Loads what `source_flags` and `engine_flags` ask for."""
     from jaxllm import loading
-    from jaxllm.formats.files import read_text
+    from jaxllm.files.disk import read_text
 
     model, source = take_source(values)
     settings: Values = {"slots": slots} | engine_flags.take(values)
@@ -179,8 +179,8 @@ def _announce_compilation() -> None:
 
 def request_options(values: Values) -> Values:
     """The library's options for `request_flags`, checked before any model is loaded."""
-    from jaxllm.engine.options import Options, merge
-    from jaxllm.formats.files import read_text, read_toml
+    from jaxllm.files.disk import read_text, read_toml
+    from jaxllm.options import Options, merge
 
     options = request_flags.take(values)
     as_typed = options.pop("no_escape", False)
@@ -211,7 +211,7 @@ def request_options(values: Values) -> Values:
 
 def read_prompt(text: str | None, path: str | None, as_typed: bool | None = True) -> str | None:
     """The text of -p, or that of -f without its last newline."""
-    from jaxllm.formats.files import read_text
+    from jaxllm.files.disk import read_text
 
     if path is None:
         return text if text is None or as_typed else unescape(text)

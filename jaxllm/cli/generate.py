@@ -41,7 +41,7 @@ def command(
 ) -> None:
     """Continue a prompt, or many."""
     from jaxllm.engine.cache_file import PromptCache
-    from jaxllm.formats.files import read_json_lines
+    from jaxllm.files.disk import read_json_lines
 
     prompt = flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
     system_prompt = flags.read_prompt(values["system_prompt"], None, values["no_escape"])
@@ -80,7 +80,7 @@ def command(
 def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
     from tqdm import tqdm
 
-    from jaxllm.engine.options import Options
+    from jaxllm.options import Options
 
     log = logging.getLogger("jaxllm")
     generations = llm._prepare_all(

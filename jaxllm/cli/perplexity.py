@@ -45,7 +45,7 @@ def command(
 
     from jaxllm.errors import InputError
     from jaxllm.evaluation.perplexity import Windows, divergence, perplexity
-    from jaxllm.formats.files import read_text
+    from jaxllm.files.disk import read_text
 
     text = read_text("/dev/stdin" if file == "-" else file)
     if not text.strip():

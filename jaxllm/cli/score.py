@@ -30,8 +30,8 @@ def command(
     """Give the log-probability of each token of a continuation. --prompts implies --json."""
     from tqdm import tqdm
 
-    from jaxllm.engine.options import MAX_ALTERNATIVES, merge, number
-    from jaxllm.formats.files import read_json_lines
+    from jaxllm.files.disk import read_json_lines
+    from jaxllm.options import MAX_ALTERNATIVES, merge, number
 
     number("--top-logprobs", top_logprobs, 0, MAX_ALTERNATIVES)
     prompt = flags.read_prompt(values["prompt"], values["file"], no_escape)

@@ -27,7 +27,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Show the tokens of a text."""
-    from jaxllm.formats import open_tokenizer
+    from jaxllm.checkpoints import open_tokenizer
 
     text = flags.read_prompt(prompt, file, no_escape)
     if text is None:

@@ -13,7 +13,7 @@ from jaxllm.cli import flags, output
 from jaxllm.errors import JaxllmError
 
 if TYPE_CHECKING:
-    from jaxllm.evaluation.verify_probe import Probe, Token
+    from jaxllm.diagnostics.verify_probe import Probe, Token
 
 log = logging.getLogger("jaxllm")
 
@@ -30,8 +30,8 @@ _COUNT = click.IntRange(min=8)
 @click.option("--as-new-process", "given", hidden=True)
 def command(as_json: bool, given: str | None, **values: Any) -> None:
     """Check each line of the exactness contract on this device, with these flags."""
-    from jaxllm.evaluation.verify import verify
-    from jaxllm.evaluation.verify_probe import trace
+    from jaxllm.diagnostics.verify import verify
+    from jaxllm.diagnostics.verify_probe import trace
 
     if given:
         output.write_json(trace(_load(json.loads(given)).run()))
@@ -53,7 +53,7 @@ def command(as_json: bool, given: str | None, **values: Any) -> None:
 
 
 def _load(values: flags.Values) -> "Probe":
-    from jaxllm.evaluation.verify_probe import SLOTS, Probe
+    from jaxllm.diagnostics.verify_probe import SLOTS, Probe
 
     llm = flags.load(values, slots=SLOTS)
     return Probe.fitting(llm, values["prompt"], values["new"], values["seed"])
@@ -61,8 +61,8 @@ def _load(values: flags.Values) -> "Probe":
 
 def _in_new_process(values: flags.Values) -> list["Token"]:
     """It runs before this process takes the device, which two often cannot share."""
-    from jaxllm.evaluation.verify_probe import Token
-    from jaxllm.formats import open_checkpoint
+    from jaxllm.checkpoints import open_checkpoint
+    from jaxllm.diagnostics.verify_probe import Token
 
     model, source = flags.take_source(dict(values))
     open_checkpoint(model, **source)  # so that a download shows its progress

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.engine.options import MAX_ALTERNATIVES
 from jaxllm.kernels import Kernels
+from jaxllm.options import MAX_ALTERNATIVES
 from jaxllm.sampling.stage import largest
 
 

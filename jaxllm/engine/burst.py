@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxllm import steps
 from jaxllm.engine.draws import Draws
+from jaxllm.kernels import Kernels
 from jaxllm.kv import KVCache
 from jaxllm.models.model import Model
 from jaxllm.models.sharding import bytes_on_each_device
@@ -28,10 +29,9 @@ def burst_length(model: Model) -> int:
 
 
 @functools.cache
-def compiled_burst(kernels: str) -> Callable:
-    """`decode_burst` for the back end of that name. It uses up the cache and the states."""
-    # XLA would wake its own threads for the sampler's loops, on cores that the C++ kernels hold.
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if kernels == "cpu" else {}
+def compiled_burst(kernels: Kernels) -> Callable:
+    """`decode_burst` for that back end. It uses up the cache and the states."""
+    options = kernels.compiler_options
     return jax.jit(decode_burst, donate_argnames=("cache", "states"), compiler_options=options)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.requests import Requests
 from jaxllm.errors import InputError
-from jaxllm.formats import prompt_cache
-from jaxllm.formats.prompt_cache import SavedState
+from jaxllm.files import prompt_cache
+from jaxllm.files.prompt_cache import SavedState
 
 log = logging.getLogger("jaxllm")
 

@@ -11,12 +11,12 @@ import numpy as np
 import psutil
 
 from jaxllm.engine.devices import on_this_host
-from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.sharding import divides
+from jaxllm.options import number
 
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart

@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import Options, merge
 from jaxllm.engine.results import Completion
 from jaxllm.engine.stream import Stream
 from jaxllm.errors import CacheFileError, InputError
-from jaxllm.formats import prompt_cache
-from jaxllm.formats.prompt_cache import SavedState
+from jaxllm.files import prompt_cache
+from jaxllm.files.prompt_cache import SavedState
+from jaxllm.options import Options, merge
 from jaxllm.text.prefix import common_prefix
 from jaxllm.text.template import ChatTemplate, Message
 

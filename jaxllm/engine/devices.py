@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxllm.engine.options import number
 from jaxllm.errors import InputError
+from jaxllm.options import number
 
 MAX_DEVICES = 1 << 16
 

@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxllm.engine.options import Options
 from jaxllm.engine.results import Chunk, Completion, Score, Scored, rates
 from jaxllm.engine.scheduler import Sequence
 from jaxllm.errors import JaxllmError
-from jaxllm.formats.prompt_cache import SavedState
+from jaxllm.files.prompt_cache import SavedState
+from jaxllm.options import Options
 from jaxllm.text.matcher import Matcher
 from jaxllm.text.stream import TextStream
 

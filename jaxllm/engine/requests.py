@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jaxllm import sampling
 from jaxllm.engine.breakers import check_breakers
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import Options, number
 from jaxllm.engine.window import Grouped, Rolling, choose_window
 from jaxllm.errors import InputError
-from jaxllm.formats.prompt_cache import Identity, SavedState
+from jaxllm.files.prompt_cache import Identity, SavedState
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.models.config import ModelConfig
+from jaxllm.options import Options, number
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.prefix import common_prefix
 from jaxllm.text.stream import TextStream

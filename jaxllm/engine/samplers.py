@@ -13,8 +13,8 @@ from jaxllm import sampling
 from jaxllm.engine.breakers import find_breakers
 from jaxllm.engine.draws import Draws, with_row
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import Options
 from jaxllm.kernels import Kernels
+from jaxllm.options import Options
 from jaxllm.sampling import SamplerParams, SamplerState
 from jaxllm.sampling.state import seed_words
 from jaxllm.steps import bucket

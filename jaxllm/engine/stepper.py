@@ -118,7 +118,7 @@ class Stepper:
     def _run_burst(self, batch: steps.Batch, turns: list[Turn], rounds: int) -> list[list[Drawn]]:
         draws = self.samplers.prepare(turns, np.size(batch.outputs))
         ends = np.array(sorted(self.requests.tokenizer.end_tokens), np.int32)
-        burst = compiled_burst(self.model.kernels.name)
+        burst = compiled_burst(self.model.kernels)
         self.pool.cache, self.samplers.states, results, done = burst(
             self.model, self.pool.cache, batch, draws, self.samplers.states, ends, rounds
         )

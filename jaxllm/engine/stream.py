@@ -6,7 +6,7 @@ from typing import Any
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.results import Chunk, Completion
-from jaxllm.formats.prompt_cache import SavedState
+from jaxllm.files.prompt_cache import SavedState
 
 
 class Stream:

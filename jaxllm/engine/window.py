@@ -7,9 +7,9 @@ stop where `room` does, so every way of cutting up a text meets the same edits.
 from dataclasses import dataclass
 
 from jaxllm import kv
-from jaxllm.engine.options import Options
 from jaxllm.engine.pool import Pool
 from jaxllm.errors import InputError
+from jaxllm.options import Options
 
 
 @dataclass(frozen=True)

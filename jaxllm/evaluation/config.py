@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.evaluation.task import PLACES, checked_settings
-from jaxllm.formats.files import read_toml
+from jaxllm.files.disk import read_toml
+from jaxllm.options import number
 
 
 def read_config(path: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -18,8 +18,8 @@ from jaxllm.evaluation.items import Item, as_json_lines, read_examples, read_ite
 from jaxllm.evaluation.manifest import DECIDING, FORMAT, VERSION, Manifest, differences, sha256
 from jaxllm.evaluation.runner import Record, Unit, units_of
 from jaxllm.evaluation.task import Task
-from jaxllm.formats.files import read_text, replacing
-from jaxllm.formats.locks import lock
+from jaxllm.files.disk import read_text, replacing
+from jaxllm.files.locks import lock
 
 MANIFEST, SUMMARY = "manifest.json", "summary.json"
 RESULTS, PARTIAL = "results.jsonl", "results.partial.jsonl"

@@ -19,9 +19,9 @@ from tqdm import tqdm
 from jaxllm import loading
 from jaxllm._version import __version__
 from jaxllm.api import LLM
-from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
+from jaxllm.options import number
 
 _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # The harness passes these to every back end. The engine batches by itself, on JAX's device.

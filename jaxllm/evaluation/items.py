@@ -14,7 +14,7 @@ from typing import Any
 from jaxllm.errors import InputError
 from jaxllm.evaluation.grading import right_answer
 from jaxllm.evaluation.task import Task, template_parts
-from jaxllm.formats.records import read_records
+from jaxllm.files.records import read_records
 from jaxllm.text.tokenizer import require_unicode
 
 Fields = Mapping[str, str]

@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxllm.api import LLM
-from jaxllm.engine.options import number
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
 from jaxllm.evaluation.feeding import Pair
 from jaxllm.evaluation.statistics import Mean
 from jaxllm.models.model import Model
+from jaxllm.options import number
 from jaxllm.steps import prefill
 
 CHUNK = 64  # tokens whose logits exist at once

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.api import MAX_SAMPLES
-from jaxllm.engine.options import Options, merge, number
 from jaxllm.errors import InputError
-from jaxllm.formats.records import field_name
+from jaxllm.files.records import field_name
+from jaxllm.options import Options, merge, number
 from jaxllm.text.tokenizer import require_unicode
 
 MAX_SEEDS = MAX_SHOTS = 1024

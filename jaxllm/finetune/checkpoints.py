@@ -12,11 +12,11 @@ from typing import Any
 
 import xxhash
 
+from jaxllm.checkpoints.orbax_model import quiet_orbax
+from jaxllm.checkpoints.reading import first_line, parsing, read_json
 from jaxllm.errors import InputError
-from jaxllm.formats.files import replacing
-from jaxllm.formats.locks import lock
-from jaxllm.formats.orbax_model import quiet_orbax
-from jaxllm.formats.reading import first_line, parsing, read_json
+from jaxllm.files.disk import replacing
+from jaxllm.files.locks import lock
 
 with quiet_orbax():
     import orbax.checkpoint as ocp

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 
 from jaxllm.api import LLM
 from jaxllm.errors import InputError
-from jaxllm.formats.files import read_json_lines
+from jaxllm.files.disk import read_json_lines
 from jaxllm.text.prefix import common_prefix
 
 

@@ -11,11 +11,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.finetune.examples import Run
-from jaxllm.kernels.inexact import InexactKernels
-from jaxllm.kernels.interface import Focus, Kernels, Panels, Zeros
+from jaxllm.kernels.interface import AttentionParams, Kernels, Panels, Zeros
 from jaxllm.kernels.matrix import Matrix, expand, planes_of
 from jaxllm.kernels.quantized import Tensor
-from jaxllm.kernels.xla_attention import rotate
+from jaxllm.kernels.xla.attention import rotate
+from jaxllm.kernels.xla.inexact import InexactKernels
 from jaxllm.models import decoder
 from jaxllm.models.model import Model
 
@@ -59,18 +59,18 @@ def _attention(
     v: Float[Array, "tokens kv_heads head_dim"],
     state: None,
     pos: Int[Array, " tokens"],
-    focus: Focus,
+    params: AttentionParams,
 ) -> tuple[Float[Array, "tokens heads head_dim"], None]:
     """With no cache. A token looks back as far as its position, so only into its own example."""
 
     @jax.checkpoint  # the scores grow with the square of the length
     def attend(q: Array, k: Array, v: Array) -> Array:
         back = jnp.arange(len(q))[:, None] - jnp.arange(len(q))
-        seen = (back >= 0) & (back <= pos[:, None]) & (back < (focus.window or len(q)))
-        grouped = rotate(q, focus.rope[pos]).reshape(*k.shape[:2], -1, q.shape[-1])
-        scores = jnp.einsum("qhgd,khd->hgqk", grouped, rotate(k, focus.rope[pos])) * focus.scale
-        if focus.cap:
-            scores = jnp.tanh(scores / focus.cap) * focus.cap
+        seen = (back >= 0) & (back <= pos[:, None]) & (back < (params.window or len(q)))
+        grouped = rotate(q, params.rope[pos]).reshape(*k.shape[:2], -1, q.shape[-1])
+        scores = jnp.einsum("qhgd,khd->hgqk", grouped, rotate(k, params.rope[pos])) * params.scale
+        if params.cap:
+            scores = jnp.tanh(scores / params.cap) * params.cap
         return jnp.einsum("hgqk,khd->qhgd", jax.nn.softmax(scores, where=seen), v).reshape(q.shape)
 
     return attend(q, k, v), state

@@ -17,15 +17,15 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from jaxllm.engine.options import number
+from jaxllm.checkpoints import Checkpoint, peft
 from jaxllm.errors import InputError
 from jaxllm.finetune.checkpoints import open_checkpoints
 from jaxllm.finetune.examples import Example, Run, pack, read_examples, run_width
 from jaxllm.finetune.loss import DifferentiableKernels, total_loss
-from jaxllm.formats import Checkpoint, peft
 from jaxllm.loading import load
 from jaxllm.models.adapters import Adapter, Factors, attach
 from jaxllm.models.model import Model
+from jaxllm.options import number
 
 MOST_HELD_OUT = 200  # lines, of those that are set aside unasked
 Vector = Float[Array, " parameters"]  # all the factors, end to end

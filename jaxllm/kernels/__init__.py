@@ -7,15 +7,16 @@ import jax
 
 from jaxllm.errors import InputError
 from jaxllm.kernels.cpu import CpuKernels
-from jaxllm.kernels.inexact import InexactKernels
 from jaxllm.kernels.interface import Kernels
 from jaxllm.kernels.xla import XlaKernels
+from jaxllm.kernels.xla.inexact import InexactKernels
 
 BACKENDS = ("auto", "cpu", "gpu", "tpu", "xla")
+ARITHMETICS = ("portable", "fast")
 
 
 @functools.cache
-def choose(backend: str = "auto", inexact: bool = False) -> Kernels:
+def choose(backend: str = "auto", inexact: bool = False, arithmetic: str | None = None) -> Kernels:
     """The kernels of a back end: `auto` is the device's own, or `xla` where there are none.
 
     `inexact` leaves everything to XLA, in whatever shape and order it likes.

@@ -6,17 +6,18 @@ Products, attention and norms are Pallas kernels, each of which `xla` replaces i
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxllm.kernels import first_use, xla_attention
-from jaxllm.kernels.interface import Count, Focus, Function, Placement, Pool
+from jaxllm.kernels import first_use
+from jaxllm.kernels.interface import AttentionParams, Count, Function, Needs, Placement, Pool
 from jaxllm.kernels.matrix import Matrix
 from jaxllm.kernels.xla import FUNCTIONS, XlaKernels, only_real
+from jaxllm.kernels.xla import attention as xla_attention
 
 Ref = Any  # a Pallas reference to memory, or a pytree of them
 Interpret = Any  # False, True, or the settings of one of Pallas's interpreters
@@ -43,10 +44,8 @@ class AcceleratorKernels(XlaKernels):
         replaced = f", xla {XlaKernels.version} for {', '.join(sorted(self.failed))}"
         return own + replaced * bool(self.failed)
 
-    def checked(
-        self, heads: int, kv_heads: int, head_dim: int, cache_type: str
-    ) -> "AcceleratorKernels":
-        trials = first_use.trials(heads, kv_heads, head_dim, cache_type)
+    def checked(self, needs: Needs) -> Self:
+        trials = first_use.trials(*max(needs.heads), needs.cache_type)
         reference, failed = XlaKernels(self.platform), set(self.failed)
         for name, trial in trials.items():
             if name not in failed and (fault := first_use.fault(trial, self, reference)):
@@ -61,12 +60,19 @@ class AcceleratorKernels(XlaKernels):
         return self._multiply(x, matrix, bounds, self.interpret)
 
     def attention(
-        self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        keys: Pool,
+        values: Pool,
+        at: Placement,
+        params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
         if "attention" in self.failed or keys.dtype.name not in self.pool_types or q.shape[2] % 2:
-            return super().attention(q, k, v, keys, values, at, focus)
+            return super().attention(q, k, v, keys, values, at, params)
         keys, values = xla_attention.store(k, v, keys, values, at)
-        return self._attend(q, keys, values, k.shape[1], at, focus, self.interpret), keys, values
+        return self._attend(q, keys, values, k.shape[1], at, params, self.interpret), keys, values
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         if "norms" in self.failed:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxllm.kernels.interface import Focus, Kernels, Placement
+from jaxllm.kernels.interface import AttentionParams, Kernels, Placement
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 
@@ -104,8 +104,8 @@ def _attention(
         results = []
         for dims, *options in (head_dim // 2, None, None), (head_dim // 4, 300, 5.0):
             rope = jnp.concatenate([jnp.cos(angles[:, :dims]), jnp.sin(angles[:, :dims])], 1)
-            focus = Focus(rope, head_dim**-0.5, *options)  # type: ignore[arg-type]
-            results.append(kernels.attention(*operands, focus)[0])  # type: ignore[call-arg, arg-type]
+            params = AttentionParams(rope, head_dim**-0.5, *options)  # type: ignore[arg-type]
+            results.append(kernels.attention(*operands, params)[0])  # type: ignore[call-arg, arg-type]
         return jnp.stack(results, 1)
 
     q, new = _last(tokens, 5, heads, head_dim), (np.float32(x[-tokens:]) for x in (k, v))

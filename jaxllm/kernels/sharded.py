@@ -7,7 +7,7 @@ one device alone would, and the parts are gathered. So the mesh changes no bit.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import (
+    AttentionParams,
     Count,
-    Focus,
     Function,
+    Heads,
     Kernels,
+    Needs,
     Panels,
     Part,
     Placement,
@@ -95,6 +97,14 @@ class ShardedKernels(Kernels):
     def cache_type(self) -> str:
         return self.inner.cache_type
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return self.inner.compiler_options
+
+    @property
+    def rows_at_once(self) -> bool:
+        return self.inner.rows_at_once
+
     def sharding(self, part: Part = "whole") -> NamedSharding:
         return NamedSharding(self.mesh, RULES[part])
 
@@ -106,10 +116,10 @@ class ShardedKernels(Kernels):
         runs, length = self.inner.cell_shape(kv_heads // groups, head_dim)
         return groups * runs, length
 
-    def checked(self, heads: int, kv_heads: int, head_dim: int, cache_type: str) -> Kernels:
+    def checked(self, needs: Needs) -> Self:
         groups = self.mesh.shape["heads"]
-        inner = self.inner.checked(heads // groups, kv_heads // groups, head_dim, cache_type)
-        return replace(self, inner=inner)
+        heads = frozenset(Heads(q // groups, kv // groups, size) for q, kv, size in needs.heads)
+        return replace(self, inner=self.inner.checked(needs._replace(heads=heads)))
 
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         return self.inner.panels(tensor, zeros)
@@ -144,14 +154,21 @@ class ShardedKernels(Kernels):
         return _on_each(self.mesh, multiply, ("whole", "panels", "whole"))(x, matrix, bounds)
 
     def attention(
-        self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        keys: Pool,
+        values: Pool,
+        at: Placement,
+        params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
         def attend(by_head: tuple, at: Placement, rope: Array) -> tuple[Array, Pool, Pool]:
-            own, keys, values = self.inner.attention(*by_head, at, focus._replace(rope=rope))  # type: ignore[call-arg]
+            own, keys, values = self.inner.attention(*by_head, at, params._replace(rope=rope))  # type: ignore[call-arg]
             return lax.all_gather(own, "heads", axis=1, tiled=True), keys, values
 
         run = _on_each(self.mesh, attend, ("heads", "whole", "whole"), ("whole", "heads", "heads"))
-        return run((q, k, v, keys, values), at, focus.rope)
+        return run((q, k, v, keys, values), at, params.rope)
 
     # The rest is cheap, so every device does all of it.
 
@@ -168,6 +185,12 @@ class ShardedKernels(Kernels):
 
     def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
         return _on_each(self.mesh, self.inner.multiply_add)(a, b, c)
+
+    def divide(self, a: ArrayLike, b: ArrayLike) -> Array:
+        return _on_each(self.mesh, self.inner.divide)(a, b)
+
+    def sqrt(self, x: Array) -> Array:
+        return _on_each(self.mesh, self.inner.sqrt)(x)
 
     def total(self, x: Array) -> Array:
         return _on_each(self.mesh, self.inner.total)(x)

@@ -14,13 +14,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import Kernels
-from jaxllm.kernels.interface import Count, Focus
+from jaxllm.kernels.interface import AttentionParams, Count
 from jaxllm.models.config import LayerConfig, ModelConfig
 from jaxllm.models.model import Block, Model, Weights, distinct_ropes
 
 Hidden = Float[Array, "tokens hidden"]
-# (kernels, q, k, v, the layer's state, what all layers share, focus) -> (output, new state)
-Attention = Callable[[Kernels, Array, Array, Array, Any, Any, Focus], tuple[Array, Any]]
+# (kernels, q, k, v, the layer's state, what all layers share, params) -> (output, new state)
+Attention = Callable[[Kernels, Array, Array, Array, Any, Any, AttentionParams], tuple[Array, Any]]
 
 
 class _Ops(NamedTuple):
@@ -106,8 +106,8 @@ def _layer(
         q, k, v = (y.reshape(len(x), -1, config.head_dim) for y in projected)
         if config.qk_norm:
             q, k = ops.norm(q, block["query_norm"]), ops.norm(k, block["key_norm"])
-        focus = Focus(rope, config.attention_scale, layer.window, config.attention_cap)
-        mixed, state = attention(kernels, q, k, v, state, shared, focus)
+        params = AttentionParams(rope, config.attention_scale, layer.window, config.attention_cap)
+        mixed, state = attention(kernels, q, k, v, state, shared, params)
         y = ops.linear(mixed.reshape(len(x), -1), block["output"])
         x += ops.norm(y, block["attention_post_norm"]) if config.post_norms else y
 

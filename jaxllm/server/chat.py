@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from jaxllm.engine.options import GRAMMAR_KINDS, MAX_ALTERNATIVES
 from jaxllm.engine.results import Chunk
+from jaxllm.options import GRAMMAR_KINDS, MAX_ALTERNATIVES
 from jaxllm.server import logprobs
 from jaxllm.server.fields import Fields
 from jaxllm.server.messages import read_messages, read_tools, template_variables

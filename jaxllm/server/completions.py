@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxllm.engine.options import MAX_ALTERNATIVES
 from jaxllm.engine.results import Chunk
+from jaxllm.options import MAX_ALTERNATIVES
 from jaxllm.server import logprobs
 from jaxllm.server.fields import Fields
 from jaxllm.server.openai import OpenAIAnswer, response_format

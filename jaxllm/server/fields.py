@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
-from jaxllm.engine.options import number
+from jaxllm.options import number
 from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.settings import MAX_BODY_BYTES, MAX_NESTING
 

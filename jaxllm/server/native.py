@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxllm.engine.options import MAX_ALTERNATIVES
 from jaxllm.engine.results import Chunk
+from jaxllm.options import MAX_ALTERNATIVES
 from jaxllm.server import logprobs
 from jaxllm.server.fields import REQUIRED, Fields
 from jaxllm.server.refusal import blaming

@@ -14,9 +14,9 @@ import xxhash
 from jaxllm._version import __version__
 from jaxllm.api import LLM
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import NAMES, Options, merge
 from jaxllm.engine.window import Rolling
 from jaxllm.errors import JaxllmError
+from jaxllm.options import NAMES, Options, merge
 from jaxllm.server.fields import REQUIRED, Fields
 from jaxllm.server.refusal import Refusal, TooLong, blaming
 from jaxllm.server.settings import (

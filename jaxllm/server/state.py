@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from jaxllm._version import __version__
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.options import Options, merge
-from jaxllm.formats import prompt_cache
+from jaxllm.files import prompt_cache
+from jaxllm.options import Options, merge
 from jaxllm.server.fields import REQUIRED, Fields, read_body
 from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.replies import Json, finish, json_response

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.options import Options
 from jaxllm.engine.window import Rolling
+from jaxllm.options import Options
 
 
 def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:

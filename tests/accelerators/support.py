@@ -7,7 +7,7 @@ import pytest
 
 from jaxllm.kernels.first_use import random_weights
 from jaxllm.kernels.gpu import GpuKernels
-from jaxllm.kernels.interface import Focus, Placement
+from jaxllm.kernels.interface import AttentionParams, Placement
 from jaxllm.kernels.tpu import TpuKernels
 from jaxllm.models import rope
 from jaxllm.models.build import build_model
@@ -103,6 +103,8 @@ class Rows:
 
 _linear = jax.jit(lambda kernels, *operands: kernels.linear(*operands), static_argnums=0)
 _attention = jax.jit(
-    lambda kernels, options, table, *xs: kernels.attention(*xs, Focus(table, 0.2, *options))[0],
+    lambda kernels, options, table, *xs: kernels.attention(
+        *xs, AttentionParams(table, 0.2, *options)
+    )[0],
     static_argnums=(0, 1),
 )

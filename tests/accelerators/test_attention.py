@@ -11,6 +11,7 @@ from jaxllm.kernels.gpu import attention as gpu_attention
 from jaxllm.kernels.tpu import TpuKernels
 from jaxllm.kernels.tpu import attention as tpu_attention
 from tests.accelerators.support import PLATFORM, Rows, assert_close, each_back_end
+from tests.equality import assert_equal
 
 XLA = XlaKernels(PLATFORM)
 LONG = max(gpu_attention.SPAN, tpu_attention.SPAN) + 52
@@ -49,18 +50,18 @@ def test_a_token_has_the_same_bits_in_any_step_and_layout_and_beside_any_heads(k
     whole = rows.attend(kernels, tokens, 128)
     assert_close(whole, rows.attend(XLA, tokens, 128), jnp.finfo(jnp.bfloat16).eps)
     for cells in layouts(LONG):
-        np.testing.assert_array_equal(rows.attend(kernels, tokens[9:], 128, cells), whole[9:])
+        assert_equal(rows.attend(kernels, tokens[9:], 128, cells), whole[9:])
         for chosen in [69], [70], [0, 92], [76, 17, 18, 19]:
             part = rows.attend(kernels, [tokens[i] for i in chosen], 4, cells)
-            np.testing.assert_array_equal(part, whole[chosen])
+            assert_equal(part, whole[chosen])
     alone = rows.attend(kernels, tokens[68:71], 4, kv_heads=1)
-    np.testing.assert_array_equal(alone, whole[68:71, :2])
+    assert_equal(alone, whole[68:71, :2])
 
 
 def test_an_xla_head_has_the_same_bits_among_any_number_of_others():
     rows, tokens = Rows(300, 4, 4, 16, 16, jnp.dtype("bfloat16")), [(0, 299), (1, 7)]
     alone = rows.attend(XLA, tokens, 4, kv_heads=1)
-    np.testing.assert_array_equal(alone, rows.attend(XLA, tokens, 4)[:, :1])
+    assert_equal(alone, rows.attend(XLA, tokens, 4)[:, :1])
 
 
 @pytest.mark.skipif(PLATFORM != "cpu", reason="only the interpreter watches memory")

@@ -10,6 +10,7 @@ from jaxllm.kernels.gpu import linear as gpu_linear
 from jaxllm.kernels.matrix import Matrix
 from jaxllm.kernels.quantized import FORMATS
 from tests.accelerators.support import BACK_ENDS, assert_close, each_back_end, normal, product
+from tests.equality import assert_equal
 
 XLA = XlaKernels(BACK_ENDS[0].platform)
 
@@ -33,7 +34,7 @@ def test_a_row_has_the_same_bits_in_any_step(kernels, monkeypatch):
     assert_close(whole, product(XLA, kind, shape, x, [0, 70]), 1e-5)
     for size in 1, 64:
         part = product(kernels, kind, shape, x[5 : 5 + size], [0, size])
-        np.testing.assert_array_equal(part, whole[5 : 5 + size])
+        assert_equal(part, whole[5 : 5 + size])
 
 
 @each_back_end
@@ -44,7 +45,7 @@ def test_a_panel_has_the_same_bits_among_any_number_of_others(kernels, own):
     width, linear = matrix.planes["low"].shape[-1], jax.jit(kernels.linear)
     alone = Matrix({"low": matrix.planes["low"][:, -1:]}, "bf16", width)
     bounds = np.int32([0, 4])
-    np.testing.assert_array_equal(linear(x, alone, bounds), linear(x, matrix, bounds)[:, -width:])
+    assert_equal(linear(x, alone, bounds), linear(x, matrix, bounds)[:, -width:])
 
 
 @each_back_end
@@ -53,9 +54,9 @@ def test_every_finite_float16_weight_is_read_exactly(kernels):
     weights = every[np.isfinite(every)].reshape(-1, 64)
     matrix, bounds = kernels.pack(weights), np.int32([0, 64])
     read = jax.jit(kernels.linear)(np.eye(64, dtype=np.float32), matrix, bounds)
-    np.testing.assert_array_equal(read, weights.T.astype(np.float32))
+    assert_equal(read, weights.T.astype(np.float32))
     looked_up = jax.jit(Matrix.rows)(matrix, np.int32([900, 0]))
-    np.testing.assert_array_equal(looked_up, weights[[900, 0]])
+    assert_equal(looked_up, weights[[900, 0]])
 
 
 @each_back_end
@@ -77,4 +78,4 @@ def test_the_small_kernels_agree_with_xla_and_ignore_the_batch(kernels):
     x = normal(200, 3, 37) + 1
     whole = run(kernels, x, 190)
     assert_close(whole, run(XLA, x, 190), 1e-6)
-    np.testing.assert_array_equal(run(kernels, x[189:190], 1), whole[:, 189:190])
+    assert_equal(run(kernels, x[189:190], 1), whole[:, 189:190])

@@ -22,6 +22,7 @@ from tests.accelerators.support import (
     product,
     random_model,
 )
+from tests.equality import assert_equal
 
 LLAMA = json.loads((Path(__file__).parents[2] / "configs/models/llama-3.1-8b.json").read_text())
 TOKENS = list(range(5, 21))
@@ -41,7 +42,7 @@ def test_decoding_beside_another_sequence_gives_the_logits_of_one_prefill(kernel
     cache, _ = prefill(model, TOKENS[:9])
     for token, expected in zip(TOKENS[9:], whole[9:], strict=True):
         cache, out = steps.decode(model, cache, [99, token], [1, 0])
-        np.testing.assert_array_equal(out.logits[1], expected)
+        assert_equal(out.logits[1], expected)
 
 
 def lowered(name, kind, tokens):

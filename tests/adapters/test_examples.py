@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxllm.errors import InputError
 from jaxllm.finetune.examples import Example, pack, read_examples, run_width
-from tests.formats.helpers import refused
+from tests.checkpoints.helpers import refused
 from tests.tiny_models import CHAT_TEMPLATE, EOS, IM_END
 
 

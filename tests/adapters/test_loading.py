@@ -7,11 +7,12 @@ import pytest
 import safetensors.numpy
 
 import jaxllm
+from jaxllm.checkpoints import open_checkpoint, peft
 from jaxllm.errors import CacheFileError
-from jaxllm.formats import open_checkpoint, peft
 from tests.adapters.conftest import reference_logits
-from tests.formats.gguf_writer import write_gguf
-from tests.formats.helpers import edit_json, refused
+from tests.checkpoints.gguf_writer import write_gguf
+from tests.checkpoints.helpers import edit_json, refused
+from tests.equality import assert_equal
 from tests.support import random_tokens
 
 TOKENS = random_tokens(14)
@@ -39,7 +40,7 @@ def test_a_gguf_base_takes_the_same_adapter(load, tiny, adapted, tmp_path):
     gguf = write_gguf(tiny(), tmp_path / "model.gguf", "f32")
     folder = adapted()[1]
     llm = jaxllm.load(gguf, context=64, lora=folder / peft.WEIGHTS)
-    np.testing.assert_array_equal(logits(llm), logits(load(lora=folder)))
+    assert_equal(logits(llm), logits(load(lora=folder)))
 
 
 def test_a_quantized_base_is_adapted_and_stays_exact(load, adapted):
@@ -48,7 +49,7 @@ def test_a_quantized_base_is_adapted_and_stays_exact(load, adapted):
     cache = llm.model.new_cache(cache_type="f32")
     cache, _ = jaxllm.prefill(llm.model, cache, TOKENS[:7], all_logits=True)
     _, rest = jaxllm.prefill(llm.model, cache, TOKENS[7:], all_logits=True)
-    np.testing.assert_array_equal(rest.logits, logits(llm)[7:])
+    assert_equal(rest.logits, logits(llm)[7:])
     np.testing.assert_allclose(logits(llm), reference_logits(reference, TOKENS), rtol=0, atol=0.3)
 
 

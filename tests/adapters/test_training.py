@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.checkpoints import open_checkpoint, peft
 from jaxllm.errors import InputError
 from jaxllm.finetune.examples import Example, pack
 from jaxllm.finetune.loss import DifferentiableKernels
 from jaxllm.finetune.training import Learner, Recipe, train
-from jaxllm.formats import open_checkpoint, peft
 from tests.adapters.conftest import reference_model
-from tests.formats.helpers import edit_json, refused
+from tests.checkpoints.helpers import edit_json, refused
 from tests.support import random_tokens
 
 DATA = Path(__file__).with_name("data")
-BASE = DATA.parents[1] / "formats" / "data" / "orbax-v1"  # one quantized layer
+BASE = DATA.parents[1] / "checkpoints" / "data" / "orbax-v1"  # one quantized layer
 EXAMPLES = DATA / "examples.jsonl"
 RECIPE = Recipe(steps=6, batch_size=3, learning_rate=0.02, rank=1, attention_only=True, context=64)
 FLAGS = ("--steps", 6, "-b", 3, "-lr", 0.02, "--rank", 1, "--attention-only", "-c", 64)

@@ -13,12 +13,12 @@ import pytest
 import safetensors.numpy
 
 from jaxllm import CacheFileError
-from jaxllm.formats import prompt_cache
+from jaxllm.files import prompt_cache
 from tests.cli.conftest import PROMPT, exact
 
 WRITER = """
 import dataclasses, resource, signal, sys
-from jaxllm.formats import prompt_cache
+from jaxllm.files import prompt_cache
 _, path, task = sys.argv
 state = dataclasses.replace(prompt_cache.read(path), text="theirs")
 if task == "die":  # the kernel ends this process 1,000 bytes into the file

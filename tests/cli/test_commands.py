@@ -43,9 +43,9 @@ def test_a_converted_model_gives_the_same_bits_and_is_never_overwritten(
 
 
 def test_bench_reports_its_figures(cli, tiny, monkeypatch):
-    monkeypatch.setattr("jaxllm.evaluation.benchmark.read_bandwidth", lambda threads: 1e10)
-    monkeypatch.setattr("jaxllm.evaluation.benchmark.copy_bandwidth", lambda threads: 1e10)
-    monkeypatch.setattr("jaxllm.evaluation.benchmark.matmul_rate", lambda: 1e11)
+    monkeypatch.setattr("jaxllm.diagnostics.benchmark.read_bandwidth", lambda threads: 1e10)
+    monkeypatch.setattr("jaxllm.diagnostics.benchmark.copy_bandwidth", lambda threads: 1e10)
+    monkeypatch.setattr("jaxllm.diagnostics.benchmark.matmul_rate", lambda: 1e11)
     bench = ("bench", "-m", tiny(), *SHAPE, "--cells", 512, "-p", 8, "-n", 4, "-r", 1)
     assert set(cli(*bench, "--json").record) == {
         *("prefill_per_second", "decode_per_second", "decode_gb_per_second", "read_gb_per_second"),

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tests.checkpoints.test_hub import hub  # noqa: F401
 from tests.cli.conftest import PROMPT
-from tests.formats.test_hub import hub  # noqa: F401
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
+from jaxllm.options import LLAMA_CPP_DEFAULTS
 from tests.cli.conftest import PROMPT, exact
 
 PRESETS = sorted(Path(__file__).parents[2].glob("configs/samplers/*.toml"))

@@ -9,7 +9,7 @@ from tests.cli.conftest import PROMPT
 
 DATA = Path(__file__).parent / "data"
 CACHE, CONVERSATION = DATA / "prompt-v1.safetensors", DATA / "conversation-v1.safetensors"
-MODEL = ("-m", DATA.parents[1] / "formats" / "data" / "orbax-v1", "-c", 64)
+MODEL = ("-m", DATA.parents[1] / "checkpoints" / "data" / "orbax-v1", "-c", 64)
 
 on_cpu_kernels = pytest.mark.skipif(
     kernels.choose("auto").name != "cpu", reason="the files were made on the cpu back end"

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxllm import steps
-from jaxllm.evaluation.verify import verify
-from jaxllm.evaluation.verify_probe import Probe, Token
+from jaxllm.diagnostics.verify import verify
+from jaxllm.diagnostics.verify_probe import Probe, Token
 from jaxllm.kernels.cpu import CpuKernels, library
 from tests.cli.conftest import SHAPE
 

@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 
 from jaxllm.kernels import CpuKernels, XlaKernels
 from jaxllm.kernels.cpu import library
-from jaxllm.kernels.interface import Focus, Placement
+from jaxllm.kernels.interface import AttentionParams, Placement
 from jaxllm.kernels.quantized import FORMATS, Quantized
 from jaxllm.models import rope
 from jaxllm.models.config import Rope
+from tests.equality import assert_equal
 
 CPU = [CpuKernels(name) for name in library.instruction_sets()]
 XLA = XlaKernels()
@@ -32,7 +33,7 @@ def on_cpu(compute):
     """The result of the C++ kernels, which must be the same on every instruction set."""
     first, *others = (jax.tree.map(np.asarray, compute(kernels)) for kernels in CPU)
     for other in others:
-        jax.tree.map(np.testing.assert_array_equal, other, first)
+        jax.tree.map(assert_equal, other, first)
     return first
 
 
@@ -100,9 +101,9 @@ def test_a_row_gives_the_same_bits_among_any_number_of_others(kind):
         whole = np.asarray(linear(x, matrix, np.array([0, 64], np.int32)))
         for count in (*range(1, 18), 33, 63):
             part = np.asarray(linear(np.roll(x, -1, 0), matrix, np.array([0, count], np.int32)))
-            np.testing.assert_array_equal(part[:count], whole[1 : count + 1])
+            assert_equal(part[:count], whole[1 : count + 1])
     looked_up = jax.jit(lambda matrix: matrix.rows(jnp.array([95, 0, 33])))(CPU[0].pack(tensor))
-    np.testing.assert_array_equal(looked_up, values[[95, 0, 33]].astype(np.float32))
+    assert_equal(looked_up, values[[95, 0, 33]].astype(np.float32))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -131,7 +132,7 @@ def test_attention_follows_each_row(dtype, head_dim, rope_dims, window, cap):
     table = rope.table(Rope(rope_dims, 100.0) if rope_dims else None, 300)
 
     def attend(kernels):
-        call = jax.jit(lambda t, *xs: kernels.attention(*xs, Focus(t, 0.2, window, cap)))
+        call = jax.jit(lambda t, *xs: kernels.attention(*xs, AttentionParams(t, 0.2, window, cap)))
         return call(table, q, k, v, *pools, at)
 
     def rotated(x, position):
@@ -163,16 +164,16 @@ def test_a_lone_token_on_a_long_row_gets_the_bits_of_a_prefill(dtype, head_dim, 
     column = np.arange(800, dtype=np.int32)
     q, k, v = (normal(800, heads, head_dim, seed=i) for i, heads in enumerate([10, 2, 2]))
     pool = np.zeros((800, 2, head_dim + 4 * (dtype == np.int8)), dtype)
-    focus = Focus(rope.table(Rope(head_dim - 2, 100.0), 800), 0.2, window)
+    params = AttentionParams(rope.table(Rope(head_dim - 2, 100.0), 800), 0.2, window)
 
     def attend(kernels, tokens, pools):
         at = Placement(cells, column[None], 0 * tokens, tokens, np.int32(len(tokens)))
-        return kernels.attention(q[tokens], k[tokens], v[tokens], *pools, at, focus)
+        return kernels.attention(q[tokens], k[tokens], v[tokens], *pools, at, params)
 
     whole, *pools = on_cpu(lambda kernels: attend(kernels, column, [pool, pool]))
     for token in (512, 575, 576, 799):
         alone, *_ = on_cpu(lambda kernels, t=token: attend(kernels, column[t : t + 1], pools))
-        np.testing.assert_array_equal(alone[0], whole[token])
+        assert_equal(alone[0], whole[token])
 
 
 def test_an_8_bit_cell_holds_codes_and_then_a_scale_for_each_32():
@@ -182,12 +183,15 @@ def test_an_8_bit_cell_holds_codes_and_then_a_scale_for_each_32():
     steps = np.repeat(scales.astype(np.float32), [32, 8], -1)
     codes = np.rint(x / np.where(steps, steps, 1)).clip(-127, 127).astype(np.int8)
     zero, pool = np.zeros((1, 1), np.int32), np.zeros((1, 3, 44), np.int8)
-    at, focus = Placement(zero, zero, zero[0], zero[0], np.int32(1)), Focus(jnp.zeros((1, 0)), 1)
+    at, params = (
+        Placement(zero, zero, zero[0], zero[0], np.int32(1)),
+        AttentionParams(jnp.zeros((1, 0)), 1),
+    )
     for out, stored, _ in both(
-        lambda k: jax.jit(lambda *xs: k.attention(*xs, focus))(0 * x, x, x, pool, pool, at)
+        lambda k: jax.jit(lambda *xs: k.attention(*xs, params))(0 * x, x, x, pool, pool, at)
     ):
-        np.testing.assert_array_equal(stored, np.concatenate([codes, scales.view(np.int8)], -1))
-        np.testing.assert_array_equal(out, codes * steps)
+        assert_equal(stored, np.concatenate([codes, scales.view(np.int8)], -1))
+        assert_equal(out, codes * steps)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
@@ -202,12 +206,12 @@ def test_the_cache_rounds_as_numpy_does(dtype):
     zero, pool = np.zeros((1, 1), np.int32), np.zeros(x.shape, PLAIN[dtype])
     at = Placement(zero, zero, zero[0], zero[0], np.int32(1))
     out, stored, _ = on_cpu(
-        lambda k: k.attention(0 * x, x, x, pool, pool, at, Focus(x[0, :, :0], 1))
+        lambda k: k.attention(0 * x, x, x, pool, pool, at, AttentionParams(x[0, :, :0], 1))
     )
     with np.errstate(over="ignore"):
         assert stored.tobytes() == x.astype(PLAIN[dtype]).tobytes()
     whole = np.isfinite(stored.astype(np.float32)).all(-1)
-    np.testing.assert_array_equal(out[whole], stored[whole].astype(np.float32))
+    assert_equal(out[whole], stored[whole].astype(np.float32))
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
@@ -264,14 +268,14 @@ def test_shortest_prefix_equals_a_stable_sort(seed, spread, target):
     expected = np.zeros(301, bool)
     expected[order[: np.searchsorted(weights[order].cumsum(), target) + 1]] = True
     for kept in both(lambda k: PREFIX[k](scores, weights, np.int32(target))):
-        np.testing.assert_array_equal(kept, expected)
+        assert_equal(kept, expected)
 
 
 def test_both_back_ends_draw_with_the_same_noise():
     logits = normal(1001)
     keys = np.random.default_rng(0).integers(0, 2**32, (200, 2)).astype(np.uint32)
     cpu, xla = both(lambda k: jax.lax.map(lambda key: k.gumbel_argmax(logits, key), keys))
-    np.testing.assert_array_equal(cpu, xla)
+    assert_equal(cpu, xla)
     assert len(set(cpu.tolist())) > 100
 
 

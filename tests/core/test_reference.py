@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import jaxllm
-from scripts.model_files import folder_of
+from scripts.bench.model_files import folder_of
 from tests.conftest import SMOLLM
 
 PROMPTS = {

@@ -12,8 +12,8 @@ from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm import steps
-from scripts import scan_generate
-from scripts.schemas import random_schema
+from scripts.bench import scan_generate
+from scripts.bench.schemas import random_schema
 from tests import tiny_models
 from tests.support import outcome, random_tokens, script
 

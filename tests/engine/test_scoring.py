@@ -3,7 +3,7 @@ import pytest
 import scipy.special
 
 import jaxllm
-from jaxllm.engine.options import Options
+from jaxllm.options import Options
 from tests.support import outcome, random_tokens
 
 

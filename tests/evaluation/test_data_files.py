@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxllm import InputError
 from jaxllm.evaluation.items import as_json_lines, read_items
 from jaxllm.evaluation.task import Task
-from jaxllm.formats.records import read_records
+from jaxllm.files.records import read_records
 from tests.evaluation.conftest import WORDS, write
 
 TASK = Task.parse({"prompt": "{context}", "choices": "endings", "answer": "label"})

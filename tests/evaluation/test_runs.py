@@ -9,7 +9,7 @@ import pytest
 
 from jaxllm.evaluation import feeding
 from jaxllm.evaluation.runner import Runner
-from jaxllm.formats.locks import lock
+from jaxllm.files.locks import lock
 from tests.evaluation.conftest import SAMPLING, SUMS, cli, contents, records, write
 
 OLD = Path(__file__).parent / "data" / "run-v1"

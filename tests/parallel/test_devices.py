@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxllm
 from jaxllm.kv.snapshot import CellLayout, Snapshot
 from jaxllm.models import sharding
+from tests.equality import assert_equal
 from tests.parallel import jobs
 from tests.support import random_tokens
 
@@ -116,4 +117,4 @@ def test_cells_move_between_layouts_with_padding(groups, others, padding, count)
 
     (contents, old), (wanted, new) = laid_out(groups), laid_out(others)
     moved = Snapshot(contents, np.arange(count), np.arange(count), count).regrouped(old, new)
-    np.testing.assert_array_equal(moved.contents, wanted, strict=True)
+    assert_equal(moved.contents, wanted, strict=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.evaluation.benchmark import prefill_operations
-from jaxllm.evaluation.random_weights import random_checkpoint
+from jaxllm.diagnostics.benchmark import prefill_operations
+from jaxllm.diagnostics.random_weights import random_checkpoint
 from jaxllm.kernels.matrix import expand
 from jaxllm.models.build import _overlapped
 

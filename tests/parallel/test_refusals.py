@@ -9,9 +9,9 @@ import pytest
 
 import jaxllm
 from jaxllm import cli
+from jaxllm.diagnostics.random_weights import random_checkpoint
 from jaxllm.engine import capacity
 from jaxllm.engine.devices import arrange
-from jaxllm.evaluation.random_weights import random_checkpoint
 
 SHAPES = Path(__file__).resolve().parents[2] / "configs" / "models"
 

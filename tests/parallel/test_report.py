@@ -2,8 +2,8 @@
 
 import json
 
-from scripts.check_accelerator import run
-from scripts.check_accelerator_report import TARGET_SHAPE, TARGET_SIZES, Outcome, report
+from scripts.checks.accelerator import run
+from scripts.checks.accelerator_report import TARGET_SHAPE, TARGET_SIZES, Outcome, report
 
 H100 = "NVIDIA H100 80GB HBM3"
 RATES = {"decode_per_second": 160.0, "prefill_per_second": 34e3, "batch_per_second": 6e3}

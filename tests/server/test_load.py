@@ -6,7 +6,7 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
+from jaxllm.options import LLAMA_CPP_DEFAULTS
 from tests.server.conftest import (
     BATCH,
     CELLS,

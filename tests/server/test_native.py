@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
+from jaxllm.options import LLAMA_CPP_DEFAULTS
 from tests.server.conftest import CELLS, CONTEXT, ENDLESS, SLOTS
 from tests.support import random_tokens
 

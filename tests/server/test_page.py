@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from jaxllm.engine.options import LLAMA_CPP_DEFAULTS
+from jaxllm.options import LLAMA_CPP_DEFAULTS
 from tests.server.conftest import server_thread
 
 OFFLINE = [

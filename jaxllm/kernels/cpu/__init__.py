@@ -15,8 +15,8 @@ from jaxtyping import Array
 from jaxllm.kernels.cells import cache_type_of, stored_size
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import (
+    AttentionParams,
     Count,
-    Focus,
     Function,
     Kernels,
     Panels,
@@ -49,6 +49,11 @@ class CpuKernels(Kernels):
     def __post_init__(self) -> None:
         if self.instruction_set not in library.instruction_sets():
             raise ValueError(f"this CPU runs only {', '.join(library.instruction_sets())}")
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        # XLA would wake its own threads for the sampler's loops, on cores that these kernels hold.
+        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
     def _call(
         self, name: str, out: Any, *operands: Any, aliases: dict | None = None, **attributes: float
@@ -96,21 +101,28 @@ class CpuKernels(Kernels):
         return results
 
     def attention(
-        self, q: Array, k: Array, v: Array, keys: Pool, values: Pool, at: Placement, focus: Focus
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        keys: Pool,
+        values: Pool,
+        at: Placement,
+        params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
         kind = cache_type_of(keys.dtype)
         chex.assert_shape([keys, values], (None, k.shape[1], stored_size(k.shape[2], kind)))
-        chex.assert_type([q, k, v, focus.rope], jnp.float32)
+        chex.assert_type([q, k, v, params.rope], jnp.float32)
         pool = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
         return self._call(
             "attention",
             (_floats(*q.shape), pool, pool),
-            *(q, k, v, keys, values, *at, focus.rope),
+            *(q, k, v, keys, values, *at, params.rope),
             aliases={3: 1, 4: 2},
             type=_TYPES.index(kind),
-            window=focus.window or 0,
-            scale=float(focus.scale),
-            cap=float(focus.cap or 0),
+            window=params.window or 0,
+            scale=float(params.scale),
+            cap=float(params.cap or 0),
         )
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:

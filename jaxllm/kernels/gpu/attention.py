@@ -19,9 +19,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import schedule
 from jaxllm.kernels.accelerator import Interpret, Ref
-from jaxllm.kernels.interface import Focus, Placement, Pool
+from jaxllm.kernels.interface import AttentionParams, Placement, Pool
 from jaxllm.kernels.matrix import product
-from jaxllm.kernels.xla_attention import UNSEEN
+from jaxllm.kernels.xla.attention import UNSEEN
 
 SPAN = 256
 _BLOCK = 32
@@ -54,11 +54,11 @@ def attend(
     values: Pool,
     kv_heads: int,
     at: Placement,
-    focus: Focus,
+    params: AttentionParams,
     interpret: Interpret,
 ) -> Float[Array, "tokens heads head_dim"]:
     (tokens, heads, head_dim), (sequences, context) = q.shape, at.cells.shape
-    group, rope_dims, window = heads // kv_heads, focus.rope.shape[1], focus.window
+    group, rope_dims, window = heads // kv_heads, params.rope.shape[1], params.window
     # Shapes do not tell a prompt from many decodes, but a wrong guess costs only time.
     small = tokens <= max(_FEW_TOKENS, sequences) or keys.dtype == jnp.float32
     rows = max(_SMALLEST if small else 128 if head_dim <= 128 else 64, _padded(group))
@@ -92,7 +92,7 @@ def attend(
                 k = _rotated(keys, cells, kv_head, rope, pos, rope_dims, keys.dtype)
                 scores = product(queries[0], k[0].T) + product(queries[1], k[1].T)
                 seen = (index[None] >= oldest) & (index[None] <= newest)
-                return _add(sums, scores, seen, _load(values, cells, kv_head), focus)
+                return _add(sums, scores, seen, _load(values, cells, kv_head), params)
 
             def sum_span(span: Array) -> _Sums:
                 low, high = (
@@ -131,7 +131,7 @@ def attend(
         compiler_params=triton.CompilerParams(num_warps=4 if small else 8, num_stages=3),
         interpret=interpret,
         name="attention",
-    )(tiles, q, keys, values, at._replace(real=at.real[None]), focus.rope if rope_dims else None)
+    )(tiles, q, keys, values, at._replace(real=at.real[None]), params.rope if rope_dims else None)
     return _finish(sums, group, at, window, interpret)
 
 
@@ -182,10 +182,10 @@ def _tiles(at: Placement, size: int) -> tuple[Int[Array, " _"], ...]:
     return starts, (left[starts] - 1) % size + 1, leads.sum(dtype=jnp.int32)[None]
 
 
-def _add(sums: _Sums, scores: Array, seen: Array, v: Array, focus: Focus) -> _Sums:
-    if focus.cap:
-        scores = jnp.tanh(scores * (focus.scale / focus.cap))
-    scores = jnp.where(seen, scores * ((focus.cap or focus.scale) / math.log(2)), UNSEEN)
+def _add(sums: _Sums, scores: Array, seen: Array, v: Array, params: AttentionParams) -> _Sums:
+    if params.cap:
+        scores = jnp.tanh(scores * (params.scale / params.cap))
+    scores = jnp.where(seen, scores * ((params.cap or params.scale) / math.log(2)), UNSEEN)
     peak = jnp.maximum(sums.peak, jnp.ceil(scores.max(1, keepdims=True)))
     weights = jnp.where(seen, jnp.exp2(scores - peak), 0.0).astype(v.dtype)
     decay, ones = _power_of_two(sums.peak - peak), jnp.ones((_BLOCK, _SMALLEST), v.dtype)

@@ -16,10 +16,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import schedule
 from jaxllm.kernels.accelerator import Interpret, Ref
-from jaxllm.kernels.interface import Focus, Placement, Pool
+from jaxllm.kernels.interface import AttentionParams, Placement, Pool
 from jaxllm.kernels.matrix import product
 from jaxllm.kernels.tpu.linear import CORE_MEMORY
-from jaxllm.kernels.xla_attention import UNSEEN
+from jaxllm.kernels.xla.attention import UNSEEN
 
 SPAN = 2048  # entries of a row that scalar memory holds at once
 _BLOCK = 256
@@ -40,12 +40,12 @@ def attend(
     values: Pool,
     kv_heads: int,
     at: Placement,
-    focus: Focus,
+    params: AttentionParams,
     interpret: Interpret,
 ) -> Float[Array, "tokens heads head_dim"]:
     tokens, heads, head_dim = q.shape
-    group, rope_dims, dtype = heads // kv_heads, focus.rope.shape[1], keys.dtype
-    rope = _pad(focus.rope, 1, _LANES) if rope_dims else jnp.zeros((1, _LANES), jnp.float32)
+    group, rope_dims, dtype = heads // kv_heads, params.rope.shape[1], keys.dtype
+    rope = _pad(params.rope, 1, _LANES) if rope_dims else jnp.zeros((1, _LANES), jnp.float32)
     sources = [keys, values] + [rope.reshape(len(rope), -1, _LANES)] * bool(rope_dims)
     sources = [_pad(x, 0, _GROUP) if len(x) < _GROUP else x for x in sources]
     tables = [_marked(at.cells, len(sources[0])), _marked(at.pos, len(sources[-1]))]
@@ -78,7 +78,7 @@ def attend(
             """Takes the tokens from `start` on that belong to one sequence."""
             end = jnp.minimum(run_ends[start], stop)
             seq, last = seqs[start], column[end - 1]
-            first = jnp.maximum(column[start] - focus.window + 1, 0) if focus.window else 0
+            first = jnp.maximum(column[start] - params.window + 1, 0) if params.window else 0
             low, high = first // _BLOCK, last // _BLOCK + 1
 
             def for_groups(block: Array, act: Callable[[Array, Array], None]) -> None:
@@ -114,17 +114,17 @@ def attend(
                 )
                 index = block * _BLOCK + lax.broadcasted_iota(jnp.int32, (1, _BLOCK), 1)
                 seen = (index <= newest) & (index <= last)
-                if focus.window:
-                    seen &= index > newest - focus.window
+                if params.window:
+                    seen &= index > newest - params.window
                 # Past the row's end lies anything, and zero times infinity is NaN.
                 listed = block * _BLOCK + lax.broadcasted_iota(jnp.int32, (_BLOCK, 1), 0) <= last
                 for head in range(kv_heads):
                     lanes = slice(head * head_dim, (head + 1) * head_dim)
                     key = _rotate(k[:, lanes], turns[0], rope_dims) if turns else k[:, lanes]
                     scores = product(queries[head], key.astype(dtype), transposed=True)
-                    scores *= focus.scale
-                    if focus.cap:
-                        scores = jnp.tanh(scores / focus.cap) * focus.cap
+                    scores *= params.scale
+                    if params.cap:
+                        scores = jnp.tanh(scores / params.cap) * params.cap
                     scores = jnp.where(seen, scores, UNSEEN)
                     peak = jnp.maximum(peaks[head], scores.max(1, keepdims=True))
                     weights = jnp.where(seen, jnp.exp(scores - peak), 0.0)

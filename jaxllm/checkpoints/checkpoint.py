@@ -1,0 +1,108 @@
+"""What every model format opens to."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxllm.checkpoints.tensors import LazyTensor
+from jaxllm.errors import ModelError
+from jaxllm.kernels.quantized import Tensor
+from jaxllm.models.config import ModelConfig
+from jaxllm.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model whose headers are read and checked, and whose weights are still on disk."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    # Reads one of `config.tensor_shapes()`: float32, float16, bfloat16 or quantized.
+    read: Callable[[str], Tensor]
+    nbytes: int  # of all tensors, as `read` returns them
+    recommended: Mapping[str, float] = field(default_factory=dict)  # sampler settings, by name
+    # What `config` was made from, spelled as in a Hugging Face config.json.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)  # of each tensor: "bfloat16", "q8_0" ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a format's reader finds, apart from the tokenizer."""
+
+    settings: Mapping[str, Any]
+    config: ModelConfig
+    tensors: Mapping[str, LazyTensor]
+    files: tuple[Path, ...]  # all that the tensors' values depend on
+    recommended: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, shape in self.config.tensor_shapes().items():
+            if name not in self.tensors:
+                raise ModelError(f"the model lacks the tensor {name}")
+            if self.tensors[name].shape != shape:
+                raise ModelError(
+                    f"tensor {name} has shape {self.tensors[name].shape}, "
+                    f"but the model's settings call for {shape}"
+                )
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Checkpoint:
+        # Added tokens may lie beyond the embedding, as Gemma 3's image token does.
+        pieces = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+        if pieces > self.config.vocab_size:
+            raise ModelError(
+                f"the tokenizer has {pieces} tokens, but the model only {self.config.vocab_size}"
+            )
+        return Checkpoint(
+            config=self.config,
+            tokenizer=tokenizer,
+            read=lambda name: self.tensors[name].read(),
+            nbytes=sum(tensor.nbytes for tensor in self.tensors.values()),
+            recommended=self.recommended,
+            settings=self.settings,
+            kinds={name: tensor.kind for name, tensor in self.tensors.items()},
+        )
+
+
+class Inventory:
+    """A file's tensors by their own names, noting which of them the model has a use for."""
+
+    def __init__(self, tensors: Mapping[str, LazyTensor], source: Path) -> None:
+        self._tensors, self._source = tensors, source
+        self._unused = set(tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def take(self, name: str) -> LazyTensor:
+        if name not in self._tensors:
+            raise ModelError(f"{self._source} lacks the tensor {name}")
+        self._unused.discard(name)
+        return self._tensors[name]
+
+    def refuse_leftovers(self, harmless: Callable[[str], bool]) -> None:
+        """A weight that nothing reads means that the model computes something else."""
+        for name in sorted(self._unused):
+            if not harmless(name):
+                raise ModelError(
+                    f"{self._source} has a tensor, {name!r}, that its settings do not account for"
+                )
+
+
+_LIMITS = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**24),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.01, 100),
+}
+
+
+def usable_recommendations(values: Mapping[str, Any]) -> dict[str, float]:
+    """Advice that is out of range is dropped, so that it cannot stop a model from running."""
+    return {
+        name: int(value) if name == "top_k" else float(f"{value:.6g}")
+        for name, (least, most) in _LIMITS.items()
+        if isinstance(value := values.get(name), int | float) and least <= value <= most
+    }

@@ -1,0 +1,122 @@
+"""`tokenizer.model`: a SentencePiece protobuf up to Llama 2, and tiktoken's text from Llama 3."""
+
+import base64
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, normalizers
+
+from jaxllm.checkpoints import vocabularies
+from jaxllm.checkpoints.reading import leading_bytes, parsing, read_text
+from jaxllm.checkpoints.vocabularies import PieceType
+from jaxllm.text.tokenizer import Tokenizer
+
+_LLAMA2_TEMPLATE = """\
+{%- set has_system = messages[0]['role'] == 'system' -%}
+{%- for message in messages[1 if has_system else 0:] -%}
+  {%- if message['role'] != ['user', 'assistant'][loop.index0 % 2] -%}
+    {{- raise_exception('Llama 2 needs user and assistant to take turns') -}}
+  {%- elif message['role'] == 'assistant' -%}
+    {{- ' ' + message['content'] | trim + ' ' + eos_token -}}
+  {%- elif loop.first and has_system -%}
+    {%- set system = '<<SYS>>\\n' + messages[0]['content'] + '\\n<</SYS>>\\n\\n' -%}
+    {{- bos_token + '[INST] ' + (system + message['content']) | trim + ' [/INST]' -}}
+  {%- else -%}
+    {{- bos_token + '[INST] ' + message['content'] | trim + ' [/INST]' -}}
+  {%- endif -%}
+{%- endfor -%}"""
+_LLAMA3_TEMPLATE = """\
+{{- bos_token -}}
+{%- for message in messages -%}
+  {{- '<|start_header_id|>' + message['role'] + '<|end_header_id|>\\n\\n' -}}
+  {{- message['content'] | trim + '<|eot_id|>' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+  {{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' -}}
+{%- endif -%}"""
+
+# The 256 tokens that follow the file's own, named as in Llama 3.1 and later.
+_LLAMA3_SPECIAL = [
+    f"<|{name}|>"
+    for name in (
+        *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
+        *("finetune_right_pad_id", "reserved_special_token_2", "start_header_id", "end_header_id"),
+        *("eom_id", "eot_id", "python_tag"),
+        *(f"reserved_special_token_{number}" for number in range(3, 248)),
+    )
+]
+_LLAMA3_ENDS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+_TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
+
+
+def read_tokenizer_model(path: Path) -> Tokenizer:
+    """The tokenizer, with the chat format of the Llama generation that used its kind of file."""
+    if _TIKTOKEN_LINE.match(leading_bytes(path)):
+        with parsing(path, "as a tiktoken vocabulary"):
+            return _tiktoken(read_text(path))
+    with parsing(path, "as a SentencePiece model"):
+        return _sentencepiece(path.read_bytes())
+
+
+def _tiktoken(text: str) -> Tokenizer:
+    rows = (line.split() for line in text.splitlines() if line)
+    ranked = sorted((int(rank), base64.b64decode(token, validate=True)) for token, rank in rows)
+    if [rank for rank, _ in ranked] != list(range(len(ranked))):
+        raise ValueError("its ranks have gaps or repeats")
+    # Byte-level BPE spells each invisible byte as a character from U+0100 on.
+    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
+    pieces = [token.decode("latin-1").translate(spelling) for _, token in ranked]
+    scores = {piece: -rank for rank, piece in enumerate(pieces)}
+    if len(scores) < len(pieces) or sum(len(piece) == 1 for piece in pieces) < 256:
+        raise ValueError("it repeats a token or lacks a byte")
+    backend = vocabularies.byte_level_bpe(
+        pieces + _LLAMA3_SPECIAL,
+        [PieceType.NORMAL] * len(pieces) + [PieceType.CONTROL] * len(_LLAMA3_SPECIAL),
+        vocabularies.implied_merges(scores, scores),
+        vocabularies.LLAMA3,
+    )
+    vocabularies.wrap_texts(backend, first=len(pieces))
+    return Tokenizer(
+        backend,
+        end_tokens=[len(pieces) + _LLAMA3_SPECIAL.index(end) for end in _LLAMA3_ENDS],
+        special_tokens={"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"},
+        chat_template=_LLAMA3_TEMPLATE,
+    )
+
+
+def _sentencepiece(data: bytes) -> Tokenizer:
+    from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
+    if not model.pieces:
+        raise ValueError("it has no pieces")
+    processor = SentencePieceProcessor(model_proto=data)  # checks the model
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM):
+        raise ValueError("only BPE and unigram models are supported")
+    if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
+        raise ValueError("its way of marking spaces is not supported")
+    cleanup: list[Any] = []
+    if normalizer.precompiled_charsmap:
+        cleanup.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
+    if normalizer.remove_extra_whitespaces:
+        cleanup.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    backend = vocabularies.sentencepiece(
+        [piece.piece for piece in model.pieces],
+        [piece.type for piece in model.pieces],
+        [piece.score for piece in model.pieces],
+        space_prefix=normalizer.add_dummy_prefix,
+        unigram=trainer.model_type == trainer.UNIGRAM,
+        cleanup=cleanup,
+    )
+    ids = {"bos_token": processor.bos_id(), "eos_token": processor.eos_id()}
+    ids = {name: id for name, id in ids.items() if id >= 0}
+    vocabularies.wrap_texts(backend, first=ids.get("bos_token"))
+    return Tokenizer(
+        backend,
+        end_tokens=[ids["eos_token"]] if "eos_token" in ids else [],
+        special_tokens={name: processor.id_to_piece(id) for name, id in ids.items()},
+        chat_template=_LLAMA2_TEMPLATE if len(ids) == 2 else None,
+    )

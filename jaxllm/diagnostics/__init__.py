@@ -1,0 +1,1 @@
+"""Measuring speed and checking exactness on the machine at hand."""

@@ -1,0 +1,229 @@
+"""The exactness contract, checked line by line on the device at hand.
+
+One request is sampled alone, on a cold cache. Each check makes it again with one circumstance
+changed, and must find the same tokens and the same bits in their log-probabilities.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.api import LLM
+from jaxllm.diagnostics.verify_probe import SLOTS, Probe, Token, trace
+from jaxllm.engine.drafts import Drafter
+from jaxllm.engine.generation import Generation
+from jaxllm.kernels.cpu import CpuKernels, library
+from jaxllm.kernels.sharded import ShardedKernels
+from jaxllm.kv import KVCache
+
+Trial = tuple[str, list[Token]]  # what was done, and what came of it
+
+
+class Verdict(NamedTuple):
+    check: str
+    result: Literal["same", "differs", "skipped"]
+    detail: str  # what was tried; on a difference, also the first token that shows it
+
+
+class _Inapplicable(Exception):
+    """A check that could not bring its circumstance about, and so must not pass."""
+
+
+def verify(
+    probe: Probe, *, threads: int | None = None, elsewhere: list[Token] | None = None
+) -> Iterator[Verdict]:
+    """`threads` is what the model was loaded with, and `elsewhere` a new process's result."""
+    checks = _Checks(probe, trace(probe.run()), threads or library.default_threads(), elsewhere)
+    for name, check in checks.by_name().items():
+        yield _judge(probe, checks.expected, name, check())
+
+
+def _judge(probe: Probe, expected: list[Token], name: str, trials: Iterator[Trial]) -> Verdict:
+    done = []
+    try:
+        for what, actual in trials:
+            if difference := probe.first_difference(expected, actual):
+                return Verdict(name, "differs", f"{what}: {difference}")
+            done.append(what)
+    except _Inapplicable as reason:
+        return Verdict(name, "skipped", str(reason))
+    return Verdict(name, "same", "; ".join(done))
+
+
+def _require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise _Inapplicable(otherwise)
+
+
+@dataclass
+class _Checks:
+    probe: Probe
+    expected: list[Token]
+    threads: int
+    elsewhere: list[Token] | None
+
+    def by_name(self) -> dict[str, Callable[[], Iterator[Trial]]]:
+        return {
+            "batch and neighbours": self.batch,
+            "slot": self.slot,
+            "prefill chunks": self.chunks,
+            "prefill against decode": self.prefill,
+            "cell layout": self.layout,
+            "pool size, pre-emption": self.small_pool,
+            "reused cache": self.reuse,
+            "restored cache": self.restore,
+            "speculation": self.speculation,
+            "streaming": self.streaming,
+            "log-probabilities": self.alternatives,
+            "scoring": self.scoring,
+            "your flags": self.own_engine,
+            "thread count": self.thread_counts,
+            "instruction sets": self.instruction_sets,
+            "new process": self.new_process,
+        }
+
+    def batch(self) -> Iterator[Trial]:
+        for count in (1, SLOTS - 1):
+            yield f"beside {count}", self._among_strangers(self.probe.engine(), count)
+
+    def slot(self) -> Iterator[Trial]:
+        llm = self.probe.engine()
+        llm.generate([self.probe.stranger(number, 3) for number in range(5)], max_tokens=1)
+        yield "after 5 other requests", trace(self.probe.run(llm))
+
+    def chunks(self) -> Iterator[Trial]:
+        for size in sorted({3, len(self.probe.prompt) // 3 + 1}):
+            yield f"{size} tokens a step", trace(self.probe.run(self.probe.engine(batch_size=size)))
+
+    def prefill(self) -> Iterator[Trial]:
+        half = self.expected[: self.probe.new // 2]
+        prompt = self.probe.prompt + [token.id for token in half]
+        rest = replace(self.probe, prompt=prompt, new=self.probe.new - len(half)).run()
+        yield f"{len(half)} generated tokens given as prompt", half + trace(rest)
+
+    def layout(self) -> Iterator[Trial]:
+        llm = self.probe.engine()
+        with llm.stream(self.probe.prompt, **self.probe.options) as stream:
+            next(stream)
+            with llm._engine.locked() as stepper:
+                stepper.pool.cache = _shuffled(stepper.pool.cache)
+            yield "cells shuffled after the prompt", trace(stream.completion())
+
+    def small_pool(self) -> Iterator[Trial]:
+        probe = self.probe
+        cells = len(probe.prompt) + probe.new
+        llm = probe.engine(cells=cells, page_size=2)
+        results = llm.generate([probe.stranger(0, probe.new // 2), probe.prompt], **probe.options)
+        yield f"{cells} cells for two, in pages of 2", trace(results[1])
+        with llm._engine.locked() as stepper:
+            _require(stepper.scheduler.preemptions, "the request was not pre-empted")
+
+    def reuse(self) -> Iterator[Trial]:
+        llm, prompt = self.probe.engine(), self.probe.prompt
+        llm.generate([prompt[: len(prompt) // 2 + 1] + self.probe.stranger(0, 2)], max_tokens=1)
+        for _ in ("a part", "the whole"):
+            result = self.probe.run(llm)
+            _require(result.cached_tokens, "no token was reused")
+            yield f"{result.cached_tokens} tokens reused", trace(result)
+
+    def restore(self) -> Iterator[Trial]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.probe.run(prompt_cache=Path(folder, "cache"), max_tokens=1)
+            result = self.probe.run(prompt_cache=Path(folder, "cache"))
+        _require(result.cached_tokens, "no token was restored")
+        yield f"{result.cached_tokens} tokens from a file", trace(result)
+
+    def speculation(self) -> Iterator[Trial]:
+        guesses = [token.id for token in self.expected]
+        guesses[3::4] = [int(not token) for token in guesses[3::4]]
+        result = self.probe.run(self.probe.engine(drafter=_Scripted(5, 5, 0, guesses)))
+        kept, drafted = (result.timings.get(name, 0) for name in ("draft_n_accepted", "draft_n"))
+        yield f"{kept} of {drafted} drafted tokens kept", trace(result)
+        _require(kept, "no drafted token was kept")
+
+    def streaming(self) -> Iterator[Trial]:
+        chunks = self.probe.engine().stream(self.probe.prompt, **self.probe.options)
+        yield "token by token", [Token(chunk.token, chunk.logprob) for chunk in chunks]
+
+    def alternatives(self) -> Iterator[Trial]:
+        yield "5 alternatives asked for", trace(self.probe.run(top_logprobs=5))
+
+    def scoring(self) -> Iterator[Trial]:
+        pair = self.probe.prompt, [token.id for token in self.expected]
+        yield "the generated tokens scored", trace(self.probe.engine().score([pair])[0])
+
+    def own_engine(self) -> Iterator[Trial]:
+        yield "your slots, pool, batch size and draft", self._among_strangers(self.probe.llm, 3)
+
+    def thread_counts(self) -> Iterator[Trial]:
+        self._cpu_kernels()
+        for count in sorted({1, 2, 3} - {self.threads}):
+            library.set_threads(count)
+            try:
+                result = self.probe.run()
+            finally:
+                library.set_threads(self.threads)
+            yield f"{count} against {self.threads}", trace(result)
+
+    def instruction_sets(self) -> Iterator[Trial]:
+        model, own = self.probe.llm.model, self._cpu_kernels()
+        others = [name for name in library.instruction_sets() if name != own.instruction_set]
+        _require(others, "this CPU has only one")
+        for name in others:
+            kernels: Any = replace(own, instruction_set=name)
+            if isinstance(model.kernels, ShardedKernels):
+                kernels = replace(model.kernels, inner=kernels)
+            llm = self.probe.engine(model=model.replace(kernels=kernels))
+            yield f"{name} against {own.instruction_set}", trace(self.probe.run(llm))
+
+    def new_process(self) -> Iterator[Trial]:
+        if self.elsewhere is None:
+            raise _Inapplicable("no other process was run")
+        yield "loaded and compiled afresh", self.elsewhere
+
+    def _among_strangers(self, llm: LLM, count: int) -> list[Token]:
+        """They have other lengths, so they join and leave at other steps."""
+        probe = self.probe
+        strangers: list[Any] = [
+            {
+                "prompt": probe.stranger(number, 1 + len(probe.prompt) * number // 16),
+                "max_tokens": probe.new - number,
+            }
+            for number in range(count)
+        ]
+        return trace(llm.generate([*strangers, probe.prompt], **probe.options)[-1])
+
+    def _cpu_kernels(self) -> CpuKernels:
+        kernels = self.probe.llm.model.kernels
+        kernels = kernels.inner if isinstance(kernels, ShardedKernels) else kernels
+        if not isinstance(kernels, CpuKernels):
+            raise _Inapplicable("only the cpu back end lets it be chosen")
+        return kernels
+
+
+@dataclass
+class _Scripted(Drafter):
+    """Guesses from a list, so that drafts are both kept and rejected whatever the model."""
+
+    guesses: list[int]
+
+    def _guess(self, lengths: dict[Generation, int], *_: Any) -> dict[Generation, list[int]]:  # type: ignore[override]
+        return {each: self.guesses[len(each.chunks) :][:n] for each, n in lengths.items()}
+
+
+def _shuffled(cache: KVCache) -> KVCache:
+    source = np.random.default_rng(0).permutation(len(cache.users))
+
+    def shuffle(cache: KVCache) -> KVCache:
+        pools = cache.keys, cache.values, cache.users
+        keys, values, users = jax.tree.map(lambda pool: pool[source], pools)
+        cells = jnp.where(cache.cells >= 0, jnp.argsort(source)[cache.cells], -1)
+        return cache.replace(keys=keys, values=values, users=users, cells=cells)
+
+    return jax.jit(shuffle, out_shardings=jax.tree.map(lambda array: array.sharding, cache))(cache)

@@ -1,0 +1,187 @@
+"""The file that holds a prompt cache or a conversation: safetensors, versioned and checksummed."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from jaxllm.errors import CacheFileError
+from jaxllm.files.disk import replacing
+from jaxllm.kv.snapshot import Snapshot
+
+FORMAT = "jaxllm-prompt-cache"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides a model's bits."""
+
+    weights: str
+    tokenizer: str
+    cache_type: str
+    backend: str
+    revision: str  # of the back end's arithmetic
+
+    @property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(dataclasses.astuple(self)).encode())
+        return f"{self.backend}-{self.cache_type}-{digest}"
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """All that an exact continuation needs.
+
+    The sampler's key and history follow from the seed and sample number in `settings` and from
+    `tokens`, so only mu is kept beside them.
+    """
+
+    model: str
+    identity: Identity
+    tokens: tuple[int, ...]  # every token so far, those shifted out too
+    evaluated: int  # how many of them have been through the model
+    snapshot: Snapshot
+    text: str
+    settings: dict[str, Any]
+    prompt_length: int
+    grammar_start: int  # the grammar has matched the tokens from here on
+    held: bytes  # text not yet shown
+    mu: float | None
+    messages: list[dict[str, Any]] | None = None  # of a conversation
+
+
+def write(path: str | os.PathLike[str], state: SavedState) -> None:
+    path = Path(path)
+    check_target(path, state.identity, spare_conversation=state.messages is None)
+    tensors = {
+        "history": np.array(state.tokens, np.int32),
+        "contents": np.ascontiguousarray(state.snapshot.contents),
+        "pos": np.ascontiguousarray(state.snapshot.pos),
+        "tokens": np.ascontiguousarray(state.snapshot.tokens),
+    }
+    fields = {name: x for name, x in vars(state).items() if name not in ("tokens", "snapshot")}
+    fields |= {"identity": vars(state.identity), "held": state.held.hex()}
+    header = json.dumps(fields | {"prefix": state.snapshot.prefix})
+    metadata = {"format": FORMAT, "version": str(VERSION), "state": header}
+    try:
+        with replacing(path) as partial:
+            checksum = {"checksum": _checksum(header, tensors)}
+            partial.write_bytes(safetensors.numpy.save(tensors, metadata | checksum))
+    except OSError as error:
+        raise CacheFileError(f"cannot write {path}: {error.strerror}") from None
+    except safetensors.SafetensorError as error:
+        raise CacheFileError(f"cannot write {path}: {error}") from None
+
+
+def read(path: str | os.PathLike[str], identity: Identity | None = None) -> SavedState:
+    """Reads a file, and refuses it if it was made for something else than `identity`."""
+    path = Path(path)
+    with _open(path) as file:
+        metadata = file.metadata()
+        try:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if _checksum(metadata["state"], tensors) != metadata["checksum"]:
+                raise ValueError("its checksum does not match")
+            state = _assemble(json.loads(metadata["state"]), tensors)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise CacheFileError(f"{path} is corrupted: {error}") from None
+    if identity:
+        _check_identity(path, vars(state.identity), state.model, identity)
+    return state
+
+
+def is_absent(path: str | os.PathLike[str]) -> bool:
+    """An empty file counts as none, as `mktemp` leaves one."""
+    try:
+        return not Path(path).stat().st_size and Path(path).is_file()
+    except OSError:
+        return True
+
+
+def check_target(path: Path, identity: Identity, spare_conversation: bool) -> None:
+    """Refuses to write over anything but this model's own cache."""
+    folder = Path(os.path.realpath(path)).parent
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise CacheFileError(f"cannot write {path}: its folder does not exist")
+    # Renaming over a file ignores its permissions, so they are honoured here.
+    protected = os.path.exists(path) and not path.stat().st_mode & 0o222  # noqa: PTH110
+    if protected or not os.access(folder, os.W_OK):
+        raise CacheFileError(f"cannot write {path}: it or its folder is write-protected")
+    if is_absent(path):
+        return
+    with _open(path) as file:
+        try:
+            header = json.loads(file.metadata()["state"])
+            _check_identity(path, header["identity"], header["model"], identity)
+        except (KeyError, TypeError, ValueError):
+            raise CacheFileError(f"{path} is corrupted; it was left as it is") from None
+    if spare_conversation and header.get("messages") is not None:
+        raise CacheFileError(f"{path} is a saved conversation; name another file")
+
+
+def _open(path: Path) -> Any:
+    try:
+        if path.exists() and not path.is_file():
+            raise CacheFileError(f"{path} is not a regular file")
+        with path.open("rb") as raw:
+            looks_ours = raw.read(25)[8:].startswith(b'{"__metadata__"')
+        file = safetensors.safe_open(path, framework="numpy")
+    except OSError as error:
+        raise CacheFileError(f"cannot read {path}: {error.strerror or error}") from None
+    except safetensors.SafetensorError:
+        problem = "truncated or corrupted" if looks_ours else "not a jaxllm prompt cache"
+        raise CacheFileError(f"{path} is {problem}; it was left as it is") from None
+    metadata = file.metadata() or {}
+    if metadata.get("format") != FORMAT:
+        raise CacheFileError(f"{path} is not a jaxllm prompt cache; it was left as it is")
+    if (version := metadata.get("version")) != str(VERSION):
+        raise CacheFileError(
+            f"{path} has format version {version}, and this jaxllm reads {VERSION}: upgrade jaxllm"
+        )
+    return file
+
+
+def _check_identity(path: Path, stored: dict[str, str], model: str, identity: Identity) -> None:
+    differences = {
+        "weights": f"for another model ({model})",
+        "tokenizer": "with another tokenizer",
+        "cache_type": f"with cache type {stored['cache_type']}, not {identity.cache_type}",
+        "backend": f"on the {stored['backend']} back end, not {identity.backend}",
+    }
+    if stored["backend"] == "xla" and identity.backend in ("gpu", "tpu"):
+        del differences["backend"]  # which was the default there; the text is evaluated afresh
+    for field, difference in differences.items():
+        if stored[field] != getattr(identity, field):
+            raise CacheFileError(f"{path} was made {difference}; name another file")
+
+
+def _assemble(fields: dict[str, Any], tensors: dict[str, np.ndarray]) -> SavedState:
+    snapshot = Snapshot(
+        tensors["contents"], tensors["pos"], tensors["tokens"], fields.pop("prefix")
+    )
+    fields["identity"] = Identity(**fields["identity"])
+    fields["held"] = bytes.fromhex(fields["held"])
+    state = SavedState(**fields, tokens=tuple(tensors["history"].tolist()), snapshot=snapshot)
+    cells = len(snapshot.tokens)
+    same_length = snapshot.pos.shape == snapshot.contents.shape[1:2] == (cells,)
+    if not same_length or not 0 <= snapshot.prefix <= cells <= state.evaluated <= len(state.tokens):
+        raise ValueError("its parts disagree")
+    if not cells or snapshot.pos.min() < 0 or min(state.tokens) < 0:
+        raise ValueError("it is empty, or has a negative position or token")
+    return state
+
+
+def _checksum(header: str, tensors: dict[str, np.ndarray]) -> str:
+    digest = xxhash.xxh3_128(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

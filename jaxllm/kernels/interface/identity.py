@@ -1,0 +1,38 @@
+"""Which arithmetic a back end gives, as fingerprints and files record it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+
+class Heads(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class Needs(NamedTuple):
+    """What a model will ask of the kernels."""
+
+    matrices: frozenset[tuple[str, int, int]]  # each kind of weight, with outputs and inputs
+    heads: frozenset[Heads]
+    cache_type: str
+
+
+class KernelIdentity(ABC):
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def revision(self) -> str:
+        """Changes whenever any result's bits may change."""
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """For `jax.jit`, in programs that loop over these kernels. They change no bit."""
+        return {}
+
+    def checked(self, needs: Needs) -> Self:
+        """These kernels, less any that fail on this device at a model's shapes."""
+        return self

@@ -1,0 +1,73 @@
+"""The arithmetic of a model's layers.
+
+Arrays hold a fixed number of tokens, of which the first `count` are real. The rest cost almost
+nothing, and come back as zeros.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels.interface.elementwise import Count, Elementwise
+from jaxllm.kernels.matrix import Matrix
+
+Pool = Float[Array, "cells kv_heads head_dim"]
+
+
+class Placement(NamedTuple):
+    """Where the tokens of one step stand in the cache's rows, which already list them."""
+
+    cells: Int[Array, "sequences context"]
+    pos: Int[Array, "sequences context"]
+    seq: Int[Array, " tokens"]
+    column: Int[Array, " tokens"]
+    real: Count  # how many of the tokens are
+
+
+class AttentionParams(NamedTuple):
+    """A layer's rotary table, scale, sliding window and logit cap."""
+
+    rope: Float[Array, "positions rope_dims"]  # cosines, then sines
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+
+class LayerKernels(Elementwise):
+    @abstractmethod
+    def linear(
+        self, x: Float[Array, "tokens inputs"], matrix: Matrix, bounds: Int[Array, " matrices+1"]
+    ) -> Float[Array, "tokens outputs"]:
+        """Multiplies rows `bounds[m]` up to `bounds[m + 1]` by matrix m."""
+
+    def linears(
+        self, x: Float[Array, "tokens inputs"], matrices: Sequence[Matrix], bounds: Array
+    ) -> list[Float[Array, "tokens _"]]:
+        """`linear` with each of up to three matrices, which a back end may do at once."""
+        return [self.linear(x, matrix, bounds) for matrix in matrices]
+
+    @abstractmethod
+    def attention(
+        self,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"],
+        keys: Pool,
+        values: Pool,
+        at: Placement,
+        params: AttentionParams,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Pool, Pool]:
+        """Writes k and v, unrotated, to their cells, and attends along each token's row."""
+
+    @abstractmethod
+    def norm(
+        self,
+        x: Float[Array, "tokens *heads size"],
+        weight: Float[Array, " size"],
+        bias: Float[Array, " size"] | None,
+        eps: float,
+        count: Count,
+    ) -> Float[Array, "tokens *heads size"]:
+        """A layer norm if there is a bias, else an RMS norm."""
