@@ -43,6 +43,7 @@ class Flags:
 FILE = click.Path()
 _CACHE_TYPES = ("f32", "f16", "bf16", "q8_0")
 _BACKEND = click.Choice(["auto", "cpu", "gpu", "tpu", "xla"], False)
+_ARITHMETIC = click.Choice(["portable", "fast"], False)
 
 source_flags = Flags(
     ("-m --model", "model", str, "A hub name, a folder or a file.  [required]"),
@@ -60,6 +61,12 @@ engine_flags = Flags(
     ("--tensor-parallel", "tensor_parallel", int, "Split the model over this many devices.  [1]"),
     ("--data-parallel", "data_parallel", int, "Copies of the model that share the prompts.  [1]"),
     ("--backend", "backend", _BACKEND, "The kernels.  [auto]"),
+    (
+        "--arithmetic",
+        "arithmetic",
+        _ARITHMETIC,
+        "portable has the CPU's bits on a GPU too.  [portable on a CPU, else fast]",
+    ),
     ("--inexact", "inexact", bool, "Let XLA sum in any order; results then depend on the batch."),
     ("--lora", "lora", FILE, "A LoRA adapter's folder, as PEFT saves it."),
     ("--cache-type", "cache_type", click.Choice(_CACHE_TYPES, False), "[16 bits]"),
