@@ -45,7 +45,7 @@ def describe_model(llm: LLM, task: Task, load_settings: Mapping[str, Any]) -> Ma
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "tokenizers")}
     return {
         "model": {
-            **dataclasses.asdict(llm._engine.requests.identity),
+            **llm._engine.requests.identity.to_json(),
             "chat_template": template and sha256(json.dumps(template, sort_keys=True).encode()),
             "end_tokens": sorted(llm.tokenizer.end_tokens),
             "context": llm.context,

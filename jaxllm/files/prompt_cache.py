@@ -1,6 +1,5 @@
 """The file that holds a prompt cache or a conversation: safetensors, versioned and checksummed."""
 
-import dataclasses
 import json
 import os
 from dataclasses import dataclass
@@ -19,6 +18,13 @@ from jaxllm.kv.snapshot import Snapshot
 FORMAT = "jaxllm-prompt-cache"
 VERSION = 1
 
+# Fingerprints and files hold these names in this order, whatever becomes of the classes below.
+_IDENTITY_FIELDS = ("weights", "tokenizer", "cache_type", "backend", "revision")
+_HEADER_FIELDS = (
+    *("model", "identity", "evaluated", "text", "settings"),
+    *("prompt_length", "grammar_start", "held", "mu", "messages"),
+)
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -30,9 +36,12 @@ class Identity:
     backend: str
     revision: str  # of the back end's arithmetic
 
+    def to_json(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name in _IDENTITY_FIELDS}
+
     @property
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64_hexdigest(json.dumps(dataclasses.astuple(self)).encode())
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(list(self.to_json().values())).encode())
         return f"{self.backend}-{self.cache_type}-{digest}"
 
 
@@ -67,8 +76,8 @@ def write(path: str | os.PathLike[str], state: SavedState) -> None:
         "pos": np.ascontiguousarray(state.snapshot.pos),
         "tokens": np.ascontiguousarray(state.snapshot.tokens),
     }
-    fields = {name: x for name, x in vars(state).items() if name not in ("tokens", "snapshot")}
-    fields |= {"identity": vars(state.identity), "held": state.held.hex()}
+    fields = {name: getattr(state, name) for name in _HEADER_FIELDS}
+    fields |= {"identity": state.identity.to_json(), "held": state.held.hex()}
     header = json.dumps(fields | {"prefix": state.snapshot.prefix})
     metadata = {"format": FORMAT, "version": str(VERSION), "state": header}
     try:
@@ -94,7 +103,7 @@ def read(path: str | os.PathLike[str], identity: Identity | None = None) -> Save
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CacheFileError(f"{path} is corrupted: {error}") from None
     if identity:
-        _check_identity(path, vars(state.identity), state.model, identity)
+        _check_identity(path, state.identity.to_json(), state.model, identity)
     return state
 
 

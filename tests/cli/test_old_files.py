@@ -1,10 +1,14 @@
 """Files of format version 1 must always open. Never write these two again."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import safetensors
 
 from jaxllm import kernels
+from jaxllm.files import prompt_cache
+from jaxllm.files.prompt_cache import Identity, SavedState
 from tests.cli.conftest import PROMPT
 
 DATA = Path(__file__).parent / "data"
@@ -38,3 +42,27 @@ def test_a_conversation_continues_with_its_recorded_tokens(cli):
         "chat", *MODEL, "-n", 4, "--json", stdin=f"/load {CONVERSATION}\nthe\n".encode()
     ).record
     assert (record["tokens"], record["prompt_tokens"]) == ([69, 310, 317, 317], 52)
+
+
+@dataclass(frozen=True)
+class GrownIdentity(Identity):
+    later: int = 1
+
+
+@dataclass(frozen=True)
+class GrownState(SavedState):
+    later: int = 1
+
+
+@pytest.mark.parametrize("path", [CACHE, CONVERSATION])
+def test_they_are_written_back_as_they_were_even_if_the_classes_grow(path, tmp_path):
+    state = prompt_cache.read(path)
+    grown = GrownState(**vars(state) | {"identity": GrownIdentity(**vars(state.identity))})
+    prompt_cache.write(tmp_path / "again", grown)
+    old, new = (safetensors.safe_open(x, "numpy").metadata() for x in (path, tmp_path / "again"))
+    assert new == old  # the header, and a checksum that covers the tensors
+
+
+@pytest.mark.parametrize("kind", [Identity, GrownIdentity])
+def test_a_fingerprint_is_what_the_first_release_printed(kind):
+    assert kind("weights", "tokenizer", "f16", "cpu", "1").fingerprint == "cpu-f16-8a411ef1f63bddfe"
