@@ -38,16 +38,11 @@ def choose(backend: str = "auto", inexact: bool = False, arithmetic: str | None 
         )
     if backend == "xla" or platform not in BACKENDS:
         return XlaKernels(platform)
-    # Pallas is slow to import, so only its users do.
     if platform == "gpu":
-        try:
-            from jaxllm.kernels.gpu import GpuKernels
-        except ImportError:
-            notice = "this JAX has no Triton lowering for the gpu kernels; using the slower xla"
-            logging.getLogger("jaxllm").warning(notice)
-            return XlaKernels(platform)
-        return GpuKernels()
+        logging.getLogger("jaxllm").warning("there are no gpu kernels; using the slower xla")
+        return XlaKernels(platform)
     if platform == "tpu":
+        # Pallas is slow to import, so only its users do.
         from jaxllm.kernels.tpu import TpuKernels
 
         return TpuKernels()

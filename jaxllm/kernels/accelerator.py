@@ -1,99 +1,76 @@
-"""What the `gpu` and `tpu` back ends share.
-
-Products, attention and norms are Pallas kernels, each of which `xla` replaces if it fails.
-"""
+"""The base of an accelerator's back end: its own kernels, and `xla` for any that fails."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Self
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array
 
 from jaxllm.kernels import first_use
-from jaxllm.kernels.interface import AttentionParams, Count, Function, Needs, Placement, Pool
-from jaxllm.kernels.matrix import Matrix
-from jaxllm.kernels.xla import FUNCTIONS, XlaKernels, only_real
-from jaxllm.kernels.xla import attention as xla_attention
+from jaxllm.kernels.cells import DTYPES
+from jaxllm.kernels.first_use import Trial
+from jaxllm.kernels.interface import Heads, Kernels, Needs
+from jaxllm.kernels.xla import XlaKernels
 
-Ref = Any  # a Pallas reference to memory, or a pytree of them
-Interpret = Any  # False, True, or the settings of one of Pallas's interpreters
+_MOST_WEIGHTS = 1 << 26  # in one trial; a larger matrix, such as a vocabulary, has fewer outputs
 
 
 @dataclass(frozen=True)
 class AcceleratorKernels(XlaKernels):
-    interpret: Interpret = False
-    failed: frozenset[str] = frozenset()  # the trials of `first_use` whose kernels `xla` replaces
+    """A subclass calls `super()` for each kernel that `failed` names, and its revision ends in
+    `replacements`. The names are "attention", "norms", and "q8_0 weights" and the like.
+    """
 
-    pool_types: ClassVar[tuple[str, ...]]
-    _multiply: ClassVar[Any]
-    _attend: ClassVar[Any]
-    _normalize: ClassVar[Any]
+    failed: frozenset[str] = frozenset()
 
     @property
-    def name(self) -> str:
-        return self.platform
-
-    @property
-    def revision(self) -> str:
-        device = "interpreted" if self.interpret else jax.devices()[0].device_kind
-        own = f"1, JAX {jax.__version__}, {device}"
-        replaced = f", xla {XlaKernels.version} for {', '.join(sorted(self.failed))}"
-        return own + replaced * bool(self.failed)
+    def replacements(self) -> str:
+        names = ", ".join(sorted(self.failed))
+        return f", xla {XlaKernels.version} for {names}" if names else ""
 
     def checked(self, needs: Needs) -> Self:
-        trials = first_use.trials(*max(needs.heads), needs.cache_type)
-        reference, failed = XlaKernels(self.platform), set(self.failed)
-        for name, trial in trials.items():
-            if name not in failed and (fault := first_use.fault(trial, self, reference)):
-                message = f"the {self.name} kernel for {name} {fault}; using xla for it"
+        failed = set(self.failed)
+        for trial in self.trials(needs):
+            if trial.kernel in failed:
+                continue
+            standard = self.reference(trial.kernel), self.tolerance(trial.kernel, needs.cache_type)
+            if fault := first_use.fault(trial, self, *standard):
+                message = f"the {self.name} kernel for {trial.kernel} {fault}; using xla for it"
                 logging.getLogger("jaxllm").warning(message)
-                failed.add(name)
+                failed.add(trial.kernel)
         return replace(self, failed=frozenset(failed))
 
-    def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
-        if f"{matrix.kind} weights" in self.failed:
-            return super().linear(x, matrix, bounds)
-        return self._multiply(x, matrix, bounds, self.interpret)
+    def trials(self, needs: Needs) -> Iterator[Trial]:
+        """One for each shape that the model needs. A back end may add trials of its own."""
+        for kind, outputs, inputs in sorted(needs.matrices):
+            matrix = kind, min(outputs, _MOST_WEIGHTS // inputs), inputs
+            sizes = tuple(self.linear_sizes(*matrix))
+            yield Trial(f"{kind} weights", first_use.linear, sizes, matrix)
+        for heads in sorted(needs.heads):
+            if sizes := tuple(self.attention_sizes(Heads(*heads), needs.cache_type)):
+                yield Trial("attention", first_use.attention, sizes, (*heads, needs.cache_type))
+        # The matrix with the most outputs, the vocabulary's as a rule, reads the residual stream.
+        _, _, hidden = max(needs.matrices, key=lambda matrix: (matrix[1], -matrix[2]))
+        for size in sorted({hidden, *(head_dim for _, _, head_dim in needs.heads)}):
+            yield Trial("norms", first_use.norm, (64, 1), (size,))
 
-    def attention(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        keys: Pool,
-        values: Pool,
-        at: Placement,
-        params: AttentionParams,
-    ) -> tuple[Array, Pool, Pool]:
-        if "attention" in self.failed or keys.dtype.name not in self.pool_types or q.shape[2] % 2:
-            return super().attention(q, k, v, keys, values, at, params)
-        keys, values = xla_attention.store(k, v, keys, values, at)
-        return self._attend(q, keys, values, k.shape[1], at, params, self.interpret), keys, values
+    def linear_sizes(self, kind: str, outputs: int, inputs: int) -> Iterable[int]:
+        """Sizes of step that between them take every tiling of this product."""
+        return 1024, 64, 1
 
-    def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
-        if "norms" in self.failed:
-            return super().norm(x, weight, bias, eps, count)
-        rows = x.reshape(-1, x.shape[-1])
-        real = jnp.int32(count) * (len(rows) // len(x))
-        return self._normalize(rows, weight, bias, eps, real, self.interpret).reshape(x.shape)
+    def attention_sizes(self, heads: Heads, cache_type: str) -> Iterable[int]:
+        """The same for attention, or none if these kernels leave it to `xla` in any case."""
+        return 256, 64, 1
 
-    def apply(
-        self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
-    ) -> Array:
-        def compute(x: Array, factor: Array | None) -> Array:
-            y = FUNCTIONS[function](x)
-            return only_real(y if factor is None else y * factor, count)
+    def reference(self, kernel: str) -> Kernels:
+        """The back end whose results the named kernel must come close to."""
+        return XlaKernels(self.platform)
 
-        return fenced(compute, x, factor)
-
-
-def fenced(compute: Callable[..., Array], *operands: Any) -> Array:
-    """Keeps a GPU's compiler from fusing `compute` with its neighbours, and so rounding otherwise.
-
-    A TPU's compiler fuses across the barriers, so there it serves only for elementwise work.
-    """
-    return lax.optimization_barrier(compute(*lax.optimization_barrier(operands)))
+    def tolerance(self, kernel: str, cache_type: str) -> float:
+        """How close, as a share of the largest result. Zero asks for the same bits."""
+        if kernel != "attention":
+            return 1e-4
+        # xla rounds nothing after the cache. Others may round rotated keys and weights likewise.
+        rounded = jnp.float16 if cache_type == "q8_0" else DTYPES[cache_type]
+        return max(4 * float(jnp.finfo(rounded).eps), 1e-4)

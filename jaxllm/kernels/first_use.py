@@ -1,128 +1,148 @@
 """Trials that a kernel must pass on the device in front of it, before a model relies on it.
 
-A trial runs one kernel on the last few of some tokens, for several sizes of step. Its results must
-be close to the `xla` back end's, and each token's must have the same bits at every size.
+A trial runs one kernel on the last few of some tokens, in steps of several sizes. The results must
+be close to a reference back end's, and each token's must have the same bits in every step.
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxllm.kernels.interface import AttentionParams, Kernels, Placement
+from jaxllm.kernels.cells import DTYPES, stored_size
+from jaxllm.kernels.interface import AttentionParams, Kernels, Placement, Pool
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
+from jaxllm.kernels.xla.attention import write
 
-_DTYPES = {kind: jnp.dtype(name) for name, kind in PLAIN_KINDS.items()}
+Results = Iterator[Float[Array, "tokens ..."]]
 
-
-@dataclass(frozen=True)
-class Trial:
-    run: Callable[..., Float[Array, "tokens ..."]]  # of the kernels, a size of step and `settings`
-    settings: tuple
-    sizes: tuple[int, ...]  # the largest first; one for each way in which a kernel tiles a step
-    tolerance: float  # as a share of the largest result
+_WEIGHT_TYPES = {kind: jnp.dtype(name) for name, kind in PLAIN_KINDS.items()}
+_DISTINCT_ROWS = 1531  # of random weights, which then repeat: a prime, so that no two panels agree
+_HISTORY = 2200  # tokens before the largest step of attention
+_SEQUENCES = 64
 
 
-def trials(heads: int, kv_heads: int, head_dim: int, cache_type: str) -> dict[str, Trial]:
-    found = {
-        f"{kind} weights": Trial(_linear, (kind,), (1024, 64, 1), 1e-4)
-        for kind in (*_DTYPES, *FORMATS)
-    }
-    if cache_type in _DTYPES:
-        # xla rounds nothing after the cache. The kernels round rotated keys and weights as it does.
-        tolerance = max(4 * float(jnp.finfo(_DTYPES[cache_type]).eps), 1e-4)
-        settings = heads, kv_heads, head_dim, cache_type
-        found["attention"] = Trial(_attention, settings, (256, 64, 1), tolerance)
-    return found | {"norms": Trial(_norm, (heads * head_dim,), (64, 1), 1e-4)}
+class Trial(NamedTuple):
+    """`run(kernels, sizes, *settings)` yields a result for each step, the largest first.
+
+    Its inputs must be made on the host, so that a reference on another device gets the same bits.
+    """
+
+    kernel: str
+    run: Callable[..., Results]
+    sizes: tuple[int, ...]
+    settings: tuple = ()
 
 
 @functools.cache
-def fault(trial: Trial, kernels: Kernels, reference: Kernels) -> str | None:
+def fault(trial: Trial, kernels: Kernels, reference: Kernels, tolerance: float) -> str | None:
     """What is wrong with a kernel, if anything."""
+    arguments = sorted(set(trial.sizes), reverse=True), *trial.settings
     try:
-        whole, *parts = (np.asarray(trial.run(kernels, n, *trial.settings)) for n in trial.sizes)
+        whole, *parts = map(np.asarray, trial.run(kernels, *arguments))
     except Exception as error:  # each compiler has errors of its own
         cause = str(error).strip().partition("\n")[0][:200]
         return f"does not compile or run here ({type(error).__name__}: {cause})"
-    expected = np.asarray(trial.run(reference, trial.sizes[0], *trial.settings))
-    error_share = np.abs(whole - expected).max() / np.abs(expected).max()
-    if not error_share <= trial.tolerance:
-        return f"differs from xla by {error_share:.2g} of the largest result"
+    device = jax.local_devices(backend="cpu")[0] if reference.name == "cpu" else None
+    with jax.default_device(device):
+        expected = np.asarray(next(trial.run(reference, *arguments)))
+    share = np.abs(whole - expected).max() / np.abs(expected).max()
+    if not share <= tolerance:
+        return f"differs from {reference.name} by {share:.2g} of the largest result"
     if any((part != whole[-len(part) :]).any() for part in parts):
         return "gives other bits at another batch size"
     return None
 
 
-def random_weights(kind: str, *shape: int) -> Tensor:
-    if kind in _DTYPES:
-        return _normal(1, *shape).astype(_DTYPES[kind])
-    form, random = FORMATS[kind], np.random.default_rng(1)
-    planes = {}
-    for name, (width, dtype) in form.planes(shape[-1]).items():
-        size = (*shape[:-1], width)
-        factors = random.standard_normal(size) / 2**form.bits
-        planes[name] = (factors if dtype.kind == "f" else random.integers(0, 2**32, size)).astype(
-            dtype
-        )
-    return Quantized(kind, planes)
+def linear(kernels: Kernels, sizes: Sequence[int], kind: str, outputs: int, inputs: int) -> Results:
+    x, matrix = normal(sizes[0], inputs), kernels.pack(random_weights(kind, outputs, inputs))
+    for tokens in sizes:
+        yield jax.jit(kernels.linear)(x[-tokens:], matrix, np.array([0, tokens], np.int32))
 
 
-def _linear(kernels: Kernels, tokens: int, kind: str) -> Array:
-    # Enough outputs that the longest step fills a GPU without splitting its sums.
-    x, outputs = _last(tokens, 0, 1024), 4096
-    matrix = kernels.pack(_trial_weights(kind, outputs, x.shape[1]))
-    return jax.jit(kernels.linear)(x, matrix, np.array([0, tokens], np.int32))
-
-
-_trial_weights = functools.lru_cache(1)(random_weights)
-
-
-def _attention(
-    kernels: Kernels, tokens: int, heads: int, kv_heads: int, head_dim: int, cache_type: str
-) -> Array:
-    """The end of one long row, half in runs and half scattered, with and without the options."""
-    length, dtype = 2400, _DTYPES[cache_type]
-    cells = np.arange(length, dtype=np.int32)
-    np.random.default_rng(0).shuffle(cells[length // 2 :])
-    pos = np.arange(length, dtype=np.int32) * 3 // 4
-    column = np.arange(length - tokens, length, dtype=np.int32)
-    at = Placement(cells[None], pos[None], 0 * column, column, np.int32(tokens))  # type: ignore[arg-type]
-    k, v = (_normal(seed, length, kv_heads, head_dim).astype(dtype) for seed in (2, 3))
-    shape = kernels.cell_shape(kv_heads, head_dim)
-    pools = np.zeros((2, length, shape[0] * shape[1]), dtype)
-    pools[:, cells[:-tokens], : kv_heads * head_dim] = np.stack([k, v]).reshape(2, length, -1)[
-        :, :-tokens
-    ]
-    angles = _normal(4, length, head_dim // 2)
-
-    def attend(angles: Array, *operands: Array) -> Array:
-        results = []
-        for dims, *options in (head_dim // 2, None, None), (head_dim // 4, 300, 5.0):
-            rope = jnp.concatenate([jnp.cos(angles[:, :dims]), jnp.sin(angles[:, :dims])], 1)
-            params = AttentionParams(rope, head_dim**-0.5, *options)  # type: ignore[arg-type]
-            results.append(kernels.attention(*operands, params)[0])  # type: ignore[call-arg, arg-type]
-        return jnp.stack(results, 1)
-
-    q, new = _last(tokens, 5, heads, head_dim), (np.float32(x[-tokens:]) for x in (k, v))
-    return jax.jit(attend)(angles, q, *new, *pools.reshape(2, length, *shape), at)
-
-
-def _norm(kernels: Kernels, tokens: int, size: int) -> Array:
+def norm(kernels: Kernels, sizes: Sequence[int], size: int) -> Results:
     def both(x: Array, weight: Array, bias: Array, count: Array) -> Array:
         return jnp.stack([kernels.norm(x, weight, b, 1e-5, count) for b in (None, bias)], 1)
 
-    return jax.jit(both)(_last(tokens, 0, size) + 1, *_normal(1, 2, size), np.int32(tokens))
+    x = normal(sizes[0], size) + 1
+    for tokens in sizes:
+        yield jax.jit(both)(x[-tokens:], *normal(2, size, seed=1), np.int32(tokens))
 
 
-def _normal(seed: int, *shape: int) -> np.ndarray:
+def attention(
+    kernels: Kernels, sizes: Sequence[int], heads: int, kv_heads: int, head_dim: int, cache: str
+) -> Results:
+    """The end of one long row, as a chunk of a prompt and as a batch of decoding sequences.
+
+    The row's first half lies in runs and has plain positions. In the rest, the cells are scattered
+    and the positions repeat. Each step is taken with and without a window, a cap and partial rope.
+    """
+    length = _HISTORY + sizes[0]
+    columns = np.arange(length, dtype=np.int32)
+    cells, pos = columns.copy(), np.minimum(columns, (3 * columns + length // 2) // 4)
+    np.random.default_rng(0).shuffle(cells[length // 2 :])
+    q, k, v = (
+        normal(sizes[0], n, head_dim, seed=i) for i, n in enumerate([heads, *[kv_heads] * 2])
+    )
+    angles = [normal(length, head_dim // part, seed=3) for part in (2, 4)]
+    ropes = [np.concatenate([np.cos(x), np.sin(x)], 1) for x in angles]
+
+    @jax.jit
+    def attend(ropes: list[Array], *operands: Array) -> tuple[Array, list[Pool]]:
+        results = []
+        for rope, options in zip(ropes, [(), (300, 5.0)], strict=True):
+            params = AttentionParams(rope, head_dim**-0.5, *options)
+            out, *pools = kernels.attention(*operands, params)  # type: ignore[call-arg, arg-type]
+            results.append(out)
+        return jnp.stack(results, 1), pools
+
+    def step(seq: np.ndarray, own: np.ndarray, pools: list[Pool]) -> tuple[Array, list[Pool]]:
+        """The last tokens, in the sequences `seq`, which share all but their `own` cells."""
+        rows, new = np.tile(cells, (_SEQUENCES, 1)), slice(-len(seq), None)
+        rows[seq, columns[new]] = own[new]
+        at = rows, np.tile(pos, (_SEQUENCES, 1)), seq, columns[new], np.int32(len(seq))
+        return attend(ropes, q[new], k[new], v[new], *pools, Placement(*at))  # type: ignore[arg-type]
+
+    shape = length + sizes[0], *kernels.cell_shape(kv_heads, stored_size(head_dim, cache))
+    history = (_storable(_HISTORY, kv_heads, head_dim, seed=seed) for seed in (4, 5))
+    pools = [jax.jit(write)(np.zeros(shape, DTYPES[cache]), cells[:_HISTORY], x) for x in history]
+    whole, pools = step(np.zeros(sizes[0], np.int32), cells, pools)
+    yield whole
+    spare = length + columns[: sizes[0]]
+    for tokens in sizes[1:]:
+        yield step(np.zeros(tokens, np.int32), spare, pools)[0]
+    for tokens in sizes:
+        if 1 < tokens <= _SEQUENCES:
+            yield step(columns[:tokens], spare, pools)[0]
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def _last(tokens: int, seed: int, *shape: int) -> np.ndarray:
-    """Random rows that end in the same ones, however many are asked for."""
-    return _normal(seed, tokens, *shape)[::-1].copy()
+def random_weights(kind: str, *shape: int) -> Tensor:
+    *outputs, inputs = shape
+    random, rows = np.random.default_rng(1), min(np.prod(outputs), _DISTINCT_ROWS)
+
+    def plane(width: int, dtype: np.dtype, scale: float) -> np.ndarray:
+        size = rows, width
+        codes = jnp.issubdtype(dtype, jnp.integer)
+        some = random.integers(0, 2**32, size) if codes else random.standard_normal(size) * scale
+        return np.resize(some.astype(dtype), (*outputs, width))
+
+    if kind in _WEIGHT_TYPES:
+        return plane(inputs, _WEIGHT_TYPES[kind], 1.0)
+    planes, scale = FORMATS[kind].planes(inputs), 0.5 ** FORMATS[kind].bits
+    return Quantized(kind, {name: plane(*form, scale) for name, form in planes.items()})
+
+
+def _storable(*shape: int, seed: int) -> np.ndarray:
+    """Numbers that every type of cache holds exactly, however a device rounds its divisions."""
+    codes = np.random.default_rng(seed).integers(-127, 128, shape)
+    codes[..., ::32] = np.where(codes[..., ::32] < 0, -127, 127)  # which fixes q8_0's scales
+    return codes.astype(np.float32) / 64

@@ -117,9 +117,13 @@ class ShardedKernels(Kernels):
         return groups * runs, length
 
     def checked(self, needs: Needs) -> Self:
-        groups = self.mesh.shape["heads"]
-        heads = frozenset(Heads(q // groups, kv // groups, size) for q, kv, size in needs.heads)
-        return replace(self, inner=self.inner.checked(needs._replace(heads=heads)))
+        """Tries one device's share of each matrix, and of the heads."""
+        devices, groups = self.mesh.size, self.mesh.shape["heads"]
+        share = needs._replace(
+            matrices=frozenset((kind, -(-o // devices), i) for kind, o, i in needs.matrices),
+            heads=frozenset(Heads(q // groups, kv // groups, size) for q, kv, size in needs.heads),
+        )
+        return replace(self, inner=self.inner.checked(share))
 
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         return self.inner.panels(tensor, zeros)

@@ -14,11 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels import schedule
-from jaxllm.kernels.accelerator import Interpret, Ref
 from jaxllm.kernels.interface import AttentionParams, Placement, Pool
 from jaxllm.kernels.matrix import product
-from jaxllm.kernels.tpu.linear import CORE_MEMORY
+from jaxllm.kernels.tpu import schedule
+from jaxllm.kernels.tpu.pallas import CORE_MEMORY, Interpret, Ref
 from jaxllm.kernels.xla.attention import UNSEEN
 
 SPAN = 2048  # entries of a row that scalar memory holds at once

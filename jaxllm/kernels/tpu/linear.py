@@ -13,15 +13,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.kernels import schedule
-from jaxllm.kernels.accelerator import Interpret, Ref
 from jaxllm.kernels.matrix import Matrix, operand_type, product
 from jaxllm.kernels.quantized import FORMATS
+from jaxllm.kernels.tpu import schedule
+from jaxllm.kernels.tpu.pallas import CORE_MEMORY, Interpret, Ref
 
-CORE_MEMORY = 60 << 20  # bytes to ask for; TPUs have 64 MiB or more from v5 on
 _TILE_BYTES = 8 << 20
 _CHUNK = 1024  # inputs that are widened and multiplied at once
 _CODES = "low", "high"  # the other planes hold factors
+
+
+def row_tiles(kind: str, inputs: int) -> list[int]:
+    """The heights of tile that a product chooses from: the least that holds a step, if any does."""
+    fitting = _TILE_BYTES // (inputs * jnp.dtype(operand_type(kind)).itemsize)
+    return [16, *(rows for rows in (32, 64, 128, 256, 512) if rows <= fitting)]
 
 
 def multiply(
@@ -32,8 +37,8 @@ def multiply(
 ) -> Float[Array, "tokens outputs"]:
     x = x.astype(operand_type(matrix.kind))
     (tokens, inputs), (matrices, panels, _, width) = x.shape, matrix.planes["low"].shape
-    most_rows = min(pl.next_power_of_2(_TILE_BYTES // (inputs * x.dtype.itemsize) + 1) // 2, 512)
-    rows = max(min(pl.next_power_of_2(pl.cdiv(tokens, matrices)), most_rows), 16)
+    tiles = row_tiles(matrix.kind, inputs)
+    rows = next((tile for tile in tiles if tile * matrices >= tokens), tiles[-1])
     visits = schedule.visits(bounds, tokens, rows)
     # A loop reads whole registers, so a chunk spans at least 8 rows of every plane.
     chunk = max(_CHUNK, 8 * FORMATS[matrix.kind].block) if matrix.kind in FORMATS else _CHUNK

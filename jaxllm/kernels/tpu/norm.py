@@ -7,8 +7,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jaxtyping import Array, Float
 
-from jaxllm.kernels.accelerator import Interpret, Ref
 from jaxllm.kernels.interface import Count
+from jaxllm.kernels.tpu.pallas import Interpret, Ref
 from jaxllm.kernels.xla import normalized
 
 _ROWS = 32

@@ -1,28 +1,18 @@
-"""On a CPU both accelerator back ends run interpreted. On an accelerator its own runs compiled."""
+"""Random operands for any back end's kernels, and ways to run them."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
-from jaxllm.kernels.first_use import random_weights
-from jaxllm.kernels.gpu import GpuKernels
+from jaxllm import steps
+from jaxllm.kernels.first_use import normal, random_weights
 from jaxllm.kernels.interface import AttentionParams, Placement
-from jaxllm.kernels.tpu import TpuKernels
 from jaxllm.models import rope
 from jaxllm.models.build import build_model
 from jaxllm.models.config import Rope
 from jaxllm.models.families import model_config
 
 PLATFORM = jax.default_backend()
-CLASSES = {"gpu": GpuKernels, "tpu": TpuKernels}
-BACK_ENDS = [
-    kind(interpret=PLATFORM == "cpu") for name, kind in CLASSES.items() if PLATFORM in ("cpu", name)
-]
-each_back_end = pytest.mark.parametrize(
-    "kernels", BACK_ENDS, ids=lambda kernels: kernels.name, indirect=True
-)
-
 SHAPE = {
     "model_type": "llama",
     "vocab_size": 320,
@@ -34,10 +24,6 @@ SHAPE = {
     "max_position_embeddings": 256,
     "rms_norm_eps": 1e-5,
 }
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def assert_close(actual, expected, share):
@@ -57,9 +43,29 @@ def random_model(kernels, **settings):
     return build_model(config, read, kernels, 64)
 
 
+def prefill(model, tokens):
+    """The cache, which has room for a second sequence, and every token's logits."""
+    cache = model.new_cache(2, cache_type="bf16")
+    cache, out = steps.prefill(model, cache, tokens, all_logits=True)
+    return cache, np.asarray(out.check().logits)
+
+
 def product(kernels, kind, shape, x, bounds):
     matrix = kernels.pack(random_weights(kind, *shape))
     return np.asarray(_linear(kernels, x, matrix, np.int32(bounds)))
+
+
+def run(seq, start, end):
+    """Some neighbouring tokens of one sequence, for `Rows.attend`."""
+    return [(seq, column) for column in range(start, end)]
+
+
+def layouts(length):
+    """Cells for two rows: at random, and in runs that start and end anywhere."""
+    random = np.random.default_rng(0)
+    runs = np.split(np.arange(2 * length), np.sort(random.integers(0, 2 * length, length // 20)))
+    random.shuffle(runs)
+    return random.permutation(2 * length), np.concatenate(runs)
 
 
 class Rows:
