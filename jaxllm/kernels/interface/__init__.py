@@ -7,20 +7,31 @@ feeds a sum goes through `multiply_add`, or XLA would fuse the two on some machi
 
 from jaxllm.kernels.interface.elementwise import Count, Function
 from jaxllm.kernels.interface.identity import Heads, KernelIdentity, Needs
-from jaxllm.kernels.interface.layers import AttentionParams, LayerKernels, Placement, Pool
+from jaxllm.kernels.interface.layers import (
+    Activated,
+    AttentionParams,
+    Inputs,
+    LayerKernels,
+    Normed,
+    Placement,
+    Pool,
+)
 from jaxllm.kernels.interface.layout import Layout, Panels, Part, Zeros, panel_shape
 from jaxllm.kernels.interface.sampler import SamplerKernels
 
 __all__ = [
+    "Activated",
     "AttentionParams",
     "Count",
     "Function",
     "Heads",
+    "Inputs",
     "KernelIdentity",
     "Kernels",
     "LayerKernels",
     "Layout",
     "Needs",
+    "Normed",
     "Panels",
     "Part",
     "Placement",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.interface.elementwise import Count, Elementwise
+from jaxllm.kernels.interface.elementwise import Count, Elementwise, Function
 from jaxllm.kernels.matrix import Matrix
 
 Pool = Float[Array, "cells kv_heads head_dim"]
@@ -35,7 +35,52 @@ class AttentionParams(NamedTuple):
     cap: float | None = None
 
 
+class Normed(NamedTuple):
+    """The norm of x, not yet computed."""
+
+    x: Float[Array, "tokens inputs"]
+    weight: Float[Array, " inputs"]
+    bias: Float[Array, " inputs"] | None
+    eps: float
+
+
+class Activated(NamedTuple):
+    """`function(x) * factor`, not yet computed."""
+
+    function: Function
+    x: Float[Array, "tokens inputs"]
+    factor: Float[Array, "tokens inputs"] | None
+
+
+Inputs = Float[Array, "tokens inputs"] | Normed | Activated
+
+
 class LayerKernels(Elementwise):
+    def look_up(
+        self, matrix: Matrix, outputs: Int[Array, " tokens"], inputs: int
+    ) -> Float[Array, "tokens inputs"]:
+        """The weights of some outputs, which is how an embedding is read."""
+        return matrix.rows(outputs)
+
+    def computed(self, x: Inputs, count: Count) -> Float[Array, "tokens inputs"]:
+        if isinstance(x, Normed):
+            return self.norm(*x, count)
+        return self.apply(*x, count) if isinstance(x, Activated) else x
+
+    def fused_linears(
+        self,
+        x: Inputs,
+        matrices: Sequence[Matrix],
+        bounds: Array,
+        residual: Float[Array, "tokens outputs"] | None = None,
+    ) -> list[Float[Array, "tokens _"]]:
+        """`linears`, with the step before it and the addition of a residual to a lone product.
+
+        A back end may do all that in one pass, but must round as the separate kernels do.
+        """
+        products = self.linears(self.computed(x, bounds[-1]), matrices, bounds)
+        return products if residual is None else [residual + y for y in products]
+
     @abstractmethod
     def linear(
         self, x: Float[Array, "tokens inputs"], matrix: Matrix, bounds: Int[Array, " matrices+1"]
