@@ -1,5 +1,9 @@
-"""The draws of one step, as a pure function of the samplers' states and the logits."""
+"""The draws of one step, as a pure function of the samplers' states and the logits.
 
+Every way of running them calls the same function of one row, and gives the same bits.
+"""
+
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,70 +11,146 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int, UInt32
 
-from jaxllm.kernels import Kernels
-from jaxllm.sampling.chain import Transform, sample
+from jaxllm.kernels.interface import SamplerKernels
+from jaxllm.sampling import chain, common
 from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.rows import lowest_of_rows
+from jaxllm.sampling.stage import Logits
 from jaxllm.sampling.state import SamplerState, accept
+
+StepLogits = Float[Array, "outputs vocab"]
+# A token and the bits of its log-probability and mu, for one transfer; -1 where none was drawn.
+Results = Int[Array, "draws 3"]
+# The rows of the sequences that drew, their new states, and the results.
+RowUpdates = tuple[Int[Array, " sequences"], SamplerState, Results]
+
+_ROW, _AFTER = 0, 2  # columns of the table
 
 
 class Draws(struct.PyTreeNode):
+    """Each line of `table` asks for one draw, and lines of -1 pad its end. The columns are:
+
+    - the sampler's row in `params` and in the states;
+    - which of the step's logits to draw from;
+    - -1 for a sequence's first draw, else a drafted token that the line before must have drawn;
+    - 0 for no transform, else one more than its place in `transforms`.
+    """
+
     params: SamplerParams  # of every row
-    # A row, an output, a token that the draw before must have drawn, and a transform; or -1.
-    table: Int[Array | np.ndarray, "outputs 4"]
-    masks: UInt32[Array, "outputs words"]
-    kernels: Kernels = struct.field(pytree_node=False)
-    transforms: tuple[Transform, ...] = struct.field(pytree_node=False)
+    table: Int[Array | np.ndarray, "draws 4"]
+    masks: UInt32[Array, "draws words"]
+    kernels: SamplerKernels = struct.field(pytree_node=False)
+    transforms: tuple[chain.Transform, ...] = struct.field(pytree_node=False)
 
-    def __call__(
-        self, states: SamplerState, logits: Float[Array, "outputs vocab"]
-    ) -> tuple[SamplerState, Int[Array, "outputs 3"]]:
-        """Each draw gives a token and the bits of its log-probability and mu, for one transfer.
+    def __call__(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Results]:
+        if not self.kernels.rows_at_once:
+            return self._one_by_one(states, logits)
+        if self.transforms:
+            rows, new, results = self._in_waves(states, logits)
+        else:
+            branches = self._at_once, self._in_waves
+            rows, new, results = lax.cond(self._all_common(), *branches, states, logits)
+        # Inside a branch, XLA would copy the whole table of states in order to change it.
+        return jax.tree.map(partial(_with_rows, rows), states, new), results
 
-        Draws run one at a time, so that each sees the same shapes in any batch.
-        """
+    def _one_by_one(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Results]:
+        """XLA sees the same shapes in any batch, and skips the padding."""
+        lines, after = jnp.arange(len(self.table)), self.table[:, _AFTER]
+        count = (self.table[:, _ROW] >= 0).sum()
 
-        places, after = jnp.arange(len(self.table)), self.table[:, 2]
-        count = (self.table[:, 0] >= 0).sum()
-
-        def draw_next(
-            carry: tuple[Array, SamplerState, Array],
-        ) -> tuple[Array, SamplerState, Array]:
-            index, states, drawn = carry
-            row, output, _, which = self.table[index]
-
-            def transform(logits: Array, state: SamplerState) -> Array:
-                return lax.switch(
-                    which, [lambda logits, _: logits, *self.transforms], logits, state
-                )
-
-            state, (token, logprob) = sample(
-                _row(self.params, row),
-                _row(states, row),
-                logits[output],
-                mask=self.masks[index],
-                transform=transform if self.transforms else None,
-                kernels=self.kernels,
-            )
-            floats = lax.bitcast_convert_type(jnp.stack([logprob, state.mu]), jnp.int32)
+        def draw_next(carry: tuple[Array, SamplerState, Results]) -> tuple:
+            line, states, results = carry
+            row = self.table[line, _ROW]
+            state, result = self._draw(logits, line, _row(states, row))
             # The rest of a draft is skipped once a token differs from it.
-            due = (places > index) & (after < 0) | (places == index + 1) & (after == token)
+            due = (lines > line) & (after < 0) | (lines == line + 1) & (after == result[0])
             return (
-                places.min(where=due, initial=count),
-                with_row(states, row, accept(state, token)),
-                drawn.at[index].set(jnp.append(token, floats)),
+                lines.min(where=due, initial=count),
+                with_row(states, row, state),
+                results.at[line].set(result),
             )
 
-        start = jnp.int32(0), states, jnp.full((len(self.table), 3), -1, jnp.int32)
+        start = jnp.int32(0), states, self._no_results()
         return lax.while_loop(lambda carry: carry[0] < count, draw_next, start)[1:]
+
+    def _in_waves(self, states: SamplerState, logits: StepLogits) -> RowUpdates:
+        """Every sequence's first draw at once, then the next of those whose drafts still hold."""
+        done = len(self.table)  # the line of a sequence that has no more to draw
+        rows = jnp.append(self.table[:, _ROW], -1)
+        after = jnp.append(self.table[:, _AFTER], -1)
+
+        def draw_next(line: Array, state: SamplerState) -> tuple[Array, SamplerState, Array]:
+            busy = line < done
+            # A sequence that is done borrows another's line, which wakes no further stage.
+            line = jnp.where(busy, line, lowest_of_rows(line))
+            new, result = self._draw(logits, line, state)
+            held = busy & (after[line + 1] >= 0) & (after[line + 1] == result[0])
+            state = jax.tree.map(partial(jnp.where, busy), new, state)
+            return jnp.where(held, line + 1, done), state, result
+
+        def wave(carry: tuple[Array, SamplerState, Results]) -> tuple:
+            lines, own, results = carry
+            following, own, drawn = jax.vmap(draw_next)(lines, own)
+            return following, own, results.at[lines].set(drawn, mode="drop")
+
+        sequences = min(done, len(states.mu))
+        [firsts] = jnp.nonzero((rows >= 0) & (after < 0), size=sequences, fill_value=done)
+        start = firsts, _rows(states, rows[firsts]), self._no_results()
+        return rows[firsts], *lax.while_loop(lambda carry: carry[0].min() < done, wave, start)[1:]
+
+    def _at_once(self, states: SamplerState, logits: StepLogits) -> RowUpdates:
+        """A single wave of the common sampler."""
+        rows = self.table[: len(states.mu), _ROW]
+        draw = jax.vmap(partial(self._draw, logits, is_common=True))
+        own, drawn = draw(jnp.arange(len(rows)), _rows(states, rows))
+        drawn = jnp.where(rows[:, None] >= 0, drawn, -1)
+        return rows, own, jnp.concatenate([drawn, self._no_results()[len(rows) :]])
+
+    def _all_common(self) -> Array:
+        rows, after = self.table[:, _ROW], self.table[:, _AFTER]
+        return (common.is_common(self.params)[rows] & (after < 0) | (rows < 0)).all()
+
+    def _draw(
+        self, logits: StepLogits, line: Array, state: SamplerState, is_common: bool = False
+    ) -> tuple[SamplerState, Int[Array, "3"]]:
+        row, output, _, which = _row(self.table, line)
+        params = _row(self.params, row)
+        state, (token, logprob) = chain.draw(
+            common.specialized(params) if is_common else params,
+            state,
+            _row(logits, output),
+            _row(self.masks, line),
+            # A caller's own arithmetic keeps its bits only if XLA always sees one row.
+            partial(sequential_vmap(self._transform), which) if self.transforms else None,
+            self.kernels,
+            common.run_stages if is_common else chain.run_stages,
+        )
+        floats = lax.bitcast_convert_type(jnp.stack([logprob, state.mu]), jnp.int32)
+        return accept(state, token), jnp.append(token, floats)
+
+    def _transform(self, which: Array, logits: Logits, state: SamplerState) -> Logits:
+        return lax.switch(which, [lambda logits, _: logits, *self.transforms], logits, state)
+
+    def _no_results(self) -> Results:
+        return jnp.full((len(self.table), 3), -1, jnp.int32)
 
 
 def _row(table: Any, row: Any) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, row, keepdims=False), table)
 
 
+_rows = jax.vmap(_row, (None, 0))
+
+
 def with_row(table: Any, row: Any, values: Any) -> Any:
     return jax.tree.map(
         lambda x, new: lax.dynamic_update_index_in_dim(x, new, row, 0), table, values
     )
+
+
+def _with_rows(rows: Int[Array, " sequences"], table: Array, values: Array) -> Array:
+    """A row of -1 is left out."""
+    return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)

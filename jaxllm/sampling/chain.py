@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from jaxllm.kernels import Kernels, choose
+from jaxllm.kernels import choose
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling import (
     dry,
     min_p,
@@ -24,22 +25,20 @@ from jaxllm.sampling import (
     xtc,
 )
 from jaxllm.sampling.params import SamplerParams, order
-from jaxllm.sampling.stage import Logits, only
+from jaxllm.sampling.rows import lowest_of_rows, of_chosen_rows, when
+from jaxllm.sampling.stage import Apply, Logits, only
 from jaxllm.sampling.state import SamplerState
 
 Mask = UInt32[Array, " vocab/32"]  # bit i % 32 of word i // 32 allows token i
 Transform = Callable[[Logits, SamplerState], Logits]
 
 # In the order of params.STAGES, then mirostat.
-_STAGES = [
+STAGES = [
     module.STAGE
-    for module in (
-        *(penalties, dry, top_n_sigma, top_k, typical, top_p, min_p, xtc, temperature),
-        mirostat,
-    )
-]
+    for module in (penalties, dry, top_n_sigma, top_k, typical, top_p, min_p, xtc, temperature)
+] + [mirostat.VERSION_1, mirostat.VERSION_2]
 _MIROSTAT_ORDER = order(["temperature"])
-_MIROSTAT_ORDER[1] = len(_STAGES) - 1
+_MIROSTAT_ORDER[1:3] = len(STAGES) - 2, len(STAGES) - 1
 
 
 class Draw(NamedTuple):
@@ -54,7 +53,7 @@ def sample(
     *,
     mask: Mask | None = None,
     transform: Transform | None = None,
-    kernels: Kernels | None = None,
+    kernels: SamplerKernels | None = None,
 ) -> tuple[SamplerState, Draw]:
     """Draws a token and moves mu. The key and the history move only when you `accept` it."""
     return _sample(params.with_fixed_types(), state, logits, mask, transform, kernels or choose())
@@ -67,20 +66,49 @@ def process(
     *,
     mask: Mask | None = None,
     transform: Transform | None = None,
-    kernels: Kernels | None = None,
+    kernels: SamplerKernels | None = None,
 ) -> Logits:
     """The logits that `sample` draws from: after the mask, the bias, `transform` and the stages."""
     return _process(params.with_fixed_types(), state, logits, mask, transform, kernels or choose())
 
 
-@partial(jax.jit, static_argnames=("transform", "kernels"))
-def _process(
+def run_stages(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
+    """Visits the active stages alone, so the others cost nothing.
+
+    Among many rows, each pass runs the earliest stage that is next for any row, on the rows that
+    wait for it. So rows that agree on the order share every pass.
+    """
+    steered = params.mirostat > 0
+    codes = jnp.where(steered, _MIROSTAT_ORDER, params.order)
+    params = params.replace(dynatemp_range=jnp.where(steered, 0, params.dynatemp_range))
+    active = jnp.stack([stage.active(params) for stage in STAGES])[codes] & (codes >= 0)
+    places, end = jnp.arange(len(codes)), len(STAGES)
+    branches = [partial(x.apply, params=params, state=state, kernels=kernels) for x in STAGES]
+
+    def next_after(place: Array | int) -> tuple[Array, Array]:
+        place = places.min(where=active & (places > place), initial=len(codes))
+        return place, jnp.append(codes, end)[place]
+
+    def run_one(carry: tuple[Array, Array, Logits]) -> tuple[Array, Array, Logits]:
+        place, code, logits = carry
+        chosen = lowest_of_rows(code)
+        advanced = *next_after(place), lax.switch(chosen, branches, logits)
+        return jax.tree.map(partial(of_chosen_rows, code == chosen), advanced, carry)
+
+    start = *next_after(-1), logits
+    return lax.while_loop(lambda carry: lowest_of_rows(carry[1]) < end, run_one, start)[2]
+
+
+def _processed(
     params: SamplerParams,
     state: SamplerState,
     logits: Logits,
     mask: Mask | None,
     transform: Transform | None,
-    kernels: Kernels,
+    kernels: SamplerKernels,
+    stages: Apply = run_stages,
 ) -> Logits:
     chex.assert_rank(logits, 1)
     logits = logits.astype(jnp.float32)
@@ -92,35 +120,30 @@ def _process(
         logits += params.logit_bias
     if transform is not None:
         logits = transform(logits, state)
-
-    steered = params.mirostat > 0
-    codes = jnp.where(steered, _MIROSTAT_ORDER, params.order)
-    params = params.replace(dynatemp_range=jnp.where(steered, 0, params.dynatemp_range))
-    active = jnp.stack([stage.active(params) for stage in _STAGES])[codes] & (codes >= 0)
-    # The loop visits the active stages alone, so the others cost nothing.
-    codes = codes[jnp.argsort(~active)]
-    branches = [
-        partial(stage.apply, params=params, state=state, kernels=kernels) for stage in _STAGES
-    ]
-    return lax.fori_loop(0, active.sum(), lambda i, x: lax.switch(codes[i], branches, x), logits)
+    return stages(logits, params, state, kernels)
 
 
-@partial(jax.jit, static_argnames=("transform", "kernels"))
-def _sample(
+def draw(
     params: SamplerParams,
     state: SamplerState,
     logits: Logits,
     mask: Mask | None,
     transform: Transform | None,
-    kernels: Kernels,
+    kernels: SamplerKernels,
+    stages: Apply = run_stages,
 ) -> tuple[SamplerState, Draw]:
-    final = _process(params, state, logits, mask, transform, kernels)
+    """`sample`, for a caller that compiles it."""
+    final = _processed(params, state, logits, mask, transform, kernels, stages)
     token = kernels.gumbel_argmax(final, state.key)
     logprob = kernels.log_softmax(logits)[token]
-    mu = lax.cond(
-        params.mirostat > 0,
-        lambda: mirostat.next_mu(kernels.log_softmax(final)[token], params, state, kernels),
-        lambda: state.mu,
-    )
+
+    def next_mu() -> Float[Array, ""]:
+        return mirostat.next_mu(kernels.log_softmax(final)[token], params, state, kernels)
+
+    state = state.replace(mu=when(params.mirostat > 0, next_mu, state.mu))
     valid = (final[token] > -jnp.inf) & ~jnp.isnan(logprob)
-    return state.replace(mu=mu), Draw(jnp.where(valid, token, -1), logprob)
+    return state, Draw(jnp.where(valid, token, -1), logprob)
+
+
+_process = jax.jit(_processed, static_argnames=("transform", "kernels"))
+_sample = jax.jit(draw, static_argnames=("transform", "kernels"))

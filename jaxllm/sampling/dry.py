@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import Breakers, SamplerParams
 from jaxllm.sampling.stage import Logits, Stage
 from jaxllm.sampling.state import SamplerState
@@ -16,11 +16,13 @@ def active(params: SamplerParams) -> Bool[Array, ""]:
     return (params.dry_multiplier != 0) & (params.dry_base >= 1) & (params.dry_penalty_last_n != 0)
 
 
-def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+def apply(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
     history = jnp.where(state.recent(params.dry_penalty_last_n), state.history, -1)
     log_base = kernels.apply("log", params.dry_base)
     # Beyond this length the penalty grows no more.
-    longest = jnp.minimum(_LARGEST_LOG / log_base, len(history)).astype(jnp.int32)
+    longest = jnp.minimum(kernels.divide(_LARGEST_LOG, log_base), len(history)).astype(jnp.int32)
     longest += params.dry_allowed_length + 1
     if params.dry_breakers is not None:
         longest = jnp.minimum(longest, _tokens_since_breaker(history, params.dry_breakers))

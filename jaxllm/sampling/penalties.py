@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.stage import Logits, Stage
 from jaxllm.sampling.state import SamplerState
@@ -14,9 +14,12 @@ def active(params: SamplerParams) -> Bool[Array, ""]:
     return (params.repeat_last_n != 0) & ((params.repeat_penalty != 1) | additive)
 
 
-def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+def apply(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
+    # Sums of ones are exact in any order.
     counts = jnp.zeros_like(logits).at[state.history].add(state.recent(params.repeat_last_n))
-    factor = jnp.where(logits > 0, 1 / params.repeat_penalty, params.repeat_penalty)
+    factor = jnp.where(logits > 0, kernels.divide(1, params.repeat_penalty), params.repeat_penalty)
     cost = kernels.multiply_add(counts, params.frequency_penalty, params.presence_penalty)
     return jnp.where(counts > 0, kernels.multiply_add(logits, factor, -cost), logits)
 

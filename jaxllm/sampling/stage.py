@@ -8,19 +8,21 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.rows import when
 from jaxllm.sampling.state import SamplerState
 
 Logits = Float[Array, " vocab"]
 Kept = Bool[Array, " vocab"]
+Apply = Callable[[Logits, SamplerParams, SamplerState, SamplerKernels], Logits]
 
 _MAGNITUDE = 2**31 - 1  # the bits of a float32 but its sign; all set, they are a NaN
 
 
 class Stage(NamedTuple):
     active: Callable[[SamplerParams], ArrayLike]
-    apply: Callable[[Logits, SamplerParams, SamplerState, Kernels], Logits]
+    apply: Apply
 
 
 def only(logits: Logits, kept: Kept) -> Logits:
@@ -37,9 +39,10 @@ def highest(logits: Logits) -> Float[Array, ""]:
     return mirrored(ranks.max()).view(jnp.float32)
 
 
-def best(logits: Logits, count: Int[Array, ""], kernels: Kernels) -> Kept:
-    """The `count` best tokens; among equals, the lower ids."""
-    return kernels.shortest_prefix(logits, (logits > -jnp.inf).astype(jnp.int32), count)
+def best(logits: Logits, count: Int[Array, ""], kernels: SamplerKernels) -> Kept:
+    """The `count` best tokens, and at least one; among equals, the lower ids."""
+    weights = (logits > -jnp.inf).astype(jnp.int32)
+    return kernels.shortest_prefix(logits, weights, jnp.maximum(count, 1))
 
 
 def largest(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Array, " count"]]:
@@ -50,10 +53,10 @@ def largest(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Arr
     return lax.optimization_barrier(values), lax.optimization_barrier(tokens)
 
 
-def at_least(kept: Kept, scores: Logits, params: SamplerParams, kernels: Kernels) -> Kept:
+def at_least(kept: Kept, scores: Logits, params: SamplerParams, kernels: SamplerKernels) -> Kept:
     """Adds the next best scores until `min_keep` tokens are kept."""
     floor = params.min_keep
-    return lax.cond(floor > 1, lambda: kept | best(scores, floor, kernels), lambda: kept)
+    return when(floor > 1, lambda: kept | best(scores, floor, kernels), kept)
 
 
 def masses(probabilities: Logits) -> Int[Array, " vocab"]:
@@ -61,5 +64,5 @@ def masses(probabilities: Logits) -> Int[Array, " vocab"]:
     return jnp.rint(probabilities * 2.0**30).astype(jnp.int32)
 
 
-def entropy(log_p: Logits, p: Logits, kernels: Kernels) -> Float[Array, ""]:
+def entropy(log_p: Logits, p: Logits, kernels: SamplerKernels) -> Float[Array, ""]:
     return -kernels.total(jnp.where(p > 0, p * log_p, 0))

@@ -68,7 +68,14 @@ def accept(state: SamplerState, tokens: Int[ArrayLike, "*tokens"] | list[int]) -
 @jax.jit
 def _accept(state: SamplerState, tokens: Int[Array, " tokens"]) -> SamplerState:
     count = (tokens >= 0).sum()
-    key = lax.fori_loop(0, count, lambda i, key: derive(key, Purpose.TOKEN, tokens[i]), state.key)
+
+    def fold_in(place: Array | int, key: Key) -> Key:
+        return derive(key, Purpose.TOKEN, tokens[place])
+
+    if len(tokens) == 1:  # as after each draw, where a loop would cost a GPU more than the work
+        key = jnp.where(count > 0, fold_in(0, state.key), state.key)
+    else:
+        key = lax.fori_loop(0, count, fold_in, state.key)
     joined = jnp.concatenate([state.history, tokens])
     return state.replace(
         key=key, history=lax.dynamic_slice_in_dim(joined, count, len(state.history))

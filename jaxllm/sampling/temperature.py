@@ -4,17 +4,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import SamplerParams
+from jaxllm.sampling.rows import when
 from jaxllm.sampling.stage import Logits, Stage, entropy, highest, only
 from jaxllm.sampling.state import SamplerState
 
 
-def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
-    temperature = lax.cond(
-        params.dynatemp_range > 0,
-        lambda: _dynamic(logits, params, kernels),
-        lambda: params.temperature,
+def apply(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
+    temperature = when(
+        params.dynatemp_range > 0, lambda: _dynamic(logits, params, kernels), params.temperature
     )
     peak = highest(logits)
 
@@ -22,15 +23,17 @@ def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: K
         ids = jnp.arange(len(logits))
         return only(logits, ids == jnp.where(logits == peak, ids, len(ids)).min())
 
-    return lax.cond(
-        temperature > 0, lambda: (logits - peak) * (1 / jnp.maximum(temperature, 1e-30)), first_best
-    )
+    def scaled() -> Logits:
+        return (logits - peak) * kernels.divide(1, jnp.maximum(temperature, 1e-30))
+
+    return lax.cond(temperature > 0, scaled, first_best)
 
 
-def _dynamic(logits: Logits, params: SamplerParams, kernels: Kernels) -> Float[Array, ""]:
+def _dynamic(logits: Logits, params: SamplerParams, kernels: SamplerKernels) -> Float[Array, ""]:
     log_p = kernels.log_softmax(logits)
     most = kernels.apply("log", jnp.maximum((logits > -jnp.inf).sum(), 2).astype(jnp.float32))
-    share = jnp.maximum(entropy(log_p, kernels.apply("exp", log_p), kernels) / most, 1e-30)
+    spread = entropy(log_p, kernels.apply("exp", log_p), kernels)
+    share = jnp.maximum(kernels.divide(spread, most), 1e-30)
     weight = kernels.apply("exp", params.dynatemp_exponent * kernels.apply("log", share))
     low = jnp.maximum(params.temperature - params.dynatemp_range, 0)
     return kernels.multiply_add(params.temperature + params.dynatemp_range - low, weight, low)

@@ -3,19 +3,21 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.stage import Logits, Stage, highest, only
 from jaxllm.sampling.state import SamplerState
 
 
-def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+def apply(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
     alive = logits > -jnp.inf
 
     def mean(x: Logits) -> Float[Array, ""]:
-        return kernels.total(jnp.where(alive, x, 0)) / alive.sum()
+        return kernels.divide(kernels.total(jnp.where(alive, x, 0)), alive.sum())
 
-    sigma = jnp.sqrt(mean(jnp.square(logits - mean(logits))))
+    sigma = kernels.sqrt(mean(jnp.square(logits - mean(logits))))
     return only(logits, logits >= kernels.multiply_add(-params.top_n_sigma, sigma, highest(logits)))
 
 

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.stage import Logits, Stage, at_least, masses, only
 from jaxllm.sampling.state import SamplerState
@@ -10,7 +10,9 @@ from jaxllm.sampling.state import SamplerState
 _SLACK = 512  # a few float32 roundings, so that 0.4 and 0.3 reach 0.7
 
 
-def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+def apply(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
     mass = masses(kernels.apply("exp", kernels.log_softmax(logits)))
     target = jnp.maximum((mass.sum() * params.top_p).astype(jnp.int32) - _SLACK, 1)
     kept = kernels.shortest_prefix(logits, mass, target)

@@ -2,13 +2,15 @@
 
 import jax.numpy as jnp
 
-from jaxllm.kernels import Kernels
+from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.stage import Logits, Stage, at_least, entropy, masses, only
 from jaxllm.sampling.state import SamplerState
 
 
-def apply(logits: Logits, params: SamplerParams, state: SamplerState, kernels: Kernels) -> Logits:
+def apply(
+    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+) -> Logits:
     log_p = kernels.log_softmax(logits)
     p = kernels.apply("exp", log_p)
     nearness, mass = -jnp.abs(log_p + entropy(log_p, p, kernels)), masses(p)
