@@ -18,7 +18,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.errors import CacheFullError, InputError
-from jaxllm.kernels.interface import AttentionParams, Kernels, Placement, Pool
 from jaxllm.kv.append import Status, append
 from jaxllm.kv.cache import KVCache
 from jaxllm.models import decoder
@@ -30,6 +29,7 @@ _ERRORS = {
     Status.POSITION_TOO_LARGE: (CacheFullError, "a position is past the model's loaded context"),
     Status.BAD_TOKEN: (InputError, "a token id is outside the vocabulary"),
     Status.BAD_SEQUENCE: (InputError, "a sequence number is outside the cache"),
+    Status.STATE_LOST: (InputError, "a recurrent layer cannot follow an edit; empty the sequence"),
 }
 
 
@@ -123,26 +123,10 @@ def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutp
     chex.assert_equal_shape([tokens, seq])
     limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
     cache, at, status = append(cache, tokens, seq, (seq >= 0).sum(), **limits)
-    pools = list(zip(cache.keys, cache.values, strict=True))
-    pos = at.pos[at.seq, at.column]
-    x, pools = decoder.hidden_states(model, tokens, pos, at.real, _cached_attention, pools, at)
+    x, cache = decoder.hidden_states(model, tokens, at, cache)
     x = jnp.where(status == Status.OK, x[outputs], jnp.nan)  # far smaller than the logits
     logits = decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32))
-    keys, values = zip(*pools, strict=True)
-    return cache.replace(keys=keys, values=values), StepOutput(logits, status)
-
-
-def _cached_attention(
-    kernels: Kernels,
-    q: Array,
-    k: Array,
-    v: Array,
-    pools: tuple[Pool, Pool],
-    at: Placement,
-    params: AttentionParams,
-) -> tuple[Array, tuple[Pool, Pool]]:
-    mixed, keys, values = kernels.attention(q, k, v, *pools, at, params)
-    return mixed, (keys, values)
+    return cache, StepOutput(logits, status)
 
 
 _copying_step = jax.jit(_step)

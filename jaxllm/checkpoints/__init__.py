@@ -6,12 +6,12 @@ The readers that need `gguf` or Orbax are imported on use, to keep them out of e
 import os
 from pathlib import Path
 
-from jaxllm.checkpoints import hub, huggingface, meta, orbax_model
-from jaxllm.checkpoints.checkpoint import Checkpoint, Weights
-from jaxllm.checkpoints.detect import Source, detect
-from jaxllm.checkpoints.gguf_tokenizer import build_tokenizer
-from jaxllm.checkpoints.huggingface_tokenizer import find_tokenizer_file, read_tokenizer
-from jaxllm.checkpoints.quantize import KINDS, quantized
+from jaxllm.checkpoints import hub, huggingface, meta, orbax
+from jaxllm.checkpoints.checkpoint import Checkpoint
+from jaxllm.checkpoints.formats import Reader, detect
+from jaxllm.checkpoints.reading import folder_of
+from jaxllm.checkpoints.tokenizers import read_tokenizer
+from jaxllm.checkpoints.weights.quantize import KINDS, quantized
 from jaxllm.errors import InputError, ModelError
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -38,76 +38,56 @@ def open_checkpoint(
         raise InputError(f"a model is a hub name or a path, not {source!r:.40}")
     if quantize not in (None, *KINDS):
         raise InputError(f"cannot quantize to {quantize!r}; choose {' or '.join(KINDS)}")
-    found = _locate(source, weights=True, tokenizer=tokenizer is None, progress=progress)
-    if params is not None and found.format != "meta":
+    reader, path = _locate(source, weights=True, tokenizer=tokenizer is None, progress=progress)
+    if params is not None and reader is not meta:
         raise InputError(f"--params applies only to Meta checkpoints, and {source} is not one")
-    text = None if tokenizer is None else _replacement_tokenizer(tokenizer, found, progress)
-    if found.format == "gguf":
-        from jaxllm.checkpoints import gguf_file, gguf_model
-
-        files = gguf_file.read_files(found.path)
-        weights = gguf_model.open_weights(files, context)
-        text = text or build_tokenizer(files.metadata, found.path)
+    text = _replacement(tokenizer, reader, path, progress)
+    if reader is None:
+        raise ModelError(f"{path} is not a safetensors, GGUF, Meta or converted Orbax model")
+    if params is None:
+        model = reader.open_model(path, context)
     else:
-        weights = _open_weights(found, context, None if params is None else Path(params))
-    if quantize:
-        weights = quantized(weights, quantize)
-    return weights.with_tokenizer(text or _own_tokenizer(found))
+        model = meta.open_model(path, context, Path(params))
+    return (quantized(model, quantize) if quantize else model).checkpoint(text)
 
 
 def open_tokenizer(source: PathLike, *, tokenizer: PathLike | None = None) -> Tokenizer:
     """The tokenizer of a model, or a tokenizer file. Downloads no safetensors weights."""
-    found = _locate(source, weights=False, tokenizer=tokenizer is None, progress=True)
-    if tokenizer is None:
-        return _own_tokenizer(found)
-    return _replacement_tokenizer(tokenizer, found, progress=True)
+    reader, path = _locate(source, weights=False, tokenizer=tokenizer is None, progress=True)
+    return _replacement(tokenizer, reader, path, progress=True) or _tokenizer(reader, path)
 
 
 def convert(checkpoint: Checkpoint, destination: PathLike, *, progress: bool = True) -> None:
     """Writes a new folder with an Orbax checkpoint. It appears whole or not at all."""
-    with orbax_model.quiet_orbax():  # it logs on import too
-        from jaxllm.checkpoints import orbax_writer
+    with orbax.quiet_orbax():  # it logs on import too
+        from jaxllm.checkpoints.orbax import writer
 
-        orbax_writer.write(checkpoint, Path(destination).expanduser(), progress)
+        writer.write(checkpoint, Path(destination).expanduser(), progress)
 
 
-def _locate(source: PathLike, *, weights: bool, tokenizer: bool, progress: bool) -> Source:
+def _locate(source: PathLike, **wanted: bool) -> tuple[Reader | None, Path]:
     # Unlike Path's, these two never raise, whatever the name.
     path = os.path.expanduser(source)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return detect(Path(path))
     if not isinstance(source, str):
         raise ModelError(f"{source} does not exist")
-    return detect(hub.download(source, weights=weights, tokenizer=tokenizer, progress=progress))
+    return detect(hub.download(source, **wanted))
 
 
-def _open_weights(found: Source, context: int | None, params: Path | None) -> Weights:
-    match found.format:
-        case "huggingface":
-            file = found.path if found.path.is_file() else None
-            return huggingface.open_weights(found.folder, context, file)
-        case "meta":
-            return meta.open_weights(found.path, params)
-        case "orbax":
-            return orbax_model.open_weights(found.path, context)
-    raise ModelError(f"{found.path} is not a safetensors, GGUF, Meta or converted Orbax model")
+def _tokenizer(reader: Reader | None, path: Path, model_folder: Path | None = None) -> Tokenizer:
+    if reader is None and path.is_file():
+        return read_tokenizer(path, model_folder)
+    if reader is None or reader is huggingface:
+        return huggingface.open_tokenizer(path, model_folder)
+    return reader.open_tokenizer(path)
 
 
-def _own_tokenizer(found: Source, model_folder: Path | None = None) -> Tokenizer:
-    match found.format:
-        case "gguf":
-            from jaxllm.checkpoints.gguf_file import read_files
-
-            return build_tokenizer(read_files(found.path, tensors=False).metadata, found.path)
-        case "orbax":
-            return orbax_model.open_tokenizer(found.path)
-        case "meta":  # Llama 1 and 2 keep one tokenizer above the folders of all sizes
-            return read_tokenizer(find_tokenizer_file(found.folder, found.folder.resolve().parent))
-        case "other" if found.path.is_file():
-            return read_tokenizer(found.path, model_folder)
-    return read_tokenizer(find_tokenizer_file(found.folder), model_folder)
-
-
-def _replacement_tokenizer(source: PathLike, model: Source, progress: bool) -> Tokenizer:
+def _replacement(
+    source: PathLike | None, model: Reader | None, path: Path, progress: bool
+) -> Tokenizer | None:
+    """A bare tokenizer takes its chat template and end tokens from a Hugging Face model."""
+    if source is None:
+        return None
     found = _locate(source, weights=False, tokenizer=True, progress=progress)
-    return _own_tokenizer(found, model.folder if model.format == "huggingface" else None)
+    return _tokenizer(*found, folder_of(path) if model is huggingface else None)

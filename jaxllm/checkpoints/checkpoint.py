@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoints.tensors import LazyTensor
+from jaxllm.checkpoints.weights import FLOATS, LazyTensor
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.models.config import ModelConfig
@@ -28,26 +28,30 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Weights:
-    """What a format's reader finds, apart from the tokenizer."""
+class StoredModel:
+    """What a format's reader finds."""
 
     settings: Mapping[str, Any]
     config: ModelConfig
     tensors: Mapping[str, LazyTensor]
     files: tuple[Path, ...]  # all that the tensors' values depend on
+    tokenizer: Callable[[], Tokenizer]  # not read if the user brings another
     recommended: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, shape in self.config.tensor_shapes().items():
-            if name not in self.tensors:
+        for name, spec in self.config.tensors().items():
+            if (tensor := self.tensors.get(name)) is None:
                 raise ModelError(f"the model lacks the tensor {name}")
-            if self.tensors[name].shape != shape:
+            if tensor.shape != spec.shape:
                 raise ModelError(
-                    f"tensor {name} has shape {self.tensors[name].shape}, "
-                    f"but the model's settings call for {shape}"
+                    f"tensor {name} has shape {tensor.shape}, "
+                    f"but the model's settings call for {spec.shape}"
                 )
+            if spec.part == "whole" and tensor.kind not in FLOATS:
+                raise ModelError(f"tensor {name} is quantized, which only a matrix can be")
 
-    def with_tokenizer(self, tokenizer: Tokenizer) -> Checkpoint:
+    def checkpoint(self, tokenizer: Tokenizer | None = None) -> Checkpoint:
+        tokenizer = tokenizer or self.tokenizer()
         # Added tokens may lie beyond the embedding, as Gemma 3's image token does.
         pieces = tokenizer.backend.get_vocab_size(with_added_tokens=False)
         if pieces > self.config.vocab_size:
@@ -72,7 +76,7 @@ class Inventory:
         self._tensors, self._source = tensors, source
         self._unused = set(tensors)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def take(self, name: str) -> LazyTensor:

@@ -11,10 +11,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jaxllm.checkpoints.gguf import split_names
 from jaxllm.checkpoints.huggingface import INDEX, WEIGHTS, shard_names
-from jaxllm.checkpoints.huggingface_tokenizer import TOKENIZER_FILES
 from jaxllm.checkpoints.reading import first_line, read_json
-from jaxllm.checkpoints.splits import split_names
+from jaxllm.checkpoints.tokenizers import TOKENIZER_FILES
 from jaxllm.errors import ModelError
 from jaxllm.models.families import model_config, text_settings
 

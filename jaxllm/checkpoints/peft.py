@@ -16,28 +16,16 @@ import numpy as np
 import safetensors.numpy
 
 from jaxllm.checkpoints.checkpoint import Checkpoint, Inventory
+from jaxllm.checkpoints.huggingface.safetensors_file import list_tensors
 from jaxllm.checkpoints.reading import parsing, read_json
-from jaxllm.checkpoints.safetensors_file import list_tensors
-from jaxllm.checkpoints.tensors import FLOATS
+from jaxllm.checkpoints.weights import FLOATS
 from jaxllm.errors import ModelError
 from jaxllm.files.disk import replacing
 from jaxllm.models.adapters import Adapter, Factors
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.families import FAMILIES
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-_QKV = ("query", "key", "value")
-_OUTPUTS = {"self_attn.o_proj": ("output",), "mlp.down_proj": ("down",)}
-_LLAMA = _OUTPUTS | {f"self_attn.{name[0]}_proj": (name,) for name in _QKV}
-_LLAMA |= {f"mlp.{name}_proj": (name,) for name in ("gate", "up")}
-_PHI3 = _OUTPUTS | {"self_attn.qkv_proj": _QKV, "mlp.gate_up_proj": ("gate", "up")}
-_GPT2 = {
-    "attn.c_attn": _QKV,
-    "attn.c_proj": ("output",),
-    "mlp.c_fc": ("up",),
-    "mlp.c_proj": ("down",),
-}
-_PARTS = _LLAMA | _PHI3 | _GPT2
 
 _WRAPPER = "base_model.model."
 _TENSOR = re.compile(
@@ -106,17 +94,15 @@ def read_adapter(path: str | os.PathLike[str], config: ModelConfig) -> Adapter:
 
 
 def list_modules(checkpoint: Checkpoint, *, mlp: bool) -> list[Module]:
-    """The linear layers of every block's attention and, if asked, of its MLP."""
-    family, shapes = checkpoint.settings.get("model_type"), checkpoint.config.tensor_shapes()
-    kinds, layers = _PHI3 if family == "phi3" else _LLAMA, "model.layers"
-    if family == "gpt2":
-        kinds, layers = _GPT2, "transformer.h"
-    elif "text_config" in checkpoint.settings:
-        layers = "model.language_model.layers"
+    """The linear layers of every layer's attention and, if asked and there are no experts, MLP."""
+    shapes = checkpoint.config.tensor_shapes()
+    names = FAMILIES[checkpoint.settings.get("model_type", "llama")].names
+    layers = "model.language_model.layers" if "text_config" in checkpoint.settings else names.layers
+    mlp = mlp and all(len(shape) < 3 for shape in shapes.values())
     return [
         _module_of(f"{layers}.{layer}.{kind}.lora_A.weight", shapes)
         for layer in range(len(checkpoint.config.layers))
-        for kind in kinds
+        for kind in names.linears
         if mlp or not kind.startswith("mlp.")
     ]
 
@@ -136,7 +122,9 @@ def write_adapter(folder: Path, factors: Mapping[str, Factors], alpha: float, ba
         "r": len(next(iter(factors.values())).down),
         "lora_alpha": alpha,
         "target_modules": kinds,
-        "fan_in_fan_out": kinds[0] in _GPT2,
+        "fan_in_fan_out": any(
+            x.names.transposed and kinds[0] in x.names.linears for x in FAMILIES.values()
+        ),
     }
     with replacing(folder / WEIGHTS) as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
@@ -194,15 +182,14 @@ def _rank_and_scale(settings: Mapping[str, Any], module: str) -> tuple[int, floa
 
 def _module_of(tensor: str, shapes: Mapping[str, tuple[int, ...]]) -> Module:
     match = _TENSOR.fullmatch(tensor)
-    if not match or match["kind"] not in _PARTS:
+    known = {kind: roles for x in FAMILIES.values() for kind, roles in x.names.linears.items()}
+    if not match or match["kind"] not in known:
         raise ModelError(
             f"the adapter's tensor {tensor!r:.120} is not supported: only LoRA on attention and "
             "plain MLPs is, not on embeddings, the output head, routers or experts"
         )
-    layer = int(match["layer"])
-    found = {
-        name: shapes.get(f"layers.{layer}.{name}.weight", ()) for name in _PARTS[match["kind"]]
-    }
+    layer, roles = int(match["layer"]), known[match["kind"]].split()
+    found = {name: shapes.get(f"layers.{layer}.{name}.weight", ()) for name in roles}
     if any(len(shape) != 2 for shape in found.values()):
         raise ModelError(f"the adapter does not fit this model, which has no {match['module']}")
     inputs = next(iter(found.values()))[1]

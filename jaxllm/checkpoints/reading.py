@@ -32,6 +32,10 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 
 
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
 def require_size(path: Path, needed: int) -> None:
     if (size := path.stat().st_size) < needed:
         raise ModelError(f"{path} is truncated or damaged: it has {size:,} of {needed:,} bytes")

@@ -9,13 +9,14 @@ import numpy as np
 import tokenizers
 
 from jaxllm.checkpoints import Checkpoint
-from jaxllm.checkpoints.checkpoint import Weights
-from jaxllm.checkpoints.quantize import quantized
+from jaxllm.checkpoints.checkpoint import StoredModel
 from jaxllm.checkpoints.reading import read_json
-from jaxllm.checkpoints.tensors import LazyTensor, from_planes, plane_layout
+from jaxllm.checkpoints.weights import LazyTensor, from_planes, plane_layout
+from jaxllm.checkpoints.weights.quantize import quantized
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import FORMATS, Tensor
 from jaxllm.models.families import model_config
+from jaxllm.models.layers.kind import TensorSpec
 from jaxllm.text.tokenizer import Tokenizer
 
 _SPREAD = 0.02  # of the weights
@@ -34,23 +35,22 @@ def random_checkpoint(shape: str | os.PathLike[str], quantize: str | None = None
     config = model_config(settings)
     # Layers get equal weights. Each has its own copy on the device, so speed is not affected.
     noise = functools.lru_cache(_MATRICES_A_LAYER)(_noise)
-
-    def weights(kinds: dict[str, str]) -> Weights:
-        def tensor(name: str, size: tuple[int, ...]) -> LazyTensor:
-            if len(size) == 1:
-                value = name.endswith("weight")
-                return LazyTensor("float32", size, partial(np.full, size, value, np.float32))
-            kind = kinds.get(name, "bfloat16")
-            return LazyTensor(kind, size, partial(noise, kind, size))
-
-        tensors = {name: tensor(name, size) for name, size in config.tensor_shapes().items()}
-        return Weights(settings, config, tensors, files=())
-
-    chosen = weights({})
-    if quantize:  # only to learn which type each tensor would get
-        chosen = weights({name: x.kind for name, x in quantized(chosen, quantize).tensors.items()})
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
-    return chosen.with_tokenizer(Tokenizer(words, end_tokens=()))
+
+    def stored(kinds: dict[str, str]) -> StoredModel:
+        def tensor(name: str, spec: TensorSpec) -> LazyTensor:
+            if spec.part == "whole":
+                constant = partial(np.full, spec.shape, name.endswith("weight"), np.float32)
+                return LazyTensor("float32", spec.shape, constant)
+            kind = kinds.get(name, "bfloat16")
+            return LazyTensor(kind, spec.shape, partial(noise, kind, spec.shape))
+
+        tensors = {name: tensor(name, spec) for name, spec in config.tensors().items()}
+        return StoredModel(settings, config, tensors, (), lambda: Tokenizer(words, end_tokens=()))
+
+    # Quantized only to learn which type each tensor would get.
+    chosen = quantized(stored({}), quantize).tensors if quantize else {}
+    return stored({name: tensor.kind for name, tensor in chosen.items()}).checkpoint()
 
 
 def _noise(kind: str, shape: tuple[int, ...]) -> Tensor:

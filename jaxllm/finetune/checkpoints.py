@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from jaxllm.checkpoints.orbax_model import quiet_orbax
+from jaxllm.checkpoints.orbax import quiet_orbax
 from jaxllm.checkpoints.reading import first_line, parsing, read_json
 from jaxllm.errors import InputError
 from jaxllm.files.disk import replacing

@@ -19,7 +19,7 @@ class Example(NamedTuple):
     learned: list[bool]  # for each token, whether predicting it counts in the loss
 
 
-class Run(NamedTuple):
+class Packed(NamedTuple):
     """Examples end to end, and then padding. Positions start again at each."""
 
     tokens: Int[np.ndarray, " width"]
@@ -60,13 +60,13 @@ def run_width(examples: Iterable[Example]) -> int:
     return -(-max(len(example.tokens) - 1 for example in examples) // 64) * 64
 
 
-def pack(examples: Iterable[Example], width: int) -> Iterator[Run]:
+def pack(examples: Iterable[Example], width: int) -> Iterator[Packed]:
     """Runs of one width, so that one program is compiled and memory holds one at a time."""
     rows: list[tuple[int, int, int, bool]] = []
 
-    def padded() -> Run:
+    def padded() -> Packed:
         tokens, pos, targets, learned = np.pad(np.int32(rows), [(0, width - len(rows)), (0, 0)]).T  # type: ignore[arg-type]
-        return Run(tokens, pos, targets, learned > 0)
+        return Packed(tokens, pos, targets, learned > 0)
 
     for tokens, learned in examples:
         if len(rows) + len(tokens) - 1 > width:

@@ -10,8 +10,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxllm.finetune.examples import Run
-from jaxllm.kernels.interface import AttentionParams, Kernels, Panels, Zeros
+from jaxllm.finetune.examples import Packed
+from jaxllm.kernels.interface import AttentionParams, Panels, Placement, Zeros
 from jaxllm.kernels.matrix import Matrix, expand, planes_of
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kernels.xla.attention import rotate
@@ -35,13 +35,27 @@ class DifferentiableKernels(InexactKernels):
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         return _product(x, matrix, bounds)
 
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        keys: Array,
+        values: Array,
+        at: Placement,
+        params: AttentionParams,
+    ) -> tuple[Array, Array, Array]:
+        """Keeps nothing in the pools, so it serves only a run of whole examples."""
+        return _attention(q, k, v, at.column, params), keys, values
 
-def total_loss(model: Model, run: Run) -> Float[Array, ""]:
+
+def total_loss(model: Model, run: Packed) -> Float[Array, ""]:
     """The cross entropy, summed over the run's learned tokens."""
     tokens, pos, targets, learned = map(jnp.asarray, run)
-    count, states = jnp.int32(len(tokens)), [None] * len(model.layers)
-    x, _ = decoder.hidden_states(model, tokens, pos, count, _attention, states, pos)
-    logits = decoder.logits(model, x, count)
+    row = jnp.arange(len(tokens))[None]  # which each example walks from its start
+    at = Placement(row, row, jnp.zeros_like(pos), pos, jnp.int32(len(tokens)))
+    x, _ = decoder.hidden_states(model, tokens, at, model.new_cache(context=1))
+    logits = decoder.logits(model, x, at.real)
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum(where=learned)
 
 
@@ -53,15 +67,13 @@ def _product(x: Array, matrix: Matrix, bounds: Array) -> Array:
 
 
 def _attention(
-    kernels: Kernels,
     q: Float[Array, "tokens heads head_dim"],
     k: Float[Array, "tokens kv_heads head_dim"],
     v: Float[Array, "tokens kv_heads head_dim"],
-    state: None,
     pos: Int[Array, " tokens"],
     params: AttentionParams,
-) -> tuple[Float[Array, "tokens heads head_dim"], None]:
-    """With no cache. A token looks back as far as its position, so only into its own example."""
+) -> Float[Array, "tokens heads head_dim"]:
+    """A token looks back as far as its position, so only into its own example."""
 
     @jax.checkpoint  # the scores grow with the square of the length
     def attend(q: Array, k: Array, v: Array) -> Array:
@@ -73,4 +85,4 @@ def _attention(
             scores = jnp.tanh(scores / params.cap) * params.cap
         return jnp.einsum("hgqk,khd->qhgd", jax.nn.softmax(scores, where=seen), v).reshape(q.shape)
 
-    return attend(q, k, v), state
+    return attend(q, k, v)

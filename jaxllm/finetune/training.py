@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +16,10 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from jaxllm.checkpoints import Checkpoint, peft
+from jaxllm.checkpoints import Checkpoint, PathLike, peft
 from jaxllm.errors import InputError
 from jaxllm.finetune.checkpoints import open_checkpoints
-from jaxllm.finetune.examples import Example, Run, pack, read_examples, run_width
+from jaxllm.finetune.examples import Example, Packed, pack, read_examples, run_width
 from jaxllm.finetune.loss import DifferentiableKernels, total_loss
 from jaxllm.loading import load
 from jaxllm.models.adapters import Adapter, Factors, attach
@@ -29,7 +28,6 @@ from jaxllm.options import number
 
 MOST_HELD_OUT = 200  # lines, of those that are set aside unasked
 Vector = Float[Array, " parameters"]  # all the factors, end to end
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def train(
     lines = read_examples(data, llm)
     lines, spare = (lines, read_examples(held_out, llm)) if held_out else _set_aside(lines, recipe)
     examples, unseen = ([example for line in part for example in line] for part in (lines, spare))
-    modules = peft.list_modules(base, mlp=not (recipe.attention_only or base.config.experts))
+    modules = peft.list_modules(base, mlp=not recipe.attention_only)
     learner = Learner(llm.model, modules, recipe, run_width(examples))
     folder = Path(folder).expanduser()
     settings = {"model": llm.fingerprint, "data": _digest(examples)}
@@ -125,7 +123,7 @@ class Learner:
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
         moments, layout = jax.tree.flatten(optimizer.init(vector))
 
-        def loss(vector: Vector, model: Model, run: Run) -> Float[Array, ""]:
+        def loss(vector: Vector, model: Model, run: Packed) -> Float[Array, ""]:
             factors = self._unravel(vector)
             parts: dict[tuple[int, str], Factors] = {}
             for module in modules:

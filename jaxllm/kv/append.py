@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     POSITION_TOO_LARGE = 3
     BAD_TOKEN = 4
     BAD_SEQUENCE = 5
+    STATE_LOST = 6
 
 
 def append(
@@ -46,6 +47,10 @@ def append(
         Status.POSITION_TOO_LARGE: pos >= positions,
         Status.POOL_FULL: added.sum() > cache.free_cells,
     }
+    if cache.state_lengths is not None:
+        # A state sums up a whole row, so it holds only while the row has done nothing but grow.
+        current = (cache.state_lengths == cache.lengths) & (cache.prefix == cache.lengths)
+        problems[Status.STATE_LOST] = (~current & (cache.lengths > 0))[seq]
     found = jnp.stack([real & bad for bad in problems.values()]).any(1)
     status = jnp.select(list(found), list(problems))
     ok = status == Status.OK
@@ -59,6 +64,9 @@ def append(
         prefix=cache.prefix + jnp.where(ok & (cache.prefix == cache.lengths), added, 0),
         users=cache.users.at[cells].add(real & ok, mode="drop"),
     )
+    if cache.state_lengths is not None:
+        lengths = jnp.where(ok & (added > 0), appended.lengths, cache.state_lengths)
+        appended = appended.replace(state_lengths=lengths)
     written = jnp.where(ok, added.sum(dtype=jnp.int32), 0)
     return appended, Placement(appended.cells, appended.pos, seq, index, written), status
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxllm.errors import InputError
 from jaxllm.kernels.cells import DTYPES
@@ -23,7 +23,7 @@ class KVCache(struct.PyTreeNode):
     Keys are stored before rotation, so a cell can stand at different positions in different rows.
     """
 
-    keys: tuple[Pool, ...]  # one for each layer
+    keys: tuple[Pool, ...]  # one for each layer that attends
     values: tuple[Pool, ...]
     cells: Int[Array, "sequences context"]
     pos: Int[Array, "sequences context"]
@@ -32,6 +32,9 @@ class KVCache(struct.PyTreeNode):
     prefix: Int[Array, " sequences"]
     users: Int[Array, " cells"]  # how many row entries name each cell; a free cell has none
     page_size: int = struct.field(pytree_node=False)
+    # One for each recurrent layer, as of the first `state_lengths` entries of each row.
+    states: tuple[Float[Array, "sequences ..."], ...] = ()
+    state_lengths: Int[Array, " sequences"] | None = None
 
     @classmethod
     def empty(

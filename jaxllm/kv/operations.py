@@ -2,6 +2,9 @@
 
 A range is the positions `start <= p < end`; an `end` of None or below zero means no end. `seq` is a
 sequence's number, or None or below zero for all of them. Every argument may be traced.
+
+A recurrent layer's state follows the emptying of a sequence and a copy of a whole one. After any
+other edit, the sequence's next step ends with `Status.STATE_LOST`.
 """
 
 import math
@@ -78,6 +81,14 @@ def copy(
         true_prefix_of(cache.cells, cache.pos, cache.prefix),
         true_prefix_of(cache.cells[source], cache.pos[source], cache.prefix[source]),
     )
+    if cache.state_lengths is not None:
+        whole = (cells == cache.cells[source]).all(1)
+        origin = jnp.where(whole & takers[:, 0], source, jnp.arange(cache.sequences))
+        follows = whole | (cells == cache.cells).all(1)
+        cache = cache.replace(
+            states=tuple(state[origin] for state in cache.states),
+            state_lengths=jnp.where(follows, cache.state_lengths[origin], -1),
+        )
     return _with_rows(cache, cells, pos, tokens, prefix)
 
 

@@ -23,7 +23,7 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    factors: dict[tuple[int, str], Factors]  # by layer, and name in its block
+    factors: dict[tuple[int, str], Factors]  # by layer, and name in that layer
 
     @property
     def digest(self) -> str:
@@ -35,7 +35,7 @@ class Adapter:
 
 def attach(model: Model, adapter: Adapter) -> Model:
     """A model that shares its weights with `model`, which is left as it was."""
-    layers = tuple(dict(block) for block in model.layers)
+    layers = tuple(dict(layer) for layer in model.layers)
     for (layer, name), (down, up) in adapter.factors.items():
         packed = model.kernels.pack(down), model.kernels.pack(up)
         layers[layer][name] = layers[layer][name]._replace(adapter=packed)

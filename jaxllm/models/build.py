@@ -3,9 +3,11 @@
 import contextlib
 import math
 import mmap
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +18,8 @@ from jaxllm.kernels import Kernels
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.models import rope
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.model import Block, Model, Weights, distinct_ropes
+from jaxllm.models.layers.ops import LayerWeights, Weights
+from jaxllm.models.model import Model
 
 _AT_ONCE = 8
 
@@ -27,16 +30,17 @@ def build_model(
     """`read` gives each tensor of `config.tensor_shapes()`."""
     on_cpu = jax.default_backend() == "cpu"
     zeros = _Arena().zeros if on_cpu else np.zeros
+    specs = config.tensors()
 
-    def place(tensor: Tensor) -> Any:
-        if len(tensor.shape) > 1:
+    def place(name: str, tensor: Tensor) -> Any:
+        if specs[name].part == "panels":
             return kernels.pack(tensor, zeros)
         return kernels.put(np.asarray(tensor, np.float32))
 
-    names = config.tensor_shapes()
-    placed = map(place, map(read, names)) if on_cpu else _overlapped(place, map(read, names))
-    tensors = dict(zip(names, placed, strict=True))
-    ropes = [kernels.put(rope.table(kind, positions)) for kind in distinct_ropes(config)]
+    jobs = (partial(place, name, read(name)) for name in specs)
+    placed = map(operator.call, jobs) if on_cpu else _overlapped(operator.call, jobs)
+    tensors = dict(zip(specs, placed, strict=True))
+    ropes = [kernels.put(rope.table(kind, positions)) for kind in config.ropes]
     return assemble(config, kernels, tensors, ropes)
 
 
@@ -44,16 +48,18 @@ def assemble(
     config: ModelConfig, kernels: Kernels, tensors: Mapping[str, Any], ropes: Iterable[Any]
 ) -> Model:
     """From the matrices and vectors of `config.tensor_shapes()`, in that order."""
-    ends: Block = {}
-    layers: tuple[Block, ...] = tuple({} for _ in config.layers)
+    outer: LayerWeights = {}
+    layers: tuple[LayerWeights, ...] = tuple({} for _ in config.layers)
     for name, tensor in tensors.items():
-        *path, owner, field = name.split(".")
-        block = layers[int(path[1])] if path else ends
-        block[owner] = Weights(tensor) if field == "weight" else block[owner]._replace(bias=tensor)
-    return Model(ends, layers, tuple(ropes), config, kernels)
+        *path, role, leaf = name.split(".")
+        owner = layers[int(path[1])] if path else outer
+        owner[role] = Weights(tensor) if leaf == "weight" else owner[role]._replace(bias=tensor)
+    embeddings = outer["embedding"], outer.get("positions")
+    last = outer["final_norm"], outer.get("head")
+    return Model(*embeddings, layers, *last, tuple(ropes), config, kernels)
 
 
-def _overlapped(place: Callable[[Tensor], Any], tensors: Iterable[Tensor]) -> Iterator[Any]:
+def _overlapped(place: Callable[[Any], Any], tensors: Iterable[Any]) -> Iterator[Any]:
     """Like `map`, a few at once: one core lays panels out far slower than an accelerator loads."""
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         started: deque[Future] = deque()

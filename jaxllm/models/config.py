@@ -1,122 +1,103 @@
 """Everything about a model's mathematics, whatever its family or file format."""
 
-import dataclasses
-import json
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary embedding of the pairs (j, j + dims/2) in a head's first `dims` values.
-
-    Every kind of scaling comes down to a divisor for each frequency and one magnitude.
-    """
-
-    dims: int
-    theta: float
-    divisors: tuple[float, ...] | None = None  # dims/2 values, rounded to float32
-    magnitude: float = 1.0
+from jaxllm.kernels.interface import Heads
+from jaxllm.models import canonical
+from jaxllm.models.layers.kind import FeedForward, Mixer, SequenceState, Tensors, linear, norm
+from jaxllm.models.rope import Rope
 
 
 @dataclass(frozen=True)
-class LayerConfig:
-    """What may differ from one layer to the next."""
+class Layer:
+    """Each half reads the residual stream through a norm, and adds its output to it."""
 
-    rope: Rope | None
-    window: int | None = None  # a token sees this many tokens of its row, itself included
-    sparse: bool = False  # a mixture of experts takes the place of the MLP
+    mixer: Mixer
+    ffn: FeedForward
+    post_norms: bool = False  # each output passes through a norm too
 
+    window = property(lambda self: getattr(self.mixer, "window", None))
+    sparse = property(lambda self: hasattr(self.ffn, "chosen"))
 
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    chosen: int
-    ffn_size: int
-    renormalize: bool = True  # the chosen experts' weights sum to one
+    def tensors(self, hidden: int, norm_bias: bool) -> Tensors:
+        tensors = norm("attention_norm", hidden, norm_bias) | self.mixer.tensors(hidden)
+        tensors |= norm("mlp_norm", hidden, norm_bias) | self.ffn.tensors(hidden)
+        for name in ("attention_post_norm", "mlp_post_norm") if self.post_norms else ():
+            tensors |= norm(name, hidden, norm_bias)
+        return tensors
+
+    def canonical(self) -> dict[str, Any]:
+        return self.mixer.canonical() | self.ffn.canonical() | {"post_norms": self.post_norms}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
-    ffn_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: tuple[LayerConfig, ...]
+    layers: tuple[Layer, ...]
     trained_context: int
     norm_eps: float
-    attention_scale: float
     tied: bool = False
     norm: Literal["rms", "layer"] = "rms"  # a layer norm has a bias too
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    gated: bool = True
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False  # an RMS norm over each head of Q and K
-    post_norms: bool = False  # norms on the outputs of attention and MLP
     learned_positions: bool = False
     embedding_scale: float = 1.0
-    attention_cap: float | None = None
     logit_cap: float | None = None
-    experts: Experts | None = None
+    unused: tuple[FeedForward, ...] = ()  # in no layer, but in the model's released fingerprint
 
-    def canonical(self) -> str:
-        """The settings as text. Defaults are left out, so new fields keep old digests valid."""
+    @property
+    def has_sequence_state(self) -> bool:
+        """If so, a sequence can only grow: it cannot be cut back or shifted, or lend a prefix."""
+        return any(isinstance(layer.mixer.state, SequenceState) for layer in self.layers)
 
-        def given(part: Any) -> dict[str, Any]:
-            return {
-                field.name: getattr(part, field.name)
-                for field in dataclasses.fields(part)
-                if getattr(part, field.name) != field.default
-            }
+    @property
+    def cell_heads(self) -> list[Heads]:
+        """Of each layer that keeps cells, in the order of the cache's pools."""
+        return [x.mixer.state for x in self.layers if isinstance(x.mixer.state, Heads)]
 
-        return json.dumps(self, default=given, sort_keys=True)
+    @property
+    def head_shapes(self) -> frozenset[Heads]:
+        return frozenset(self.cell_heads)
+
+    @property
+    def ropes(self) -> list[Rope | None]:
+        """Each one once."""
+        return list(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+
+    def tensors(self) -> Tensors:
+        """Norm weights are plain factors: a family that stores `w - 1` adds the one on reading."""
+        hidden, norm_bias = self.hidden_size, self.norm == "layer"
+        tensors = linear("embedding", self.vocab_size, hidden)
+        if self.learned_positions:
+            tensors |= linear("positions", self.trained_context, hidden, quantizable=False)
+        for index, layer in enumerate(self.layers):
+            own = layer.tensors(hidden, norm_bias)
+            tensors |= {f"layers.{index}.{name}": spec for name, spec in own.items()}
+        tensors |= norm("final_norm", hidden, norm_bias)
+        return tensors if self.tied else tensors | linear("head", self.vocab_size, hidden)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of every tensor. Matrices are [outputs, inputs].
+        return {name: spec.shape for name, spec in self.tensors().items()}
 
-        Norm weights are plain factors, so a family that stores `w - 1` adds the one on reading.
-        """
-        hidden = self.hidden_size
-        shapes: dict[str, tuple[int, ...]] = {"embedding.weight": (self.vocab_size, hidden)}
+    def prefill_operations(self, tokens: int) -> float:
+        """The multiplications and additions for a prompt, with logits for its last token only."""
+        weights = sum(
+            math.prod(spec.shape) * spec.share
+            for name, spec in self.tensors().items()
+            if name.startswith("layers.") and spec.part == "panels"
+        )
+        mixing = sum(layer.mixer.multiplications(tokens) for layer in self.layers)
+        return 2 * (tokens * weights + mixing + self.vocab_size * self.hidden_size)
 
-        def linear(name: str, *shape: int, bias: bool = False) -> None:
-            shapes[f"{name}.weight"] = shape
-            if bias:
-                shapes[f"{name}.bias"] = shape[:1]
+    def canonical(self) -> str:
+        """The settings as fingerprints hash them."""
+        model = {name: getattr(self, name) for name in canonical.OF_THE_MODEL}
+        layers, unused = ([x.canonical() for x in xs] for xs in (self.layers, self.unused))
+        return canonical.text(model, layers, unused)
 
-        def norm(name: str, size: int = hidden) -> None:
-            linear(name, size, bias=self.norm == "layer")
-
-        if self.learned_positions:
-            linear("positions", self.trained_context, hidden)
-        for index, layer in enumerate(self.layers):
-            at = f"layers.{index}"
-            norm(f"{at}.attention_norm")
-            linear(f"{at}.query", self.heads * self.head_dim, hidden, bias=self.qkv_bias)
-            linear(f"{at}.key", self.kv_heads * self.head_dim, hidden, bias=self.qkv_bias)
-            linear(f"{at}.value", self.kv_heads * self.head_dim, hidden, bias=self.qkv_bias)
-            linear(f"{at}.output", hidden, self.heads * self.head_dim, bias=self.output_bias)
-            if self.qk_norm:
-                norm(f"{at}.query_norm", self.head_dim)
-                norm(f"{at}.key_norm", self.head_dim)
-            norm(f"{at}.mlp_norm")
-            stack: tuple[int, ...] = ()
-            width = self.ffn_size
-            if layer.sparse and self.experts:
-                stack, width = (self.experts.count,), self.experts.ffn_size
-                linear(f"{at}.router", self.experts.count, hidden)
-            if self.gated:
-                linear(f"{at}.gate", *stack, width, hidden, bias=self.mlp_bias)
-            linear(f"{at}.up", *stack, width, hidden, bias=self.mlp_bias)
-            linear(f"{at}.down", *stack, hidden, width, bias=self.mlp_bias)
-            if self.post_norms:
-                norm(f"{at}.attention_post_norm")
-                norm(f"{at}.mlp_post_norm")
-        norm("final_norm")
-        if not self.tied:
-            linear("head", self.vocab_size, hidden)
-        return shapes
+    # For callers that have yet to move to `head_shapes`.
+    experts = property(lambda self: next((x.ffn for x in self.layers if x.sparse), None))
+    heads = property(lambda self: self.cell_heads[0].heads)
+    kv_heads = property(lambda self: self.cell_heads[0].kv_heads)
+    head_dim = property(lambda self: self.cell_heads[0].head_dim)

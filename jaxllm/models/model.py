@@ -1,34 +1,31 @@
 """A model as a pytree."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kv.cache import KVCache, checked_cache_type
-from jaxllm.models.config import ModelConfig, Rope
-
-
-class Weights(NamedTuple):
-    """Of one linear layer or norm."""
-
-    weight: Any  # a Matrix, or a norm's Float[Array, " size"]
-    bias: Float[Array, " size"] | None = None
-    adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
-
-
-Block = dict[str, Weights]  # by the names in ModelConfig.tensor_shapes
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.layers.kind import SequenceState
+from jaxllm.models.layers.ops import LayerWeights, Weights
 
 
 class Model(struct.PyTreeNode):
-    ends: Block  # what stands outside the layers: embedding, positions, final_norm, head
-    layers: tuple[Block, ...]
-    ropes: tuple[Float[Array, "positions _"], ...]  # a table for each of `distinct_ropes`
+    embedding: Weights
+    position_embedding: Weights | None
+    layers: tuple[LayerWeights, ...]
+    final_norm: Weights
+    head: Weights | None  # None if it is tied to the embedding
+    ropes: tuple[Float[Array, "positions _"], ...]  # a table for each of `config.ropes`
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False)
+
+    ends = property(lambda self: {"embedding": self.embedding, "head": self.head})
 
     @property
     def positions(self) -> int:
@@ -38,7 +35,16 @@ class Model(struct.PyTreeNode):
     @property
     def nbytes(self) -> int:
         """Of the weights."""
-        return sum(leaf.nbytes for leaf in jax.tree.leaves((self.ends, self.layers)))
+        return _bytes(self) - _bytes(self.ropes)
+
+    def bytes_read(self, tokens: int) -> float:
+        """Of the weights, by one step: an embedding that is only looked up does not count."""
+        specs = self.config.tensors()
+        return _bytes(self.head or self.embedding) + sum(
+            _bytes(weights) * (1 - (1 - specs[f"layers.{index}.{name}.weight"].share) ** tokens)
+            for index, layer in enumerate(self.layers)
+            for name, weights in layer.items()
+        )
 
     def new_cache(
         self,
@@ -50,23 +56,26 @@ class Model(struct.PyTreeNode):
         page_size: int | None = None,
     ) -> KVCache:
         """An empty cache. By default each sequence can fill the model's loaded context."""
-        cache_type = checked_cache_type(cache_type or self.kernels.cache_type)
-        context = context or self.positions
-        head_size = stored_size(self.config.head_dim, cache_type)
-        kv_heads, head_dim = self.kernels.cell_shape(self.config.kv_heads, head_size)
-        return KVCache.empty(
-            layers=len(self.layers),
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            sequences=sequences,
-            context=context,
-            cells=cells or sequences * context,
-            dtype=DTYPES[cache_type],
-            page_size=page_size or self.kernels.page_size,
-            pool_sharding=self.kernels.sharding("heads"),
-            row_sharding=self.kernels.sharding(),
+        kernels, context = self.kernels, context or self.positions
+        cache_type = checked_cache_type(cache_type or kernels.cache_type)
+        cells, whole = cells or sequences * context, kernels.sharding()
+        sizes = {"sequences": sequences, "context": context, "cells": cells}
+        sizes["page_size"] = page_size or kernels.page_size
+        rows = KVCache.empty(layers=0, kv_heads=0, head_dim=0, row_sharding=whole, **sizes)  # type: ignore[arg-type]
+
+        def pool(kv_heads: int, head_dim: int) -> Array:
+            shape = cells, *kernels.cell_shape(kv_heads, stored_size(head_dim, cache_type))
+            return jnp.zeros(shape, DTYPES[cache_type], device=kernels.sharding("heads"))
+
+        keys, values = (tuple(pool(*x[1:]) for x in self.config.cell_heads) for _ in "kv")
+        states = tuple(
+            jnp.zeros((sequences, *layer.mixer.state.shape), jnp.float32, device=whole)
+            for layer in self.config.layers
+            if isinstance(layer.mixer.state, SequenceState)
         )
+        lengths = jnp.zeros_like(rows.prefix) if states else None
+        return rows.replace(keys=keys, values=values, states=states, state_lengths=lengths)
 
 
-def distinct_ropes(config: ModelConfig) -> list[Rope | None]:
-    return list(dict.fromkeys(layer.rope for layer in config.layers))
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

@@ -1,16 +1,32 @@
-"""Tables of rotary angles that come out the same on every machine.
+"""Rotary embeddings, and tables of their angles that come out the same on every machine.
 
 Library sines and powers differ in their last bit between instruction sets, so these tables use
 only decimal arithmetic and single IEEE operations.
 """
 
 import math
+from dataclasses import dataclass
 from decimal import Context, Decimal
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxllm.models.config import Rope
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates the pairs (j, j + dims/2) in a head's first `dims` values.
+
+    Every kind of scaling comes down to a divisor for each frequency and one magnitude.
+    """
+
+    dims: int
+    theta: float
+    divisors: tuple[float, ...] | None = None  # dims/2 values, rounded to float32
+    magnitude: float = 1.0
+
+    def canonical(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("dims", "theta", "divisors", "magnitude")}
 
 
 def frequencies(rope: Rope) -> Float[np.ndarray, " half"]:

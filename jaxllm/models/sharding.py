@@ -4,6 +4,7 @@ How each kind of array is split is in one table, `RULES` in kernels/sharded.py.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,28 +26,32 @@ from jaxllm.kv.cache import KVCache
 from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models.build import assemble
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.model import Model, distinct_ropes
+from jaxllm.models.model import Model
 
 
 def divides(config: ModelConfig, devices: int) -> bool:
     """Whether every device can have as many whole KV heads as the others."""
-    return config.kv_heads % devices == 0 or devices % config.kv_heads == 0
+    return all(x.kv_heads % devices == 0 or devices % x.kv_heads == 0 for x in config.head_shapes)
 
 
 def require_division(config: ModelConfig, count: int) -> None:
-    heads = config.kv_heads
     if not divides(config, count):
+        heads = " and ".join(map(str, sorted({x.kv_heads for x in config.head_shapes})))
         fewer = max(size for size in range(1, count) if divides(config, size))
-        more = min(size for size in range(count, count + heads) if divides(config, size))
+        more = next(size for size in itertools.count(count) if divides(config, size))
         raise InputError(
             f"{count} devices cannot share the model's {heads} KV heads evenly: "
             f"use --tensor-parallel {fewer} or {more}, or --data-parallel {count}"
         )
 
 
+def cache_share(config: ModelConfig, devices: int) -> float:
+    """How much of the cache's pools each of that many devices holds."""
+    return 1 / _head_groups(config, devices)
+
+
 def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
-    """Splits the KV heads as far as they go evenly, so it suits a draft model of any shape too."""
-    return Mesh(np.array(devices).reshape(math.gcd(len(devices), config.kv_heads), -1), AXES)
+    return Mesh(np.array(devices).reshape(_head_groups(config, len(devices)), -1), AXES)
 
 
 def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Kernels:
@@ -54,15 +59,20 @@ def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Ker
     return ShardedKernels(kernels, make_mesh(config, devices)) if devices else kernels
 
 
-def cell_layouts(model: Model, cache_type: str) -> tuple[CellLayout, CellLayout]:
-    """How the model's pools hold a cell, and how one device alone would, as files do."""
-    kernels = model.kernels
-    heads = model.config.kv_heads, stored_size(model.config.head_dim, cache_type)
-    layout = CellLayout(math.prod(heads), 1, kernels.cell_shape(*heads))
-    if not isinstance(kernels, ShardedKernels):
-        return layout, layout
-    alone = layout._replace(shape=kernels.inner.cell_shape(*heads))
-    return layout._replace(groups=kernels.mesh.shape["heads"]), alone
+class _Layouts(list):
+    shape = property(lambda self: self and self[0].shape)
+
+
+def cell_layouts(model: Model, cache_type: str) -> tuple[list[CellLayout], list[CellLayout]]:
+    """How each of the model's pools holds a cell, and how one device alone would, as files do."""
+    cells = [(x.kv_heads, stored_size(x.head_dim, cache_type)) for x in model.config.cell_heads]
+
+    def layouts(kernels: Kernels, groups: int = 1) -> list[CellLayout]:
+        return _Layouts(CellLayout(math.prod(x), groups, kernels.cell_shape(*x)) for x in cells)
+
+    if isinstance(kernels := model.kernels, ShardedKernels):
+        return layouts(kernels, kernels.mesh.shape["heads"]), layouts(kernels.inner)
+    return layouts(kernels), layouts(kernels)
 
 
 def copy_to(model: Model, devices: Sequence[Any]) -> Model:
@@ -86,7 +96,6 @@ def abstract_model(config: ModelConfig, kernels: Kernels, kind: str, positions: 
 
     It takes no memory, and is enough to compile a step for devices that are not at hand.
     """
-    shapes = config.tensor_shapes()
 
     @functools.cache
     def matrix(*shape: int) -> Matrix:
@@ -106,19 +115,30 @@ def abstract_model(config: ModelConfig, kernels: Kernels, kind: str, positions: 
     def floats(*shape: int) -> Any:
         return _abstract(kernels, "whole", shape, np.float32)
 
-    tensors = {name: (matrix if len(x) > 1 else floats)(*x) for name, x in shapes.items()}
-    ropes = [floats(positions, rope.dims if rope else 0) for rope in distinct_ropes(config)]
+    specs = config.tensors().items()
+    tensors = {name: (matrix if x.part == "panels" else floats)(*x.shape) for name, x in specs}
+    ropes = [floats(positions, rope.dims if rope else 0) for rope in config.ropes]
     return assemble(config, kernels, tensors, ropes)
 
 
 def abstract_cache(model: Model, sequences: int = 1, **settings: Any) -> KVCache:
     """The shapes and shardings of `model.new_cache(sequences, **settings)`."""
 
-    def abstract(leaf: Any) -> Any:
-        part: Part = "heads" if leaf.ndim == 3 else "whole"
-        return _abstract(model.kernels, part, leaf.shape, leaf.dtype)
+    def abstract(part: Part, tree: Any) -> Any:
+        return jax.tree.map(lambda x: _abstract(model.kernels, part, x.shape, x.dtype), tree)
 
-    return jax.tree.map(abstract, jax.eval_shape(lambda: model.new_cache(sequences, **settings)))
+    cache = jax.eval_shape(lambda: model.new_cache(sequences, **settings))
+    keys, values = abstract("heads", (cache.keys, cache.values))
+    return abstract("whole", cache).replace(keys=keys, values=values)
+
+
+def cache_bytes(
+    config: ModelConfig, kernels: Kernels, cache_type: str, *, rows: int, cells: int, context: int
+) -> int:
+    """On each device: of such a cache, and of the rope tables for its context."""
+    model = abstract_model(config, kernels, "bf16", context)
+    cache = abstract_cache(model, rows, cells=cells, cache_type=cache_type)
+    return bytes_on_each_device((cache, model.ropes))
 
 
 def bytes_on_each_device(arrays: Any) -> int:
@@ -135,6 +155,11 @@ def share_of_weights(config: ModelConfig, kernels: Kernels) -> float:
         return 1.0
     whole = 2 * sum(map(math.prod, config.tensor_shapes().values()))
     return bytes_on_each_device(abstract_model(config, kernels, "bf16", positions=0)) / whole
+
+
+def _head_groups(config: ModelConfig, devices: int) -> int:
+    """KV heads are split as far as they go evenly, which suits a draft model of any shape too."""
+    return math.gcd(devices, *(x.kv_heads for x in config.head_shapes))
 
 
 def _abstract(kernels: Kernels, part: Part, shape: tuple[int, ...], dtype: Any) -> Any:

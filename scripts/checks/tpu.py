@@ -157,7 +157,7 @@ def check(case: Case, layers: int | None, backend: str) -> bool:
     model = sharding.abstract_model(config, kernels, case.kind, CONTEXT)
     print(f"{case.name} {case.kind} on v5e {case.slice}, {len(config.layers)} layers", flush=True)
     if not layers:
-        head = model.ends["embedding" if config.tied else "head"]
+        head = model.head or model.embedding
         read = sharding.bytes_on_each_device((model.layers, head))
         print(
             f"  predicted by bandwidth: {read / 1e9:.2f} GB a chip for each token, "

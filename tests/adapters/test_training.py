@@ -34,7 +34,7 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
 
     base = open_checkpoint(tiny(name, layers=1))
     model = jaxllm.load(base, context=64, backend=DifferentiableKernels()).model
-    modules = peft.list_modules(base, mlp=not base.config.experts)
+    modules = peft.list_modules(base, mlp=True)
     learner = Learner(model, modules, Recipe(rank=2, alpha=3.0), 64)
     vector = np.float32(np.random.default_rng(0).normal(0, 0.1, learner.start["factors"].shape))
     examples = [Example(random_tokens(n, n), [i > 4 for i in range(n)]) for n in (9, 30)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.checkpoints.tensors import planes_of
+from jaxllm.checkpoints.weights import planes_of
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import FORMATS
 from tests.equality import assert_equal

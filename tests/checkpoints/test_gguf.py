@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm.checkpoints import open_checkpoint, open_tokenizer
-from jaxllm.checkpoints.gguf_file import read_files
+from jaxllm.checkpoints.gguf.file import read_file
 from jaxllm.kernels.quantized import FORMATS
 from tests import tiny_models
 from tests.checkpoints.gguf_writer import finish, write_gguf
@@ -40,18 +40,21 @@ def test_every_family_equals_its_safetensors(saved, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "kind"), HELD_AS.items())
 def test_blocks_keep_every_value(tmp_path, name, kind, monkeypatch):
-    monkeypatch.setattr("jaxllm.checkpoints.tensors._CHUNK_VALUES", 2048)
+    monkeypatch.setattr("jaxllm.checkpoints.weights._CHUNK_VALUES", 2048)
     ggml_type = gguf.GGMLQuantizationType[name]
     shape = gguf.quant_shape_to_byte_shape((2, 5, 512), ggml_type)
     blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     writer = gguf.GGUFWriter(tmp_path / "blocks", "llama")
     writer.add_tensor("t", blocks, raw_dtype=ggml_type)
     finish(writer)
-    lazy = read_files(tmp_path / "blocks").tensors["t"]
+    lazy = read_file(tmp_path / "blocks").tensors["t"]
     with np.errstate(invalid="ignore"):  # random bits make some factors infinite
         tensor = lazy.read()
         actual = tensor if kind == "float32" else dequantize(tensor)
-        assert_equal(actual, gguf.dequantize(blocks, ggml_type))
+        expected = gguf.dequantize(blocks, ggml_type)
+    numbers = ~np.isnan(expected)
+    assert numbers.mean() > 0.8 and np.isnan(actual[~numbers]).all()
+    assert_equal(actual[numbers], expected[numbers])
     assert lazy.kind == kind
 
 
@@ -72,7 +75,7 @@ def test_older_smollm3_files_omit_rope_in_every_fourth_layer(saved, tmp_path):
 
     path = write_gguf(saved("smollm3", layers=4), tmp_path / "model", edit=drop_pattern)
     layers = open_checkpoint(path).config.layers
-    assert [layer.rope is None for layer in layers] == [False, False, False, True]
+    assert [layer.mixer.rope is None for layer in layers] == [False, False, False, True]
 
 
 def test_widened_types_get_one_notice(write, caplog):

@@ -5,8 +5,8 @@ import torch
 
 from jaxllm.checkpoints import meta, open_checkpoint
 from jaxllm.checkpoints.checkpoint import Inventory
-from jaxllm.checkpoints.tensors import LazyTensor
-from jaxllm.checkpoints.torch_file import list_tensors
+from jaxllm.checkpoints.meta.torch_file import list_tensors
+from jaxllm.checkpoints.weights import LazyTensor
 from jaxllm.models.families import model_config
 from jaxllm.models.families.settings import Settings
 from tests.checkpoints.helpers import LFS_POINTER, assert_same_model, edit_json, refused
@@ -71,7 +71,7 @@ def test_params_and_tokenizer_may_be_kept_elsewhere(shards, tmp_path):
     with refused("--params"):
         open_checkpoint(shards)
     edit_json(params, use_scaled_rope=True, rope_scaling_factor=16, rope_theta=5e5)
-    assert open_checkpoint(shards, params=params).config.layers[0].rope.divisors[-1] == 16
+    assert open_checkpoint(shards, params=params).config.layers[0].mixer.rope.divisors[-1] == 16
 
 
 def test_an_unknown_param_is_refused(shards):

@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from jaxllm.checkpoints import convert, open_checkpoint
-from jaxllm.checkpoints.tensors import digest
+from jaxllm.checkpoints.weights import digest
 from jaxllm.errors import InputError, ModelError
 from tests.checkpoints.helpers import assert_same_model, edit_json, refused
 from tests.equality import assert_equal
@@ -97,7 +97,7 @@ def test_a_failed_conversion_leaves_nothing(folder, tmp_path, error):
 
 def test_version_1_still_opens():
     checkpoint = open_checkpoint(VERSION_1)
-    assert (checkpoint.config.hidden_size, checkpoint.config.layers[0].window) == (32, 8)
+    assert (checkpoint.config.hidden_size, checkpoint.config.layers[0].mixer.window) == (32, 8)
     assert checkpoint.tokenizer.encode("<|im_end|>") == [0, 3]
     assert set(checkpoint.kinds.values()) == {"q8_0", "q4_0", "bfloat16"}
     for name, entry in json.loads((VERSION_1 / "jaxllm.json").read_text())["tensors"].items():

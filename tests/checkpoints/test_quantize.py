@@ -4,8 +4,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from jaxllm.checkpoints import open_checkpoint, quantize
-from jaxllm.checkpoints.tensors import FLOATS, planes_of
+from jaxllm.checkpoints import open_checkpoint
+from jaxllm.checkpoints.weights import FLOATS, planes_of, quantize
 from tests import tiny_models
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.checkpoints.helpers import assert_same_model, dequantize, refused

@@ -45,7 +45,7 @@ def test_frequencies_are_those_of_transformers(rope):
         max_position_embeddings=32768, rope_parameters=rope | original | {"rope_theta": 5e5}
     )
     expected, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    actual = model_config(config.to_dict()).layers[0].rope
+    actual = model_config(config.to_dict()).layers[0].mixer.rope
     frequencies = actual.theta ** -(np.arange(64) / 64) / actual.divisors
     np.testing.assert_allclose(frequencies, expected, rtol=2e-6)
     assert actual.magnitude == np.float32(magnitude)
@@ -53,7 +53,10 @@ def test_frequencies_are_those_of_transformers(rope):
 
 @pytest.mark.parametrize(("context", "last"), [(64, 1.5), (65, 4.0), (None, 4.0)])
 def test_the_context_picks_longropes_factors(settings_of, context, last):
-    assert model_config(settings_of("phi3-longrope"), context).layers[0].rope.divisors[-1] == last
+    assert (
+        model_config(settings_of("phi3-longrope"), context).layers[0].mixer.rope.divisors[-1]
+        == last
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def logits_and_shares(folder, devices, arguments):
     cache, out = prefill(model, cache, tokens)
     held = [
         max(shard.data.size for shard in array.addressable_shards)
-        for array in (model.ends["embedding"].weight.planes["low"], cache.keys[0])
+        for array in (model.embedding.weight.planes["low"], cache.keys[0])
     ]
     return np.asarray(out.logits).tobytes(), llm.fingerprint, held
 
@@ -113,7 +113,7 @@ def test_cells_move_between_layouts_with_padding(groups, others, padding, count)
     def laid_out(groups):
         parts = np.split(np.arange(1, 2 * count * 8 + 1).reshape(2, count, 8), groups, axis=-1)
         contents = np.stack([np.pad(x, [(0, 0), (0, 0), (0, padding)]) for x in parts], axis=2)
-        return contents, CellLayout(8, groups, contents.shape[2:])
+        return contents, [CellLayout(8, groups, contents.shape[2:])]
 
     (contents, old), (wanted, new) = laid_out(groups), laid_out(others)
     moved = Snapshot(contents, np.arange(count), np.arange(count), count).regrouped(old, new)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxllm.errors import ModelError
-from jaxllm.models.config import Rope
 from jaxllm.models.families.settings import Settings, to_float32
+from jaxllm.models.rope import Rope
 
 ORIGINAL = "original_max_position_embeddings"
 

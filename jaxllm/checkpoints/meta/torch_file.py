@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from jaxllm.checkpoints.reading import leading_bytes, parsing, require_size
-from jaxllm.checkpoints.tensors import FLOATS, LazyTensor, read_array
+from jaxllm.checkpoints.weights import FLOATS, LazyTensor, read_array
 from jaxllm.errors import ModelError
 
 ZIP_MAGIC = b"PK\x03\x04"

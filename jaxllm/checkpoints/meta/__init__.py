@@ -2,16 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoints.checkpoint import Inventory, Weights
-from jaxllm.checkpoints.reading import read_json
-from jaxllm.checkpoints.tensors import LazyTensor, concatenated, pairs_to_halves
-from jaxllm.checkpoints.torch_file import list_tensors
+from jaxllm.checkpoints.checkpoint import Inventory, StoredModel
+from jaxllm.checkpoints.meta.torch_file import ZIP_MAGIC, list_tensors
+from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
+from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
+from jaxllm.checkpoints.weights import LazyTensor, concatenated, pairs_to_halves
 from jaxllm.errors import ModelError
 from jaxllm.models.families import model_config
 from jaxllm.models.families.settings import Settings
+from jaxllm.text.tokenizer import Tokenizer
+
+TRACES = ("params.json",)
 
 _SHARD = re.compile(r"consolidated\.\d\d\.pth")
 _NAMES = {
@@ -37,14 +42,15 @@ _PARAMS = {
 _ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0}
 
 
-def shard_paths(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _SHARD.fullmatch(path.name))
+def find(path: Path) -> Path | None:
+    found = _shards(path) if path.is_dir() else leading_bytes(path).startswith(ZIP_MAGIC)
+    return path if found else None
 
 
-def open_weights(path: Path, params: Path | None) -> Weights:
+def open_model(path: Path, context: int | None, params: Path | None = None) -> StoredModel:
     """`path` is the folder, or one of its shards."""
-    folder = path if path.is_dir() else path.parent
-    files = shard_paths(folder) if path.is_dir() or _SHARD.fullmatch(path.name) else [path]
+    folder = folder_of(path)
+    files = _shards(folder) if path.is_dir() or _SHARD.fullmatch(path.name) else [path]
     for rank, file in enumerate(files):
         if _SHARD.fullmatch(file.name) and file.name != f"consolidated.{rank:02}.pth":
             raise ModelError(f"the shard {folder / f'consolidated.{rank:02}.pth'} is missing")
@@ -63,9 +69,14 @@ def open_weights(path: Path, params: Path | None) -> Weights:
         parts = [shard.take(".".join([*layer, _NAMES[role], leaf])) for shard in shards]
         tensors[name] = _joined(parts, shape)
         if role in ("query", "key"):
-            tensors[name] = pairs_to_halves(tensors[name], config.head_dim)
+            tensors[name] = pairs_to_halves(tensors[name], config.cell_heads[0].head_dim)
     shards[0].refuse_leftovers(lambda name: name.endswith("rope.freqs"))
-    return Weights(settings, config, tensors, (params, *files))
+    return StoredModel(settings, config, tensors, (params, *files), partial(open_tokenizer, path))
+
+
+def open_tokenizer(path: Path) -> Tokenizer:
+    """Llama 1 and 2 keep one above the folders of all sizes."""
+    return read_tokenizer(find_tokenizer_file(folder_of(path), folder_of(path).resolve().parent))
 
 
 def translate(params: Settings, shards: Sequence[Inventory]) -> dict[str, Any]:
@@ -112,6 +123,10 @@ def translate(params: Settings, shards: Sequence[Inventory]) -> dict[str, Any]:
     elif "rope_scaling_factor" in params:
         raise ModelError("rope_scaling_factor in params.json needs use_scaled_rope")
     return settings
+
+
+def _shards(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _SHARD.fullmatch(path.name))
 
 
 def _trained_context(params: Settings) -> int:

@@ -1,14 +1,13 @@
 """Finds the tensors in a safetensors file."""
 
 import json
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from safetensors import safe_open
 
 from jaxllm.checkpoints.reading import leading_bytes, parsing, require_size
-from jaxllm.checkpoints.tensors import FLOATS, LazyTensor, read_array
+from jaxllm.checkpoints.weights import FLOATS, LazyTensor, read_array
 from jaxllm.errors import ModelError
 
 _KINDS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -33,13 +32,10 @@ def list_tensors(path: Path) -> dict[str, LazyTensor]:
         # The library checks that types, shapes and offsets agree; it would read through a mapping.
         with safe_open(path, "numpy"):
             pass
-    tensors = {}
-    for name, entry in entries.items():
+
+    def lazy(entry: dict[str, Any]) -> LazyTensor:
         kind, shape = _KINDS.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
         offset = data_start + entry["data_offsets"][0]
-        tensors[name] = LazyTensor(kind, shape, partial(_read, path, offset, kind, shape))
-    return tensors
+        return LazyTensor(kind, shape, lambda: read_array(path, offset, FLOATS[kind], shape))
 
-
-def _read(path: Path, offset: int, kind: str, shape: tuple[int, ...]) -> np.ndarray:
-    return read_array(path, offset, FLOATS[kind], shape)
+    return {name: lazy(entry) for name, entry in entries.items()}

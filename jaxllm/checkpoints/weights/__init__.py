@@ -114,14 +114,6 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
     return concatenated([part.rearranged((1, *part.shape), lambda a: a[None]) for part in parts])
 
 
-def split_rows(tensor: LazyTensor, sizes: Sequence[int], index: int, name: str) -> LazyTensor:
-    """One of the matrices, of `sizes` rows each, that a fused tensor holds."""
-    if tensor.shape[:1] != (sum(sizes),):
-        raise ModelError(f"tensor {name} has shape {tensor.shape}, but needs {sum(sizes)} rows")
-    start, rows = sum(sizes[:index]), sizes[index]
-    return tensor.rearranged((rows, *tensor.shape[1:]), lambda a: a[start : start + rows].copy())
-
-
 def pairs_to_halves(tensor: LazyTensor, head_dim: int) -> LazyTensor:
     """Reorders Q or K rows made for rotating (2j, 2j + 1), so that rope rotates (j, j + D/2)."""
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from jaxllm.checkpoints import vocabularies
-from jaxllm.checkpoints.huggingface_tokenizer import TURN_ENDS
 from jaxllm.checkpoints.reading import parsing
-from jaxllm.checkpoints.vocabularies import PieceType
+from jaxllm.checkpoints.tokenizers import TURN_ENDS, vocabularies
+from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
 from jaxllm.errors import ModelError
 from jaxllm.models.families.settings import Settings
 from jaxllm.text.tokenizer import Tokenizer

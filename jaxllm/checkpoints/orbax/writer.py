@@ -1,4 +1,4 @@
-"""Writes the folder that `orbax_model` reads."""
+"""Writes the folder that this package reads."""
 
 import json
 import tempfile
@@ -11,9 +11,9 @@ import orbax.checkpoint as ocp
 from tqdm import tqdm
 
 from jaxllm.checkpoints.checkpoint import Checkpoint
-from jaxllm.checkpoints.orbax_model import MANIFEST, TOKENIZER, VERSION, WEIGHTS
+from jaxllm.checkpoints.orbax import MANIFEST, TOKENIZER, VERSION, WEIGHTS
 from jaxllm.checkpoints.reading import first_line
-from jaxllm.checkpoints.tensors import digest, plane_layout, planes_of
+from jaxllm.checkpoints.weights import digest, plane_layout, planes_of
 from jaxllm.errors import InputError
 
 _CHUNK_BYTES = 2**26

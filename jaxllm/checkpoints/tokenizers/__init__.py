@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 
 from jaxllm.checkpoints.reading import leading_bytes, parsing, read_json, read_text
-from jaxllm.checkpoints.tokenizer_model import read_tokenizer_model
-from jaxllm.checkpoints.vocabularies import wrap_texts
+from jaxllm.checkpoints.tokenizers.tokenizer_model import read_tokenizer_model
+from jaxllm.checkpoints.tokenizers.vocabularies import wrap_texts
 from jaxllm.errors import ModelError
 from jaxllm.models.families import text_settings
 from jaxllm.text.tokenizer import Tokenizer

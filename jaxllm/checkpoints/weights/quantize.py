@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from jaxllm.checkpoints.checkpoint import Weights
-from jaxllm.checkpoints.ggml_blocks import to_planes
-from jaxllm.checkpoints.tensors import (
+from jaxllm.checkpoints.checkpoint import StoredModel
+from jaxllm.checkpoints.weights import (
     FLOATS,
     LazyTensor,
     by_row_chunks,
@@ -21,13 +20,13 @@ from jaxllm.checkpoints.tensors import (
     planes_of,
     read_array,
 )
+from jaxllm.checkpoints.weights.ggml_blocks import to_planes
 from jaxllm.errors import ModelError
 from jaxllm.files.disk import cache_folder, replacing
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 
 KINDS = ("q8_0", "q4_0")
 _CACHE_VERSION = 1
-_KEPT_AS_FLOATS = ("router.weight", "positions.weight")
 
 
 def quantize_matrix(matrix: np.ndarray, kind: str) -> Tensor:
@@ -49,22 +48,21 @@ def quantize_matrix(matrix: np.ndarray, kind: str) -> Tensor:
     return by_row_chunks(kind, matrix.shape, convert)
 
 
-def quantized(weights: Weights, kind: str) -> Weights:
-    cache = _Cache(weights.files, kind)
+def quantized(model: StoredModel, kind: str) -> StoredModel:
+    cache = _Cache(model.files, kind)
     # Errors in the output matrix reach the logits undamped, so llama.cpp also gives it more bits.
-    output = "embedding.weight" if weights.config.tied else "head.weight"
-    tensors = dict(weights.tensors)
-    for name, tensor in weights.tensors.items():
-        is_matrix = len(tensor.shape) > 1 and not name.endswith(_KEPT_AS_FLOATS)
-        if is_matrix and tensor.kind in FLOATS and tensor.shape[-1] % FORMATS[kind].block == 0:
+    output = "embedding.weight" if model.config.tied else "head.weight"
+    tensors = dict(model.tensors)
+    for name, spec in model.config.tensors().items():
+        wanted = spec.part == "panels" and spec.quantizable and tensors[name].kind in FLOATS
+        if wanted and spec.shape[-1] % FORMATS[kind].block == 0:
             target = "q8_0" if name == output else kind
-            tensors[name] = LazyTensor(
-                target, tensor.shape, partial(cache.get, name, tensor, target)
-            )
-    if already := {tensor.kind for tensor in weights.tensors.values()} - FLOATS.keys():
+            read = partial(cache.get, name, tensors[name], target)
+            tensors[name] = LazyTensor(target, spec.shape, read)
+    if already := {tensor.kind for tensor in model.tensors.values()} - FLOATS.keys():
         kinds = ", ".join(sorted(already))
         logging.getLogger("jaxllm").warning("tensors that are already %s stay as they are", kinds)
-    return replace(weights, tensors=tensors)
+    return replace(model, tensors=tensors)
 
 
 class _Cache:

@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenizers import Regex, normalizers
 
-from jaxllm.checkpoints import vocabularies
 from jaxllm.checkpoints.reading import leading_bytes, parsing, read_text
-from jaxllm.checkpoints.vocabularies import PieceType
+from jaxllm.checkpoints.tokenizers import vocabularies
+from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
 from jaxllm.text.tokenizer import Tokenizer
 
 _LLAMA2_TEMPLATE = """\

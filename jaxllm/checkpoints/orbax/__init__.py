@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoints.checkpoint import Weights, usable_recommendations
-from jaxllm.checkpoints.huggingface_tokenizer import read_tokenizer_json
+from jaxllm.checkpoints.checkpoint import StoredModel, usable_recommendations
 from jaxllm.checkpoints.reading import parsing, read_json
-from jaxllm.checkpoints.tensors import FLOATS, LazyTensor, digest, from_planes, plane_layout
+from jaxllm.checkpoints.tokenizers import read_tokenizer_json
+from jaxllm.checkpoints.weights import FLOATS, LazyTensor, digest, from_planes, plane_layout
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import FORMATS, Tensor
 from jaxllm.models.families import model_config
@@ -26,9 +26,14 @@ from jaxllm.text.tokenizer import Tokenizer
 
 VERSION = 1
 MANIFEST, TOKENIZER, WEIGHTS = "jaxllm.json", "tokenizer.json", "weights"
+TRACES = ()
 
 
-def open_weights(folder: Path, context: int | None) -> Weights:
+def find(path: Path) -> Path | None:
+    return path if (path / MANIFEST).exists() else None
+
+
+def open_model(folder: Path, context: int | None) -> StoredModel:
     manifest = _read_manifest(folder)
     values = manifest.section("settings").given
     config = model_config(values, context)
@@ -51,7 +56,8 @@ def open_weights(folder: Path, context: int | None) -> Weights:
             f"{folder} has a tensor, {min(extra)!r}, that its settings do not call for"
         )
     recommended = usable_recommendations(manifest.section("recommended").values)
-    return Weights(values, config, tensors, (folder / MANIFEST,), recommended)
+    tokenizer = partial(open_tokenizer, folder)
+    return StoredModel(values, config, tensors, (folder / MANIFEST,), tokenizer, recommended)
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:

@@ -10,10 +10,9 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType
 
-from jaxllm.checkpoints.ggml_blocks import CONVERSIONS, to_planes
 from jaxllm.checkpoints.reading import leading_bytes, parsing, require_size
-from jaxllm.checkpoints.splits import split_names
-from jaxllm.checkpoints.tensors import FLOATS, LazyTensor, by_row_chunks, read_array
+from jaxllm.checkpoints.weights import FLOATS, LazyTensor, by_row_chunks, read_array
+from jaxllm.checkpoints.weights.ggml_blocks import CONVERSIONS, to_planes
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import Tensor
 
@@ -84,32 +83,28 @@ class _Reader(gguf.GGUFReader):
             raise ValueError(f"its header claims over {self._limit:,} bytes")
 
 
-def read_files(path: Path, *, tensors: bool = True) -> GgufFiles:
-    """Opens `path`, with the rest of its split set if `tensors` are wanted."""
-    paths = [path.with_name(name) for name in split_names(path.name)]
-    paths = paths if tensors else paths[:1]
-    for part in paths:
-        if not part.exists():
-            raise ModelError(f"the shard {part} is missing")
-    parts = [_read_file(part) for part in paths]
+def read_files(paths: list[Path]) -> GgufFiles:
+    """Joins a whole split set."""
+    parts = [read_file(part) for part in paths]
     metadata = parts[0].metadata
     found = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    if tensors:
-        if (count := metadata.get("split.count") or 1) != len(paths):
-            raise ModelError(
-                f"{paths[0]} is one of {count!r} files, but its name implies {len(paths)}; "
-                "split sets are named NAME-00001-of-0000N.gguf"
-            )
-        numbers = [part.metadata.get("split.no", 0) for part in parts]
-        total = sum(len(part.tensors) for part in parts)
-        expected = metadata.get("split.tensors.count", total)
-        if numbers != list(range(len(parts))) or not len(found) == total == expected:
-            raise ModelError(f"the files of {paths[0]} do not belong to one split set")
+    if (count := metadata.get("split.count") or 1) != len(paths):
+        raise ModelError(
+            f"{paths[0]} is one of {count!r} files, but its name implies {len(paths)}; "
+            "split sets are named NAME-00001-of-0000N.gguf"
+        )
+    numbers = [part.metadata.get("split.no", 0) for part in parts]
+    total = sum(len(part.tensors) for part in parts)
+    expected = metadata.get("split.tensors.count", total)
+    if numbers != list(range(len(parts))) or not len(found) == total == expected:
+        raise ModelError(f"the files of {paths[0]} do not belong to one split set")
     widened = {name: kind for part in parts for name, kind in part.widened.items()}
     return GgufFiles(tuple(paths), metadata, found, widened)
 
 
-def _read_file(path: Path) -> GgufFiles:
+def read_file(path: Path) -> GgufFiles:
+    if not path.exists():
+        raise ModelError(f"the shard {path} is missing")
     start = leading_bytes(path)
     with parsing(path, "GGUF"), np.errstate(over="raise"):
         require_size(path, 24)

@@ -1,0 +1,71 @@
+"""GGUF models: one file, or a split set."""
+
+import contextlib
+import logging
+import re
+from functools import partial
+from pathlib import Path
+
+from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
+from jaxllm.checkpoints.gguf.settings import family_of, translate
+from jaxllm.checkpoints.gguf.tokenizer import build_tokenizer
+from jaxllm.checkpoints.names import find_tensors
+from jaxllm.checkpoints.reading import leading_bytes
+from jaxllm.errors import ModelError
+from jaxllm.models.families import model_config
+from jaxllm.text.tokenizer import Tokenizer
+
+TRACES = ()
+
+_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+_SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
+_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
+
+
+def find(path: Path) -> Path | None:
+    if path.is_file():
+        return path if leading_bytes(path).startswith(b"GGUF") else None
+    models = set()
+    for file in filter(Path.is_file, path.iterdir()):
+        with contextlib.suppress(ModelError):  # a clone often has one real file among LFS pointers
+            models |= {split_names(file.name)[0]} if find(file) else set()
+    if len(models) > 1:
+        raise ModelError(f"{path} holds several GGUF models; name one, such as {min(models)}")
+    return path / models.pop() if models else None
+
+
+def open_model(path: Path, context: int | None) -> StoredModel:
+    from jaxllm.checkpoints.gguf.file import read_files
+
+    files = read_files([path.with_name(name) for name in split_names(path.name)])
+    metadata, inventory = files.metadata, Inventory(files.tensors, files.paths[0])
+    model_type, gguf = family_of(metadata)
+    settings = translate(metadata, gguf, inventory)
+    settings["model_type"] = model_type
+    config = model_config(settings, context)
+    if gguf.names.rope_pairs and settings["rope_scaling"]["partial_rotary_factor"] != 1:
+        raise ModelError(f"{gguf.architecture} models must rotate the whole of each head")
+    tensors = find_tensors(config, gguf.names, inventory)
+    inventory.refuse_leftovers(lambda name: name.removesuffix(".weight").endswith("attn_rot_embd"))
+    given = {name: metadata.get(f"general.sampling.{x}") for name, x in _SAMPLING.items()}
+    advice, tokenizer = usable_recommendations(given), partial(build_tokenizer, metadata, path)
+    model = StoredModel(settings, config, tensors, files.paths, tokenizer, advice)
+    if changes := ", ".join(f"{name} as {kind}" for name, kind in sorted(files.widened.items())):
+        logging.getLogger("jaxllm").warning(
+            "loading %s: the values are the same, but take more memory", changes
+        )
+    return model
+
+
+def open_tokenizer(path: Path) -> Tokenizer:
+    from jaxllm.checkpoints.gguf.file import read_file
+
+    return build_tokenizer(read_file(path.with_name(split_names(path.name)[0])).metadata, path)
+
+
+def split_names(name: str) -> list[str]:
+    """Every file of the set that `name` belongs to, in order; just `name` if it is in none."""
+    if not (match := _SPLIT.fullmatch(name)):
+        return [name]
+    stem, count = match["stem"], int(match["count"])
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]

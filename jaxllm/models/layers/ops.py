@@ -1,0 +1,118 @@
+"""The kernels as a layer calls them: bound to one model and one run of tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels.interface import AttentionParams, Count, Function, LayerKernels, Placement
+from jaxllm.kernels.interface.layers import Inputs, Normed
+
+Hidden = Float[Array, "tokens hidden"]
+
+
+class Weights(NamedTuple):
+    """Of one linear layer or norm."""
+
+    weight: Any  # a Matrix, or a norm's Float[Array, " size"]
+    bias: Float[Array, " size"] | None = None
+    adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
+
+
+LayerWeights = dict[str, Weights]  # by the names that the layer's kinds declare
+
+
+class Projected(NamedTuple):
+    """A linear layer's output, not yet computed, so that one kernel can add the residual too."""
+
+    x: Inputs
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Ops:
+    kernels: LayerKernels
+    norm_eps: float
+    bounds: Int[Array, " _"]  # where each matrix of a stack starts among the tokens, then their end
+
+    @property
+    def real(self) -> Count:
+        """How many of the tokens are not padding."""
+        return self.bounds[-1]
+
+    def normed(self, x: Hidden, weights: Weights) -> Normed:
+        return Normed(x, weights.weight, weights.bias, self.norm_eps)
+
+    def computed(self, x: Inputs) -> Float[Array, "tokens inputs"]:
+        return self.kernels.computed(x, self.real)
+
+    def linear(self, x: Inputs, weights: Weights) -> Float[Array, "tokens outputs"]:
+        return self.linears(x, [weights])[0]
+
+    def linears(self, x: Inputs, several: list[Weights]) -> list[Float[Array, "tokens _"]]:
+        if any(weights.adapter for weights in several):
+            x = self.computed(x)
+
+        def multiply(x: Inputs, *matrices: Any) -> list[Array]:
+            return self.kernels.fused_linears(x, matrices, self.bounds)
+
+        def finish(y: Array, weights: Weights) -> Array:
+            if weights.adapter:
+                down, up = weights.adapter
+                y += multiply(multiply(x, down)[0], up)[0]
+            return y if weights.bias is None else y + weights.bias
+
+        return list(map(finish, multiply(x, *(weights.weight for weights in several)), several))
+
+    def add(self, residual: Hidden, y: Hidden | Projected, post_norm: Weights | None) -> Hidden:
+        if isinstance(y, Projected):
+            if y.weights.bias is None and not y.weights.adapter and not post_norm:
+                return self.kernels.fused_linears(y.x, [y.weights.weight], self.bounds, residual)[0]
+            y = self.linear(*y)
+        return residual + (self.norm(y, post_norm) if post_norm else y)
+
+    def norm(self, x: Array, weights: Weights) -> Array:
+        return self.kernels.norm(x, weights.weight, weights.bias, self.norm_eps, self.real)
+
+    def activate(self, function: Function, x: Array, factor: Array | None = None) -> Array:
+        return self.kernels.apply(function, x, factor, self.real)
+
+    def log_softmax(self, x: Array) -> Array:
+        return self.kernels.log_softmax(x)
+
+    def multiply_add(self, a: Array, b: Array, c: Array) -> Array:
+        return self.kernels.multiply_add(a, b, c)
+
+
+@dataclass(frozen=True)
+class MixerOps(Ops):
+    """Adds the two ways in which a token can see the earlier ones of its sequence."""
+
+    at: Placement
+    rope: Float[Array, "positions rope_dims"]
+
+    def attend(
+        self, q: Array, k: Array, v: Array, pools: tuple[Array, Array], params: AttentionParams
+    ) -> tuple[Array, tuple[Array, Array]]:
+        mixed, keys, values = self.kernels.attention(q, k, v, *pools, self.at, params)
+        return mixed, (keys, values)
+
+    def recur(
+        self,
+        update: Callable[[Array, Array], tuple[Array, Array]],
+        x: Float[Array, "tokens *inputs"],
+        states: Float[Array, "sequences *state"],
+    ) -> tuple[Float[Array, "tokens *outputs"], Float[Array, "sequences *state"]]:
+        """Runs `state, y = update(state, x)` one token at a time, so chunks change no bit."""
+
+        def advance(states: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
+            x, seq, column, real = token
+            state, y = update(jnp.where(column == 0, 0, states[seq]), x)
+            return states.at[jnp.where(real, seq, len(states))].set(state, mode="drop"), y
+
+        real = jnp.arange(len(x)) < self.real
+        states, y = lax.scan(advance, states, (x, self.at.seq, self.at.column, real))
+        return y, states
