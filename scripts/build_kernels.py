@@ -1,20 +1,17 @@
-"""Compiles the CPU kernels: a hook for `pip install`, and a script for those who edit them."""
+"""Compiles the CPU kernels, and the launcher of the CUDA ones. Neither needs CUDA."""
 
 import importlib.util
 import os
 import shlex
 import subprocess
-import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-
-from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = Path(__file__).resolve().parent.parent / "jaxllm" / "kernels" / "cpu"
 SOURCES = PACKAGE / "src"
 LIBRARY = PACKAGE / "libjaxllm.so"
+LAUNCHER = PACKAGE.parent / "cuda" / "liblauncher.so"
 
 # Without -ffp-contract=off the compiler would fuse multiplies and adds wherever it liked.
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
@@ -25,13 +22,16 @@ ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
 INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
 
 
-def build(library: Path = LIBRARY) -> None:
+def build() -> None:
     jaxlib = importlib.util.find_spec("jaxlib")
     assert jaxlib and jaxlib.origin
     headers = ["-isystem", str(Path(jaxlib.origin).parent / "include")]
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    link(compiler, SOURCES / "library.cc", headers, ["-shared", *extra], library)
+    link(compiler, SOURCES / "library.cc", headers, ["-shared", *extra], LIBRARY)
+    source = LAUNCHER.parent / "src" / "launcher.cc"
+    flags = [*FLAGS, "-O1", *headers, "-shared", "-pthread", *extra]
+    subprocess.check_call([*compiler, *flags, str(source), "-o", LAUNCHER])
 
 
 def link(
@@ -59,20 +59,6 @@ def link(
         ]
         list(pool.map(subprocess.check_call, commands))
         subprocess.check_call([*compiler, *extra, "-pthread", *objects, "-o", output])
-
-
-class KernelHook(BuildHookInterface):
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        try:
-            build()
-        except (OSError, subprocess.CalledProcessError) as error:
-            LIBRARY.unlink(missing_ok=True)
-            self.app.display_warning(f"jaxllm will use its slower xla back end: {error}")
-            return
-        # The library is loaded with ctypes, so one wheel serves every Python version.
-        system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data.update(pure_python=False, tag=f"py3-none-{system}")
-        build_data["artifacts"].append(f"jaxllm/kernels/cpu/{LIBRARY.name}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ VENV=$ROOT/.venv
 # ensure_environment [EXTRA]: installs the checkout, unless that is done for these very sources.
 ensure_environment() {
   local stamp
-  stamp=$(cat "$ROOT"/pyproject.toml "$ROOT"/jaxllm/kernels/cpu/src/* | cksum)
+  stamp=$(cat "$ROOT"/pyproject.toml "$ROOT"/jaxllm/kernels/{cpu/src/*,cuda/src/*.cc} | cksum)
   [ "$(cat "$VENV/installed-${1:-base}" 2>/dev/null)" = "$stamp" ] && return
   echo "Setting up $VENV; this takes a few minutes, once." >&2
   [ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"

@@ -17,17 +17,48 @@ ARITHMETICS = ("portable", "fast")
 
 @functools.cache
 def choose(backend: str = "auto", inexact: bool = False, arithmetic: str | None = None) -> Kernels:
-    """The kernels of a back end: `auto` is the device's own, or `xla` where there are none.
+    """The kernels of a back end: `auto` is the device's own, or `xla` where they cannot run.
 
+    `portable` arithmetic has the CPU's bits, and `fast` is the default on an accelerator.
     `inexact` leaves everything to XLA, in whatever shape and order it likes.
     """
+    platform = jax.default_backend()
+    _refuse_conflicts(backend, platform, inexact, arithmetic)
+    if inexact:
+        return InexactKernels(platform)
+    if backend == "xla" or platform not in BACKENDS:
+        return XlaKernels(platform)
+    if platform == "tpu":
+        # Pallas is slow to import, so only its users do.
+        from jaxllm.kernels.tpu import TpuKernels
+
+        return TpuKernels()
+    try:
+        if platform == "cpu":
+            return CpuKernels()
+        from jaxllm.kernels.cuda import CudaKernels
+
+        return CudaKernels(fast=arithmetic != "portable")
+    except (OSError, AttributeError) as error:  # a library, or a function of an old one, is absent
+        problem = f"the CUDA kernels cannot run ({error})"
+        if platform == "cpu":
+            problem = "the C++ kernels were not built (reinstall jaxllm with a C++17 compiler)"
+        if backend == "cpu":
+            raise InputError(problem) from None
+        logging.getLogger("jaxllm").warning(f"{problem}; using the slower xla back end")
+        return XlaKernels(platform)
+
+
+def _refuse_conflicts(backend: str, platform: str, inexact: bool, arithmetic: str | None) -> None:
     if backend not in BACKENDS:
         raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    platform = jax.default_backend()
-    if inexact:
-        if backend not in ("auto", "xla"):
-            raise InputError(f"inexact leaves all to XLA, so it cannot use the {backend} back end")
-        return InexactKernels(platform)
+    if arithmetic not in (None, *ARITHMETICS):
+        raise InputError(f"arithmetic must be {' or '.join(ARITHMETICS)}, not {arithmetic!r}")
+    if inexact and backend not in ("auto", "xla"):
+        raise InputError(f"inexact leaves all to XLA, so it cannot use the {backend} back end")
+    if arithmetic and (inexact or backend == "xla"):
+        other = "inexact" if inexact else "the xla back end"
+        raise InputError(f"{other} sums in XLA's own order, so it has no {arithmetic} arithmetic")
     if backend == "cpu" and platform != "cpu":
         raise InputError("the cpu back end needs JAX on the CPU: set JAX_PLATFORMS=cpu")
     if backend in ("gpu", "tpu") and backend != platform:
@@ -36,21 +67,6 @@ def choose(backend: str = "auto", inexact: bool = False, arithmetic: str | None 
             f"the {backend} back end needs a {backend.upper()}, but JAX is on the "
             f"{platform.upper()}: install jaxllm[{extra}], and check JAX_PLATFORMS"
         )
-    if backend == "xla" or platform not in BACKENDS:
-        return XlaKernels(platform)
-    if platform == "gpu":
-        logging.getLogger("jaxllm").warning("there are no gpu kernels; using the slower xla")
-        return XlaKernels(platform)
-    if platform == "tpu":
-        # Pallas is slow to import, so only its users do.
-        from jaxllm.kernels.tpu import TpuKernels
-
-        return TpuKernels()
-    try:
-        return CpuKernels()
-    except OSError:
-        problem = "the C++ kernels were not built (reinstall jaxllm with a C++17 compiler)"
-        if backend == "cpu":
-            raise InputError(problem) from None
-        logging.getLogger("jaxllm").warning(f"{problem}; using the slower xla back end")
-        return XlaKernels(platform)
+    offered = {"cpu": ["portable"], "gpu": ARITHMETICS, "tpu": ["fast"]}.get(platform, [])
+    if arithmetic and arithmetic not in offered:
+        raise InputError(f"a {platform.upper()} has no {arithmetic} arithmetic: leave it unset")

@@ -1,0 +1,113 @@
+"""Plans the launches of attention. See attention.cuh."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxllm.kernels.cells import cache_type_of, stored_size
+from jaxllm.kernels.cuda.driver import Card
+from jaxllm.kernels.cuda.launch import Launch, Output, ceil_div, run, template
+from jaxllm.kernels.cuda.tiles import TYPES
+from jaxllm.kernels.interface import AttentionParams, Placement, Pool
+
+_KEYS = 64  # in a block
+_MOST_PART_BYTES = 256 << 20
+
+
+class QueryTile(NamedTuple):
+    header: str
+    name: str  # with {} for the shape
+    rows: int
+    threads: int
+    shared_bytes: int
+    resident: int
+    passes: tuple[str, ...]  # when the blocks of a row are shared out
+
+
+def attend(
+    card: Card,
+    fast: bool,
+    q: Float[Array, "tokens heads head_dim"],
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"],
+    keys: Pool,
+    values: Pool,
+    at: Placement,
+    params: AttentionParams,
+) -> list[Array]:
+    (tokens, heads, head_dim), kv_heads, kind = q.shape, k.shape[1], cache_type_of(keys.dtype)
+    (sequences, context), rope_dims = at.cells.shape, params.rope.shape[1]
+    chex.assert_shape([keys, values], (None, kv_heads, stored_size(head_dim, kind)))
+    chex.assert_type([q, k, v, params.rope], jnp.float32)
+
+    # A step this short is most likely one token for each sequence.
+    decoding = tokens <= max(sequences, 16)
+    on_tensor_cores = fast and kind != "f32" and not (head_dim | rope_dims) % 16 and head_dim <= 256
+    tile = (_tensor if on_tensor_cores else _chain)(card, kind, head_dim, decoding)
+    group = max(n for n in range(1, tile.rows + 1) if heads // kv_heads % n == 0)
+    shape = template("Shape", TYPES[kind], head_dim, rope_dims, group)
+
+    results = [Output(q.shape), *(Output(x.shape, x.dtype, x) for x in (keys, values))]
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "rope": params.rope, **at._asdict()}
+    arguments |= dict(zip(("out", "keys", "values"), results, strict=True))
+    arguments |= {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "context": context}
+    arguments |= {"scale": float(params.scale), "window": params.window or None}
+    arguments["cap"] = float(params.cap) if params.cap else None
+
+    def attend_pass(name: str, grid: tuple[int, ...], **more: Any) -> Launch:
+        kernel = template("Attend", shape, tile.name.format(shape), f"Pass::{name}", tile.resident)
+        return Launch(tile.header, kernel, grid, tile.threads, arguments | more, tile.shared_bytes)
+
+    store_grid = tokens, ceil_div(kv_heads, 2)
+    launches = [Launch("attention.cuh", template("Store", shape), store_grid, 128, arguments)]
+    groups, blocks = heads // group, ceil_div(context, _KEYS)
+    shares = min(blocks, card.cores * tile.resident // (tokens * groups))
+    part_bytes = 4 * (head_dim + 3)
+    if decoding and shares > 1 and tokens * heads * blocks * part_bytes <= _MOST_PART_BYTES:
+        parts = Output((tokens * heads, blocks, part_bytes), jnp.uint8)
+        launches += [attend_pass(x, (tokens, groups, shares), parts=parts) for x in tile.passes]
+        join, threads = (
+            template("Join", shape, tile.name.format(shape)),
+            32 * ceil_div(head_dim, 32),
+        )
+        grid = (tokens * heads,)
+        launches.append(Launch(tile.header, join, grid, threads, arguments | {"parts": parts}))
+    elif decoding:
+        launches.append(attend_pass("walk", (tokens, groups)))
+    else:
+        most = tile.rows // group
+        count = min(tokens, ceil_div(tokens, most) + sequences)
+        launches.append(attend_pass("walk", (count, groups), starts=_tile_starts(at, most)))
+    return run(card, launches, results)
+
+
+def _tensor(card: Card, kind: str, head_dim: int, decoding: bool) -> QueryTile:
+    def shared_bytes(rows: int) -> int:
+        return (rows + 2 * _KEYS) * (2 * head_dim + 16)
+
+    rows = 16 if decoding else 64 if shared_bytes(64) <= card.shared_bytes() else 32
+    name = template("TensorAttention", "{}", "BF16" if kind == "bf16" else "F16", rows, 4)
+    resident = 3 if head_dim <= 128 else 1
+    return QueryTile(
+        "tensor_attention.cuh", name, rows, 128, shared_bytes(rows), resident, ("parts",)
+    )
+
+
+def _chain(card: Card, kind: str, head_dim: int, decoding: bool) -> QueryTile:
+    def shared_bytes(rows: int) -> int:
+        return 4 * ((rows + _KEYS) * (32 * ceil_div(head_dim, 32) + 4) + rows * _KEYS)
+
+    rows = 8 if decoding or shared_bytes(32) > card.shared_bytes() else 32
+    name, passes = template("ChainAttention", "{}", rows // 8), ("peaks", "parts")
+    resident = 2 if head_dim <= 128 else 1
+    return QueryTile("chain_attention.cuh", name, rows, 256, shared_bytes(rows), resident, passes)
+
+
+def _tile_starts(at: Placement, most: int) -> Int[Array, " tokens+1"]:
+    """Cuts the tokens at every `most`, and where the sequence changes. XLA does it once a step."""
+    places = jnp.arange(len(at.seq), dtype=jnp.int32)
+    opens = ((places % most == 0) | (at.seq != jnp.roll(at.seq, 1))) & (places < at.real)
+    ranks = jnp.where(opens, opens.cumsum() - 1, len(places) + 1)
+    return jnp.full(len(places) + 1, at.real, jnp.int32).at[ranks].set(places, mode="drop")
