@@ -13,20 +13,20 @@ from jaxllm.errors import CacheFileError, CacheFullError, InputError, JaxllmErro
 if TYPE_CHECKING:
     from jaxllm import kv, sampling
     from jaxllm.api import LLM
-    from jaxllm.engine.cache_file import PromptCache
-    from jaxllm.engine.conversation import Conversation
+    from jaxllm.api.cache_file import PromptCache
+    from jaxllm.api.conversation import Conversation
+    from jaxllm.api.stream import Stream
     from jaxllm.engine.results import Chunk, Completion, Score
-    from jaxllm.engine.stream import Stream
     from jaxllm.loading import load
     from jaxllm.steps import Batch, decode, prefill, step
 
 # Imported on first use, so that `jaxllm --help` does not wait for JAX.
 _HOMES = {
     "api": ["LLM"],
-    "engine.cache_file": ["PromptCache"],
-    "engine.conversation": ["Conversation"],
+    "api.cache_file": ["PromptCache"],
+    "api.conversation": ["Conversation"],
     "engine.results": ["Chunk", "Completion", "Score"],
-    "engine.stream": ["Stream"],
+    "api.stream": ["Stream"],
     "loading": ["load"],
     "steps": ["Batch", "decode", "prefill", "step"],
 }

@@ -15,21 +15,22 @@ from tqdm import tqdm
 
 from jaxllm import kernels
 from jaxllm.api import LLM
-from jaxllm.checkpoints import Checkpoint, open_checkpoint, peft
-from jaxllm.engine.capacity import MAX_CONTEXT, Capacity
-from jaxllm.engine.devices import arrange, on_this_host
-from jaxllm.engine.drafts import Drafter, ModelDrafter, NgramDrafter
+from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, peft
+from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
+from jaxllm.engine.core import Core
+from jaxllm.engine.drafts.drafter import Drafter
+from jaxllm.engine.drafts.model import ModelDrafter
+from jaxllm.engine.drafts.ngram import NgramDrafter
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.pool import Pool
-from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.requests import Requests
-from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.stepper import Stepper
+from jaxllm.engine.inputs import InputProcessor
+from jaxllm.engine.parallel.devices import arrange, on_this_host
+from jaxllm.engine.parallel.replicas import Replicas
+from jaxllm.engine.scheduler.lookahead import DraftLimits
 from jaxllm.errors import InputError
 from jaxllm.files.disk import cache_folder
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
-from jaxllm.kernels.interface import Heads, Needs
+from jaxllm.kernels.interface import Needs
 from jaxllm.kernels.matrix import PLAIN_KINDS, planes_of
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.cache import checked_cache_type
@@ -38,13 +39,11 @@ from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
 from jaxllm.options import LLAMA_CPP_DEFAULTS, number
 
-Source = str | os.PathLike[str]
-
 log = logging.getLogger("jaxllm")
 
 
 def load(
-    model: Source | Checkpoint,
+    model: PathLike | Checkpoint,
     *,
     context: int | None = None,
     backend: str | kernels.Kernels = "auto",
@@ -52,19 +51,19 @@ def load(
     inexact: bool = False,
     cache_type: str | None = None,
     quantize: str | None = None,
-    lora: Source | None = None,
+    lora: PathLike | None = None,
     slots: int = 8,
     cells: int | None = None,
     batch_size: int | None = None,
     threads: int | None = None,
     tensor_parallel: int = 1,
     data_parallel: int = 1,
-    draft: Source | Checkpoint | None = None,
+    draft: PathLike | Checkpoint | None = None,
     draft_ngram: bool = False,
     draft_min: int = 0,
     draft_max: int = 16,
-    tokenizer: Source | None = None,
-    params: Source | None = None,
+    tokenizer: PathLike | None = None,
+    params: PathLike | None = None,
     chat_template: str | None = None,
     progress: bool = True,
 ) -> LLM:
@@ -110,17 +109,21 @@ def load(
     sharding.require_division(config, len(devices) or 1)
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
-    both = [
-        (each, _kernels_for(each, chosen, devices, cache_type))
-        for each in (checkpoint, small)
-        if each
-    ]
-    capacity.require_memory(
-        config,
-        sum(int(each.nbytes * sharding.share_of_weights(each.config, k)) for each, k in both),
-        sum(capacity.cache_bytes(each.config, k, cache_type) for each, k in both),
-        replicas,
-    )
+    if (draft_ngram or small) and any(
+        x and x.config.has_sequence_state for x in (checkpoint, small)
+    ):
+        raise InputError("a model with recurrent state cannot take a draft back: leave drafts out")
+    both = [(checkpoint, _kernels_for(checkpoint, chosen, devices, cache_type, adapter))]
+    both += [(small, _kernels_for(small, chosen, devices, cache_type))] if small else []
+    weights = sum(int(each.nbytes * sharding.share_of_weights(each.config, k)) for each, k in both)
+
+    def cache_bytes(capacity: Capacity) -> int:
+        return sum(capacity.cache_bytes(each.config, k, cache_type) for each, k in both)
+
+    if cells is None and jax.default_backend() != "cpu":
+        free = available_memory(replicas) - weights
+        capacity = capacity.filling(free, config.vocab_size, cache_bytes)
+    capacity.require_memory(config, weights, cache_bytes(capacity), replicas)
     if capacity.context > config.trained_context:
         log.warning(
             f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
@@ -133,59 +136,57 @@ def load(
     backend_used = target.kernels.name, target.kernels.revision
     identity = Identity(digest, checkpoint.tokenizer.identity, cache_type, *backend_used)
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
-    cell_shape = sharding.cell_layouts(target, cache_type)[1].shape
-    requests = Requests(name, config, checkpoint.tokenizer, identity, capacity.context, cell_shape)
-    draft_cost = small.nbytes / checkpoint.nbytes if small else 0
+    template = chat_template or checkpoint.tokenizer.chat_template
+    _, layout = sharding.cell_layouts(target, cache_type)
+    inputs = InputProcessor(
+        name, config, checkpoint.tokenizer, template, identity, capacity.context, layout
+    )
+    drafts = DraftLimits(draft_min, draft_max, small.nbytes / checkpoint.nbytes if small else 0)
 
-    def new_pool(owner: Model) -> Pool:
-        return Pool.for_model(owner, capacity.rows, capacity.cells, cache_type)
-
-    def make_stepper(target: Model, guide: Model | None = None) -> Stepper:
-        limits = draft_min, draft_max, draft_cost
-        drafter: Drafter | None = NgramDrafter(*limits) if draft_ngram else None
+    def allocate(target: Model, guide: Model | None = None) -> Core:
+        drafter: Drafter | None = NgramDrafter() if draft_ngram else None
         if guide:
-            logits = config.vocab_size, target.kernels.sharding()
-            drafter = ModelDrafter(*limits, guide, new_pool(guide), *logits)
-        scheduler: Scheduler = Scheduler(new_pool(target), capacity.slots, capacity.batch_size)
-        return Stepper(target, requests, scheduler, drafter)
+            drafter = ModelDrafter(guide, target, capacity, cache_type)
+        return Core.allocate(target, inputs, capacity, drafter, drafts)
 
-    engine = _engine(requests, make_stepper, [target, guide] if guide else [target], replicas)
-    recommended = dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS)
-    return LLM(target, engine, recommended, chat_template or checkpoint.tokenizer.chat_template)
+    engine = _engine(inputs, allocate, [target, guide] if guide else [target], replicas)
+    return LLM(target, engine, dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS))
 
 
 def _kernels_for(
-    checkpoint: Checkpoint, chosen: kernels.Kernels, devices: list[Any], cache_type: str
+    checkpoint: Checkpoint,
+    chosen: kernels.Kernels,
+    devices: list[Any],
+    cache_type: str,
+    adapter: adapters.Adapter | None = None,
 ) -> kernels.Kernels:
     config = checkpoint.config
-    kinds = {name: PLAIN_KINDS.get(kind, kind) for name, kind in checkpoint.kinds.items()}
-    shapes = config.tensor_shapes()
-    matrices = {(kind, *shapes[name][-2:]) for name, kind in kinds.items() if len(shapes[name]) > 1}
-    heads = {Heads(config.heads, config.kv_heads, config.head_dim)}
-    needs = Needs(frozenset(matrices), frozenset(heads), cache_type)  # type: ignore[arg-type]
+    specs = config.tensors().items()
+    matrices = [(checkpoint.kinds[name], x.shape) for name, x in specs if x.part == "panels"]
+    if adapter:
+        matrices += [(x.dtype.name, x.shape) for pair in adapter.factors.values() for x in pair]
+    sizes = frozenset((PLAIN_KINDS.get(kind, kind), x[-2], x[-1]) for kind, x in matrices)
+    needs = Needs(sizes, config.head_shapes, cache_type)
     return sharding.spread(chosen, config, devices).checked(needs)
 
 
 def _engine(
-    requests: Requests,
-    make_stepper: Callable[..., Stepper],
+    inputs: InputProcessor,
+    allocate: Callable[..., Core],
     models: list[Model],
     replicas: list[list[Any]],
 ) -> Engine:
     """`models` are on this host's first replica already. Its others get copies."""
     if not replicas:
-        return Engine(requests, partial(make_stepper, *models))
+        return Engine(inputs, partial(allocate, *models))
     first, *others = (index for index, devices in enumerate(replicas) if on_this_host(devices))
-    makers = {first: partial(make_stepper, *models)}
-    for index in others:
-        makers[index] = partial(
-            make_stepper, *(sharding.copy_to(x, replicas[index]) for x in models)
-        )
-    return Replicas(requests, makers, len(replicas))
+    copies = {n: [sharding.copy_to(model, replicas[n]) for model in models] for n in others}
+    allocators = {n: partial(allocate, *own) for n, own in (copies | {first: models}).items()}
+    return Replicas(inputs, allocators, len(replicas))
 
 
 def _open_draft(
-    source: Source | Checkpoint, target: Checkpoint, context: int, progress: bool
+    source: PathLike | Checkpoint, target: Checkpoint, context: int, progress: bool
 ) -> Checkpoint:
     draft = source
     if not isinstance(draft, Checkpoint):

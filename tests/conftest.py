@@ -17,7 +17,7 @@ from hypothesis import settings
 
 import jaxllm
 from jaxllm import loading
-from jaxllm.engine.programs import count_maps
+from jaxllm.engine.runner.programs import count_maps
 from jaxllm.kernels.cpu import library
 from tests import tiny_models
 

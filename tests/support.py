@@ -18,6 +18,12 @@ def outcome(completion):
     return completion.tokens, completion.logprobs, completion.text, completion.finish_reason
 
 
+def set_burst(engine, length):
+    """Bursts are slow to compile, so tests that are not about them set 0."""
+    with engine.paused() as core:
+        core.scheduler.lookahead.burst = length
+
+
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(4, 320, count).tolist()
 

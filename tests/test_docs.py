@@ -1,5 +1,7 @@
 """The examples in the docs run, and their links lead somewhere."""
 
+import functools
+import importlib
 import re
 from pathlib import Path
 
@@ -51,3 +53,14 @@ def test_links_resolve():
     for page in map(ROOT.joinpath, PAGES):
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_architecture_names_real_code():
+    text, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "jaxllm"
+    for path in re.findall(r"`([\w/]+(?:/|\.py))`", text):
+        assert (package / path).exists(), path
+    named = re.findall(r"`([\w.]+)`\s+\(`([\w/]+\.py)`\)", text)
+    assert len(named) > 10
+    for name, path in named:
+        module = importlib.import_module("jaxllm." + path.removesuffix(".py").replace("/", "."))
+        assert functools.reduce(getattr, name.split("."), module)

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import jaxllm
@@ -23,6 +24,45 @@ def test_imports_point_down():
                 for name in node.names:
                     target = f"{node.module}.{name.name}".split(".")[1]
                     assert LAYERS.index(target) >= LAYERS.index(layer), f"{path} imports {target}"
+
+
+def used_names(path):
+    """The names that a file imports from jaxllm, or reads from any object."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxllm"):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "super()":
+            yield node.attr
+
+
+def defined_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr if ast.unparse(node.value) == "self" else ""
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+
+
+def test_no_module_uses_another_packages_underscored_name():
+    files = {path: path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    own = defaultdict(set)
+    for path, package in files.items():
+        own[package] |= set(defined_names(path))
+    public = {"_replace", "_asdict", "_fields", "_exit"}  # of a named tuple, and of `os`
+    foreign = [
+        f"{path.relative_to(PACKAGE)}: {name}"
+        for path, package in files.items()
+        for name in set(used_names(path)) - own[package] - public
+        if name.startswith("_") and not name.endswith("__")
+    ]
+    assert not foreign
+
+
+def test_the_scheduler_imports_no_jax():
+    code = "import sys, jaxllm.engine.scheduler.scheduler; print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_every_public_name_exists():

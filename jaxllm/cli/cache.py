@@ -15,7 +15,7 @@ def command() -> None:
 @flags.json_flag
 def show(file: str, as_json: bool) -> None:
     """Print a file's model, token count, size and text."""
-    from jaxllm.engine.cache_file import PromptCache
+    from jaxllm.api.cache_file import PromptCache
 
     facts = PromptCache(file).describe()
     if as_json:

@@ -14,8 +14,8 @@ from jaxllm.cli import flags, output
 from jaxllm.errors import InputError, JaxllmError
 
 if TYPE_CHECKING:
-    from jaxllm.engine.conversation import Conversation
-    from jaxllm.engine.stream import Stream
+    from jaxllm.api.conversation import Conversation
+    from jaxllm.api.stream import Stream
 
 HELP = (
     "/undo, /retry, /reset, /save FILE, /load FILE, /exit. Alt-Enter or a final \\ adds a line, "

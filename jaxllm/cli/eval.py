@@ -79,7 +79,7 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
 
     from jaxllm.evaluation import folder, manifest
     from jaxllm.evaluation.items import read_examples, read_items
-    from jaxllm.evaluation.runner import Runner, units_of
+    from jaxllm.evaluation.runner import Evaluator, units_of
     from jaxllm.files.locks import lock
 
     task, places = _settings(config, values)
@@ -99,7 +99,7 @@ def command(config: str | None, split: str, as_json: bool, **values: Any) -> Non
     load_settings = eval_tools.load_settings(values)
     llm = flags.load(values, slots=8)
     description |= manifest.describe_model(llm, task, load_settings)
-    runner = Runner(llm, task, examples)
+    runner = Evaluator(llm, task, examples)
     runner.check(units)
     if not writes:
         deque(runner.records(units[_from_first_host(0) :]), maxlen=0)

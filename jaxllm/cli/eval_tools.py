@@ -10,9 +10,10 @@ from jaxllm.cli import eval_tables, flags, output
 from jaxllm.errors import InputError, JaxllmError
 
 # What says which model runs, and in what arithmetic. Other flags change the speed alone.
+_KERNELS = ("backend", "arithmetic", "inexact")
 _REPLAYED = (
     *("model", "tokenizer", "params", "lora", "chat_template"),
-    *("quantize", "context", "backend", "inexact", "cache_type"),
+    *("quantize", "context", "cache_type", *_KERNELS),
 )
 
 
@@ -37,7 +38,7 @@ def replay(folder: str, ids: tuple[str, ...], seed: int | None, **values: Any) -
     from jaxllm.evaluation import manifest
     from jaxllm.evaluation.analysis import first_difference
     from jaxllm.evaluation.folder import Run
-    from jaxllm.evaluation.runner import Runner
+    from jaxllm.evaluation.runner import Evaluator
 
     run, wanted = Run(folder), set(ids)
     units = [
@@ -50,8 +51,11 @@ def replay(folder: str, ids: tuple[str, ...], seed: int | None, **values: Any) -
         raise InputError(
             f"{folder} has no record{which}{f' under seed {seed}' * (seed is not None)}"
         )
+    settings, chosen = dict(run.manifest["load"]), any(values[name] for name in _KERNELS)
+    if run.manifest["model"]["backend"] == "cpu":  # whose bits a GPU can give too
+        settings |= dict.fromkeys(_KERNELS) | {"arithmetic": None if chosen else "portable"}
     for param in replay.params:
-        stored = run.manifest["load"].get(param.name)
+        stored = settings.get(param.name)
         if param.name in _REPLAYED and stored is not None and values[param.name] is None:
             values[param.name] = param.type.convert(str(stored), param, None)
     llm = flags.load(values, slots=8)
@@ -60,7 +64,7 @@ def replay(folder: str, ids: tuple[str, ...], seed: int | None, **values: Any) -
 
     keys, failures = {unit.key for unit in units}, 0
     saved = (record for record in run.records() if (record["seed"], record["id"]) in keys)
-    again = Runner(llm, run.task, run.examples).records(units)
+    again = Evaluator(llm, run.task, run.examples).records(units)
     with tqdm(again, total=len(units), unit="item", leave=False, disable=None) as bar:
         for old, new in zip(saved, bar, strict=True):
             if difference := first_difference(old, json.loads(json.dumps(new))):

@@ -40,7 +40,7 @@ def command(
     prompts: str | None, samples: int | None, no_display_prompt: bool, as_json: bool, **values: Any
 ) -> None:
     """Continue a prompt, or many."""
-    from jaxllm.engine.cache_file import PromptCache
+    from jaxllm.api.cache_file import PromptCache
     from jaxllm.files.disk import read_json_lines
 
     prompt = flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
@@ -80,18 +80,17 @@ def command(
 def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
     from tqdm import tqdm
 
-    from jaxllm.options import Options
+    from jaxllm.engine.prompts import for_prompts
+    from jaxllm.options import Options, merge
 
     log = logging.getLogger("jaxllm")
-    generations = llm._prepare_all(
-        batch, options | {"seed": Options.parse({"seed": options.get("seed")}).seed}
-    )
+    seed = Options.parse({"seed": options.get("seed")}).seed
+    requests = for_prompts(llm.engine.inputs, batch, merge(llm.defaults, options, {"seed": seed}))
     labels = [label for label, line in batch.items() for _ in range(_samples(line, options))]
     started, failures, totals = time.perf_counter(), 0, Counter[str]()
-    with contextlib.closing(llm._complete(generations, "return")) as completions:
-        bar = tqdm(
-            completions, total=len(generations), unit="completion", leave=False, disable=None
-        )
+    with contextlib.closing(llm.engine.run(requests)) as outputs:
+        completions = (each.completion() for each in outputs)
+        bar = tqdm(completions, total=len(requests), unit="completion", leave=False, disable=None)
         for completion, label in zip(bar, labels, strict=True):
             with bar.external_write_mode():
                 if as_json:
@@ -103,9 +102,9 @@ def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: b
                     failures += 1
             totals.update(completion.timings)
     rate = totals["predicted_n"] / (time.perf_counter() - started)
-    seeds = {generation.options.seed for generation in generations}
+    seeds = {request.options.seed for request in requests}
     parts = [
-        f"{len(generations)} completions",
+        f"{len(requests)} completions",
         f"prompts {totals['cache_n']} cached + {totals['prompt_n']} tokens",
         f"{totals['predicted_n']} generated at {rate:.1f}/s in all",
         *output.acceptance(totals["draft_n"], totals["draft_n_accepted"]),
@@ -113,7 +112,7 @@ def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: b
     ]
     log.info(", ".join(parts))
     if failures:
-        raise JaxllmError(f"{failures} of {len(generations)} completions failed")
+        raise JaxllmError(f"{failures} of {len(requests)} completions failed")
 
 
 def _samples(line: Any, options: dict[str, Any]) -> int:

@@ -14,7 +14,7 @@ _ROWS = {
     "same_top_token": ("same top token", ".2%"),
 }
 # What the reference shares with the model. It is never quantized on loading, nor adapted.
-_SHARED = ("threads", "backend", "cache_type", "tensor_parallel")
+_SHARED = ("threads", "backend", "arithmetic", "cache_type", "tensor_parallel")
 
 
 @click.command()

@@ -30,6 +30,7 @@ def command(
     """Give the log-probability of each token of a continuation. --prompts implies --json."""
     from tqdm import tqdm
 
+    from jaxllm.engine.prompts import for_pairs
     from jaxllm.files.disk import read_json_lines
     from jaxllm.options import MAX_ALTERNATIVES, merge, number
 
@@ -46,7 +47,9 @@ def command(
         raise click.UsageError("give either a prompt and --continuation, or --prompts")
 
     llm = flags.load(values, slots=1 if prompts is None else 8)
-    scores = llm._score_all({label: merge(shared, x) for label, x in pairs.items()}, top_logprobs)
+    pairs = {label: merge(shared, pair) for label, pair in pairs.items()}
+    outputs = llm.engine.run(for_pairs(llm.engine.inputs, pairs, top_logprobs))
+    scores = (each.check().score() for each in outputs)
     quiet = True if prompts is None else None
     with tqdm(scores, total=len(pairs), unit="pair", leave=False, disable=quiet) as bar:
         for score in bar:

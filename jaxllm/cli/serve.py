@@ -49,14 +49,16 @@ def command(api_key: str | None, **values: Any) -> None:
     The flags for sampling set the defaults of requests, and -n their limit.
     """
     from jaxllm.server.running import Server
-    from jaxllm.server.settings import Settings
+    from jaxllm.server.settings import ServerSettings
 
     flags.take_source(dict(values))
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise click.UsageError("the API key must be ASCII, without spaces, and not empty")
     given = server_flags.take(values)
     given["origins"] = tuple(map(_origin, given.get("origins", ())))
-    server = Server(Settings(**given, api_key=api_key, defaults=flags.request_options(values)))
+    server = Server(
+        ServerSettings(**given, api_key=api_key, defaults=flags.request_options(values))
+    )
     usual = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
 
     def drain(*_: object) -> None:

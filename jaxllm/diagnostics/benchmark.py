@@ -1,11 +1,9 @@
 """Speed through the public calls, with the command line's default sampler."""
 
-import math
 import resource
 import statistics
 import sys
 import time
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,9 +13,9 @@ import numpy as np
 from jaxllm import steps
 from jaxllm.api import LLM
 from jaxllm.diagnostics.machine import copy_bandwidth, matmul_rate, read_bandwidth
-from jaxllm.engine.batches import Run, make_batch
+from jaxllm.engine.runner.batches import Span, make_batch
+from jaxllm.engine.runner.programs import compiled
 from jaxllm.kv import KVCache
-from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.options import LLAMA_CPP_DEFAULTS
 
@@ -35,16 +33,17 @@ def measure(
     rates = [prefill_rate(tokens) for tokens in _texts(llm, rounds + 1, prompt)]
     prefill = statistics.median(rates[1:])
     step, overhead = decode_step(llm, new, depth, sequences, rounds)
-    with llm._engine.locked() as stepper:
-        cache = _bytes((stepper.pool.cache.keys, stepper.pool.cache.values))
-        per_cell = cache / len(stepper.pool.cache.users)
+    with llm.engine.paused() as core:
+        kv = core.cache().kv
+        cache = sum(pool.nbytes for pool in kv.keys + kv.values)
+        per_cell = cache / len(kv.users)
     peak = _peak_memory()
     sharding = llm.model.kernels.sharding()
     # A CPU's devices share one memory and one set of cores.
     devices = sharding.num_devices if sharding and jax.default_backend() != "cpu" else 1
     read, copy = devices * read_bandwidth(threads), devices * copy_bandwidth(threads)
-    moved = (_bytes_read(llm.model, sequences) + per_cell * sequences * (depth + new / 2)) / step
-    computed = prefill_operations(llm.model.config, prompt) * prefill / prompt
+    moved = (llm.model.bytes_read(sequences) + per_cell * sequences * (depth + new / 2)) / step
+    computed = llm.model.config.prefill_operations(prompt) * prefill / prompt
     matmul = devices * matmul_rate()
     return {
         "prefill_per_second": prefill,
@@ -80,20 +79,6 @@ def decode_step(llm: LLM, new: int, depth: int, sequences: int, rounds: int) -> 
     return statistics.median(steps), statistics.median(overheads)
 
 
-def prefill_operations(config: ModelConfig, tokens: int) -> float:
-    """Multiplications and additions that a prompt needs, with logits for its last token only."""
-    active = config.experts.chosen / config.experts.count if config.experts else 1
-    weights = sum(
-        math.prod(shape) * (active if len(shape) == 3 else 1)
-        for name, shape in config.tensor_shapes().items()
-        if name.startswith("layers.") and len(shape) > 1
-    )
-    lengths = np.arange(1, tokens + 1)
-    pairs = sum(int(np.minimum(lengths, layer.window or tokens).sum()) for layer in config.layers)
-    attention = 2 * pairs * config.heads * config.head_dim
-    return 2 * (tokens * weights + attention + config.vocab_size * config.hidden_size)
-
-
 def _texts(llm: LLM, count: int, length: int) -> list[list[int]]:
     """Random tokens. The texts differ, or sequences would share their cells."""
     random = np.random.default_rng([count, length])
@@ -102,45 +87,31 @@ def _texts(llm: LLM, count: int, length: int) -> list[list[int]]:
 
 def _bare_step(llm: LLM, pasts: list[list[int]], new: int) -> float:
     """The seconds of a decode step in a compiled loop, with no sampler and no Python."""
-    with llm._engine.locked() as stepper:
-        pool = stepper.pool
-        lengths: dict[int, int] = {}
+    with llm.engine.paused() as core:
+        table, rows = core.scheduler.table, dict[int, int]()
         for past in pasts:
-            matches = np.array(pool.matches(past))
-            matches[list(lengths)] = -1
-            lengths[int(matches.argmax())] = len(past)
-        for row in range(pool.cache.sequences):
-            pool.truncate(row, lengths.get(row, 0))
-        batch = make_batch([Run(row, [0], 1) for row in lengths], stepper.scheduler.max_outputs)
-        jax.block_until_ready(pool.cache)
+            matches = table.matches(past)
+            matches[list(rows)] = -1
+            rows[int(matches.argmax())] = len(past)
+        for row in range(table.rows):
+            table.truncate(row, rows.get(row, 0))
+        cache = core.cache()
+        batch = make_batch([Span(row, [0], 1) for row in rows], core.scheduler.max_outputs)
+        repeat = compiled(_repeat, llm.model.kernels, donate_argnames="cache")
+        for row in rows:
+            table.append(row, [0] * (new - 1))
+        jax.block_until_ready(cache.kv)
         started = time.perf_counter()
-        pool.cache, _ = jax.block_until_ready(_repeat(llm.model, pool.cache, batch, new - 1))
+        cache.kv, _ = jax.block_until_ready(repeat(llm.model, cache.kv, batch, new - 1))
         return (time.perf_counter() - started) / (new - 1)
 
 
-@partial(jax.jit, donate_argnames="cache")
 def _repeat(model: Model, cache: KVCache, batch: steps.Batch, count: int) -> tuple[KVCache, Any]:
     def once(_: int, carry: tuple[KVCache, Any]) -> tuple[KVCache, Any]:
         cache, out = steps.step(model, carry[0], batch)
         return cache, out.logits[0, 0]
 
     return jax.lax.fori_loop(0, count, once, (cache, jnp.float32(0)))
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-def _bytes_read(model: Model, tokens: int) -> float:
-    """Of the weights, by one step: an embedding that is only looked up does not count."""
-    experts = model.config.experts
-    total: float = _bytes(model.ends["embedding" if model.config.tied else "head"])
-    for layer, block in zip(model.config.layers, model.layers, strict=True):
-        used = 1 - (1 - experts.chosen / experts.count) ** tokens if experts and layer.sparse else 1
-        total += sum(
-            _bytes(x) * (used if name in ("gate", "up", "down") else 1) for name, x in block.items()
-        )
-    return total
 
 
 def _peak_memory() -> int:

@@ -16,13 +16,14 @@ import numpy as np
 
 from jaxllm.api import LLM
 from jaxllm.diagnostics.verify_probe import SLOTS, Probe, Token, trace
-from jaxllm.engine.drafts import Drafter
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.runner.samplers import Samplers
+from jaxllm.engine.scheduler.plan import Scheduled
+from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels.cpu import CpuKernels, library
 from jaxllm.kernels.sharded import ShardedKernels
 from jaxllm.kv import KVCache
 
-Trial = tuple[str, list[Token]]  # what was done, and what came of it
+Attempt = tuple[str, list[Token]]  # what was done, and what came of it
 
 
 class Verdict(NamedTuple):
@@ -44,7 +45,7 @@ def verify(
         yield _judge(probe, checks.expected, name, check())
 
 
-def _judge(probe: Probe, expected: list[Token], name: str, trials: Iterator[Trial]) -> Verdict:
+def _judge(probe: Probe, expected: list[Token], name: str, trials: Iterator[Attempt]) -> Verdict:
     done = []
     try:
         for what, actual in trials:
@@ -68,7 +69,7 @@ class _Checks:
     threads: int
     elsewhere: list[Token] | None
 
-    def by_name(self) -> dict[str, Callable[[], Iterator[Trial]]]:
+    def by_name(self) -> dict[str, Callable[[], Iterator[Attempt]]]:
         return {
             "batch and neighbours": self.batch,
             "slot": self.slot,
@@ -88,43 +89,42 @@ class _Checks:
             "new process": self.new_process,
         }
 
-    def batch(self) -> Iterator[Trial]:
+    def batch(self) -> Iterator[Attempt]:
         for count in (1, SLOTS - 1):
             yield f"beside {count}", self._among_strangers(self.probe.engine(), count)
 
-    def slot(self) -> Iterator[Trial]:
+    def slot(self) -> Iterator[Attempt]:
         llm = self.probe.engine()
         llm.generate([self.probe.stranger(number, 3) for number in range(5)], max_tokens=1)
         yield "after 5 other requests", trace(self.probe.run(llm))
 
-    def chunks(self) -> Iterator[Trial]:
+    def chunks(self) -> Iterator[Attempt]:
         for size in sorted({3, len(self.probe.prompt) // 3 + 1}):
             yield f"{size} tokens a step", trace(self.probe.run(self.probe.engine(batch_size=size)))
 
-    def prefill(self) -> Iterator[Trial]:
+    def prefill(self) -> Iterator[Attempt]:
         half = self.expected[: self.probe.new // 2]
         prompt = self.probe.prompt + [token.id for token in half]
         rest = replace(self.probe, prompt=prompt, new=self.probe.new - len(half)).run()
         yield f"{len(half)} generated tokens given as prompt", half + trace(rest)
 
-    def layout(self) -> Iterator[Trial]:
+    def layout(self) -> Iterator[Attempt]:
         llm = self.probe.engine()
         with llm.stream(self.probe.prompt, **self.probe.options) as stream:
             next(stream)
-            with llm._engine.locked() as stepper:
-                stepper.pool.cache = _shuffled(stepper.pool.cache)
+            with llm.engine.paused() as core:
+                core.cache().kv = _shuffled(core.cache().kv)
             yield "cells shuffled after the prompt", trace(stream.completion())
 
-    def small_pool(self) -> Iterator[Trial]:
+    def small_pool(self) -> Iterator[Attempt]:
         probe = self.probe
         cells = len(probe.prompt) + probe.new
         llm = probe.engine(cells=cells, page_size=2)
         results = llm.generate([probe.stranger(0, probe.new // 2), probe.prompt], **probe.options)
         yield f"{cells} cells for two, in pages of 2", trace(results[1])
-        with llm._engine.locked() as stepper:
-            _require(stepper.scheduler.preemptions, "the request was not pre-empted")
+        _require(llm.engine.stats().preemptions, "the request was not pre-empted")
 
-    def reuse(self) -> Iterator[Trial]:
+    def reuse(self) -> Iterator[Attempt]:
         llm, prompt = self.probe.engine(), self.probe.prompt
         llm.generate([prompt[: len(prompt) // 2 + 1] + self.probe.stranger(0, 2)], max_tokens=1)
         for _ in ("a part", "the whole"):
@@ -132,36 +132,38 @@ class _Checks:
             _require(result.cached_tokens, "no token was reused")
             yield f"{result.cached_tokens} tokens reused", trace(result)
 
-    def restore(self) -> Iterator[Trial]:
+    def restore(self) -> Iterator[Attempt]:
         with tempfile.TemporaryDirectory() as folder:
             self.probe.run(prompt_cache=Path(folder, "cache"), max_tokens=1)
             result = self.probe.run(prompt_cache=Path(folder, "cache"))
         _require(result.cached_tokens, "no token was restored")
         yield f"{result.cached_tokens} tokens from a file", trace(result)
 
-    def speculation(self) -> Iterator[Trial]:
+    def speculation(self) -> Iterator[Attempt]:
+        recurrent = self.probe.llm.model.config.has_sequence_state
+        _require(not recurrent, "a recurrent state cannot take a draft back")
         guesses = [token.id for token in self.expected]
         guesses[3::4] = [int(not token) for token in guesses[3::4]]
-        result = self.probe.run(self.probe.engine(drafter=_Scripted(5, 5, 0, guesses)))
+        result = self.probe.run(self.probe.engine(drafter=_Scripted(guesses)))
         kept, drafted = (result.timings.get(name, 0) for name in ("draft_n_accepted", "draft_n"))
         yield f"{kept} of {drafted} drafted tokens kept", trace(result)
         _require(kept, "no drafted token was kept")
 
-    def streaming(self) -> Iterator[Trial]:
+    def streaming(self) -> Iterator[Attempt]:
         chunks = self.probe.engine().stream(self.probe.prompt, **self.probe.options)
         yield "token by token", [Token(chunk.token, chunk.logprob) for chunk in chunks]
 
-    def alternatives(self) -> Iterator[Trial]:
+    def alternatives(self) -> Iterator[Attempt]:
         yield "5 alternatives asked for", trace(self.probe.run(top_logprobs=5))
 
-    def scoring(self) -> Iterator[Trial]:
+    def scoring(self) -> Iterator[Attempt]:
         pair = self.probe.prompt, [token.id for token in self.expected]
         yield "the generated tokens scored", trace(self.probe.engine().score([pair])[0])
 
-    def own_engine(self) -> Iterator[Trial]:
+    def own_engine(self) -> Iterator[Attempt]:
         yield "your slots, pool, batch size and draft", self._among_strangers(self.probe.llm, 3)
 
-    def thread_counts(self) -> Iterator[Trial]:
+    def thread_counts(self) -> Iterator[Attempt]:
         self._cpu_kernels()
         for count in sorted({1, 2, 3} - {self.threads}):
             library.set_threads(count)
@@ -171,7 +173,7 @@ class _Checks:
                 library.set_threads(self.threads)
             yield f"{count} against {self.threads}", trace(result)
 
-    def instruction_sets(self) -> Iterator[Trial]:
+    def instruction_sets(self) -> Iterator[Attempt]:
         model, own = self.probe.llm.model, self._cpu_kernels()
         others = [name for name in library.instruction_sets() if name != own.instruction_set]
         _require(others, "this CPU has only one")
@@ -182,7 +184,7 @@ class _Checks:
             llm = self.probe.engine(model=model.replace(kernels=kernels))
             yield f"{name} against {own.instruction_set}", trace(self.probe.run(llm))
 
-    def new_process(self) -> Iterator[Trial]:
+    def new_process(self) -> Iterator[Attempt]:
         if self.elsewhere is None:
             raise _Inapplicable("no other process was run")
         yield "loaded and compiled afresh", self.elsewhere
@@ -208,13 +210,15 @@ class _Checks:
 
 
 @dataclass
-class _Scripted(Drafter):
+class _Scripted:
     """Guesses from a list, so that drafts are both kept and rejected whatever the model."""
 
     guesses: list[int]
 
-    def _guess(self, lengths: dict[Generation, int], *_: Any) -> dict[Generation, list[int]]:  # type: ignore[override]
-        return {each: self.guesses[len(each.chunks) :][:n] for each, n in lengths.items()}
+    def guess(self, scheduled: list[Scheduled], samplers: Samplers) -> dict[Sequence, list[int]]:
+        return {
+            x.sequence: self.guesses[len(x.sequence.output.chunks) :][: x.draft] for x in scheduled
+        }
 
 
 def _shuffled(cache: KVCache) -> KVCache:

@@ -1,16 +1,17 @@
 """The one request that `verify` makes in many ways, and how its results are compared."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from jaxllm.api import LLM
-from jaxllm.engine.drafts import Drafter
+from jaxllm.engine.capacity import Capacity
+from jaxllm.engine.core import Core
+from jaxllm.engine.drafts.drafter import Drafter
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.pool import Pool
 from jaxllm.engine.results import Completion, Score
-from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.stepper import Stepper
+from jaxllm.engine.scheduler.lookahead import DraftLimits
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
 
@@ -74,14 +75,11 @@ class Probe:
         drafter: Drafter | None = None,
     ) -> LLM:
         """Another engine over the weights that are loaded, with a small cold cache of its own."""
-        target, requests = model or self.llm.model, self.llm._engine.requests
-
-        def make_stepper() -> Stepper:
-            size = cells or SLOTS * (len(self.prompt) + self.new)
-            pool = Pool.for_model(target, 2 * SLOTS, size, requests.identity.cache_type, page_size)
-            return Stepper(target, requests, Scheduler(pool, SLOTS, batch_size), drafter)
-
-        return LLM(target, Engine(requests, make_stepper), {}, None)
+        target, inputs = model or self.llm.model, self.llm.engine.inputs
+        cells = cells or SLOTS * (len(self.prompt) + self.new)
+        capacity, drafts = Capacity(inputs.context, SLOTS, cells, batch_size), DraftLimits(5, 5, 0)
+        allocate = partial(Core.allocate, target, inputs, capacity, drafter, drafts, page_size)
+        return LLM(target, Engine(inputs, allocate), {})
 
     def first_difference(self, expected: list[Token], actual: list[Token]) -> str | None:
         for place, pair in enumerate(zip_longest(expected, actual), 1):

@@ -1,1 +1,1 @@
-"""Scheduling, prefix reuse, context shift, speculation and conversations."""
+"""From requests to tokens. `engine.Engine` is the way in; docs/architecture.md is the tour."""

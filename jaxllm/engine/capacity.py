@@ -1,26 +1,28 @@
 """How much of everything an engine gets, and whether that fits in memory."""
 
 import contextlib
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
 
-from jaxllm.engine.devices import on_this_host
+from jaxllm.engine.parallel.devices import on_this_host
+from jaxllm.engine.parallel.hosts import exchange
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
-from jaxllm.kernels.cells import DTYPES, stored_size
+from jaxllm.models import sharding
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.sharding import divides
 from jaxllm.options import number
+from jaxllm.steps import bucket
 
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart
 _LARGEST_ADVISED = 256  # devices
+_USABLE = 0.9  # of a device's free memory; the rest is for programs and activations
+_LOGITS_COPIES = 4  # that a step may hold at once
 
 
 @dataclass(frozen=True)
@@ -63,34 +65,41 @@ class Capacity:
         """As many rows again as slots keep finished requests, for reuse."""
         return 2 * self.slots
 
+    @property
+    def max_outputs(self) -> int:
+        """Of the usual step: logits for each slot, and for drafts."""
+        return bucket(max(64, self.slots))
+
     def cache_bytes(self, config: ModelConfig, kernels: Kernels, cache_type: str) -> int:
-        """On each device: of the cells, and of the tables beside them (rows, samplers and rope)."""
-        head_size = stored_size(config.head_dim, cache_type)
-        pool = self.cells, *kernels.cell_shape(config.kv_heads, head_size)
-        if by_head := kernels.sharding("heads"):
-            pool = by_head.shard_shape(pool)  # type: ignore[assignment]
-        words = (
-            self.rows * (4 * self.context + 2 * config.vocab_size) + self.context * config.head_dim
-        )
-        numbers = 2 * len(config.layers) * math.prod(pool)
-        return numbers * np.dtype(DTYPES[cache_type]).itemsize + 4 * words
+        """On each device: of the KV cache, and of the samplers' tables beside it."""
+        sizes = {"rows": self.rows, "cells": self.cells, "context": self.context}
+        samplers = 4 * self.rows * (self.context + 2 * config.vocab_size)
+        return sharding.cache_bytes(config, kernels, cache_type, **sizes) + samplers
+
+    def filling(self, free: int, vocab_size: int, size: Callable[["Capacity"], int]) -> "Capacity":
+        """With as many cells as the rows can use, if their `size` in bytes leaves room to work."""
+        logits = 4 * vocab_size * max(bucket(self.batch_size), self.max_outputs)
+        one, two = (size(replace(self, cells=count * self.context)) for count in (1, 2))
+        more = (_USABLE * free - _LOGITS_COPIES * logits - one) * self.context // max(two - one, 1)
+        cells = min(self.context + max(int(more), 0), self.rows * self.context)
+        # Hosts must plan alike, whatever else each has in its memory.
+        return replace(self, cells=min(exchange(cells)) if jax.process_count() > 1 else cells)
 
     def require_memory(
         self, config: ModelConfig, weights: int, cache: int, replicas: list[list[Any]]
     ) -> None:
         """`weights` and `cache` are the bytes on each device, of those that `arrange` chose."""
-        own = [device for devices in replicas for device in devices if on_this_host([device])]
-        available = available_memory(own or jax.local_devices()[:1])
+        available = available_memory(replicas)
         if weights + cache <= available:
             return
         size = len(replicas[0]) if replicas else 1
         advice = "quantize it" if weights > available else "choose a smaller context (-c)"
 
         def would_fit(devices: int) -> bool:
-            cache_share = min(size, config.kv_heads) / min(devices, config.kv_heads)
-            return weights * size / devices + cache * cache_share <= available
+            share = sharding.cache_share(config, devices) / sharding.cache_share(config, size)
+            return weights * size / devices + cache * share <= available
 
-        larger = (n for n in range(size + 1, _LARGEST_ADVISED + 1) if divides(config, n))
+        larger = (n for n in range(size + 1, _LARGEST_ADVISED + 1) if sharding.divides(config, n))
         # A CPU's devices share its memory, so more of them would not help.
         if jax.default_backend() != "cpu" and (enough := next(filter(would_fit, larger), None)):
             advice += f", or spread it over {enough} devices (--tensor-parallel {enough})"
@@ -101,13 +110,10 @@ class Capacity:
         )
 
 
-def free_tokens() -> int:
-    """About how many tokens a step takes in the time of one, while it waits for memory."""
-    return 8 if jax.default_backend() == "cpu" else 128
-
-
-def available_memory(devices: list[Any]) -> int:
-    """On the fullest of some of this host's devices."""
+def available_memory(replicas: list[list[Any]]) -> int:
+    """On the fullest of this host's devices that hold a replica."""
+    own = [device for devices in replicas for device in devices if on_this_host([device])]
+    devices = own or jax.local_devices()[:1]
     stats = [device.memory_stats() for device in devices]
     if all(each and "bytes_limit" in each for each in stats):
         return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)

@@ -1,44 +1,178 @@
-"""Continuous batching: the one path from a request to its tokens, safe from any thread."""
+"""The engine's boundary: all that its clients call. Every method is safe from any thread."""
 
 import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from jaxllm.engine.generation import Generation
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.engine import saving
+from jaxllm.engine.core import Core
+from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.interrupts import deferred_interrupt
-from jaxllm.engine.requests import Requests
-from jaxllm.engine.stepper import Stepper
+from jaxllm.engine.output import Output
+from jaxllm.engine.request import Request
+from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import JaxllmError
+from jaxllm.files.prompt_cache import SavedState
+from jaxllm.text.stream import TextStream
+
+
+class Stats(NamedTuple):
+    slots: int
+    batch_size: int
+    cells: int
+    used: int  # cells, those of cached prefixes included
+    running: int
+    waiting: int
+    preemptions: int
+
+
+class Row(NamedTuple):
+    """A row of the KV cache that is in use."""
+
+    number: int
+    running: bool
+    prefix: int
+    cells: Int[np.ndarray, " tokens"]
 
 
 class Engine:
     """There is no thread of its own: whoever waits for a request runs steps, for everyone."""
 
-    def __init__(self, requests: Requests, make_stepper: Callable[[], Stepper]) -> None:
-        self.requests = requests
-        self._make_stepper = make_stepper
-        self._stepper: Stepper | None = None
+    def __init__(self, inputs: InputProcessor, allocate: Callable[[], Core]) -> None:
+        self.inputs = inputs
+        self._allocate = allocate
+        self._core: Core | None = None
+        self._sequences: dict[Output, Sequence] = {}  # the unfinished
+        self._saved = WeakKeyDictionary[Output, SavedState]()
         self._lock = threading.RLock()
         self._callers: list[None] = []  # one for each call that holds or wants the lock
         self._depth = 0
-        self._cancelled: deque[Generation] = deque()
+        self._cancelled: deque[tuple[Output, JaxllmError | None, bool]] = deque()
+
+    def submit(self, requests: Iterable[Request]) -> list[Output]:
+        """Queues requests that `inputs` has made, and gives a handle for each."""
+        tokenizer, fingerprint = self.inputs.tokenizer, self.inputs.identity.fingerprint
+        sequences = []
+        for request in requests:
+            options = request.options
+            text = TextStream(tokenizer, options.stop, special=options.special, held=request.held)
+            sequences.append(Sequence(request, text, fingerprint))
+        with self.paused() as core:
+            core.scheduler.waiting += sequences
+            self._sequences |= {sequence.output: sequence for sequence in sequences}
+        return [sequence.output for sequence in sequences]
+
+    def step(self) -> None:
+        """Runs one step, for everyone. If it raises, every request has failed."""
+        with self.paused() as core:
+            try:
+                plan = core.scheduler.plan()
+                result = core.runner.run(plan)
+                endings = core.scheduler.commit(plan, result)
+                for sequence in (each.sequence for each in plan.scheduled):
+                    request = sequence.request
+                    if request.save_prompt and sequence.evaluated == len(request.tokens):
+                        self._keep(core, sequence, replace(request, evaluated=sequence.evaluated))
+                    if sequence in endings:
+                        self._finish(core, sequence, *endings[sequence])
+            except BaseException as cause:
+                # The cache may have been given away in mid-step, so start again with a new one.
+                self._core = None
+                for sequence in list(self._sequences.values()):
+                    self._finish(core, sequence, "error", JaxllmError(f"a step failed: {cause!r}"))
+                raise
+
+    def cancel(
+        self, outputs: Iterable[Output], error: JaxllmError | None = None, *, evict: bool = False
+    ) -> None:
+        """Ends those that have not finished. `evict` frees the cells that they have evaluated."""
+        if unfinished := [(output, error, evict) for output in outputs if not output.finished]:
+            with self.paused():
+                self._cancelled += unfinished
+
+    def stats(self) -> Stats:
+        with self.paused() as (scheduler, _):
+            cells, free = scheduler.table.cells, scheduler.table.free
+            counts = len(scheduler.running), len(scheduler.waiting), scheduler.preemptions
+            return Stats(scheduler.slots, scheduler.batch_size, cells, cells - free, *counts)
+
+    def rows(self) -> list[Row]:
+        """Where the cells lie. Unlike `stats`, this reads from the device."""
+        with self.paused() as core:
+            cells, table = np.array(core.cache().kv.cells), core.scheduler.table
+            return [
+                Row(row, row not in core.scheduler.idle, table.prefixes[row], cells[row, :length])
+                for row, length in enumerate(table.lengths)
+                if length
+            ]
+
+    def save(self, output: Output) -> SavedState | None:
+        """Hands over, once, the latest state that the request's `save_` fields asked for."""
+        return self._saved.pop(output, None)
+
+    def restore(self, request: Request, state: SavedState) -> Request:
+        """The same request, starting from as many of the saved cells as match its prompt."""
+        return saving.restore(self.inputs, request, state)
+
+    def evict(self, tokens: list[int] | None = None) -> None:
+        """Forgets every cached prefix, or those that offer no more than these tokens."""
+        with self.paused() as (scheduler, _):
+            table = scheduler.table
+            matches = table.prefixes if tokens is None else table.matches(tokens)
+            for row in scheduler.idle:
+                if matches[row] >= table.prefixes[row]:
+                    table.truncate(row, 0)
+
+    def advance(self, output: Output) -> None:
+        """Runs one step, unless another thread has meanwhile moved this output on."""
+        made = len(output.chunks)
+        if self._callers:  # Python's locks are not fair: let a waiting thread have this one.
+            time.sleep(0.001)
+        with self.paused():
+            if not output.finished and len(output.chunks) <= made:
+                self.step()
+
+    def wait(self, output: Output) -> Output:
+        while not output.finished:
+            self.advance(output)
+        return output
+
+    def run(self, requests: list[Request]) -> Generator[Output, None, None]:
+        """Yields each output when it has finished, in the order given. Closing cancels the rest."""
+        with self.submitted(requests) as outputs:
+            yield from map(self.wait, outputs)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[Stepper]:
-        """The engine between two steps. Its cache is allocated on first use."""
+    def submitted(self, requests: Iterable[Request]) -> Iterator[list[Output]]:
+        """`submit` for a block, at whose end whatever is unfinished is cancelled."""
+        outputs: list[Output] = []
+        try:
+            with deferred_interrupt():  # or Ctrl-C could leave them running with no handle
+                outputs += self.submit(requests)
+            yield outputs
+        finally:
+            self.cancel(outputs)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Core]:
+        """The engine between two steps, for diagnostics. Its core is allocated on first use."""
         with self._counted(), self._lock, deferred_interrupt():
-            self._stepper = self._stepper or self._make_stepper()
-            stepper = self._stepper
+            core = self._core = self._core or self._allocate()
             self._depth += 1
             try:
-                yield stepper
+                yield core
             finally:
                 # The garbage collector can close a stream in mid-step, so cancelling waits.
                 while self._depth == 1 and self._cancelled:
-                    if not (generation := self._cancelled.popleft()).finished:
-                        stepper.finish(generation, "cancelled")
+                    self._abandon(core, *self._cancelled.popleft())
                 self._depth -= 1
 
     @contextlib.contextmanager
@@ -49,45 +183,22 @@ class Engine:
         finally:
             self._callers.pop()
 
-    def submit(self, generations: Iterable[Generation]) -> None:
-        with self.locked() as stepper:
-            stepper.scheduler.waiting.extend(generations)
+    def _abandon(self, core: Core, output: Output, error: JaxllmError | None, evict: bool) -> None:
+        if sequence := self._sequences.get(output):
+            table, row = core.scheduler.table, sequence.row
+            self._finish(core, sequence, "error" if error else "cancelled", error)
+            if evict and row >= 0:  # A prefix that it only reused stays cached.
+                table.truncate(row, output.cached if table.is_true_prefix(row) else 0)
 
-    def cancel(self, generations: Iterable[Generation]) -> None:
-        """Ends those that were submitted and have not finished."""
-        if unfinished := [generation for generation in generations if not generation.finished]:
-            with self.locked():
-                self._cancelled += unfinished
+    def _finish(
+        self, core: Core, sequence: Sequence, reason: str, error: JaxllmError | None
+    ) -> None:
+        if sequence.request.save_end and sequence.row >= 0 and not error:
+            self._keep(core, sequence, sequence.continuation())
+        core.scheduler.finish(sequence, reason, error)
+        del self._sequences[sequence.output]
 
-    def advance(self, generation: Generation) -> None:
-        """Runs one step, unless another thread has meanwhile moved this generation on."""
-        made = len(generation.chunks)
-        if self._callers:  # Python's locks are not fair: let a waiting thread have this one.
-            time.sleep(0.001)
-        with self.locked():
-            if not generation.finished and len(generation.chunks) <= made:
-                self.step()
-
-    def step(self) -> None:
-        """Runs one step, for everyone. If it raises, every request has failed."""
-        with self.locked() as stepper:
-            scheduler = stepper.scheduler
-            try:
-                stepper.step()
-            except BaseException as cause:
-                # The cache may have been given away in mid-step, so start again with a new one.
-                self._stepper = None
-                for other in [*scheduler.running, *scheduler.waiting]:
-                    stepper.finish(other, "error", JaxllmError(f"a step failed: {cause!r}"))
-                raise
-
-    def run(self, generations: list[Generation]) -> Generator[Generation, None, None]:
-        """Yields each one when it has finished, in the order given. Closing cancels the rest."""
-        try:
-            self.submit(generations)
-            for generation in generations:
-                while not generation.finished:
-                    self.advance(generation)
-                yield generation
-        finally:
-            self.cancel(generations)
+    def _keep(self, core: Core, sequence: Sequence, progress: Request) -> None:
+        if core.scheduler.table.lengths[sequence.row]:
+            snapshot = core.cache().snapshot(sequence.row)
+            self._saved[sequence.output] = saving.saved_state(self.inputs, progress, snapshot)

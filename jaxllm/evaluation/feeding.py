@@ -1,38 +1,48 @@
 """Streams of any length through the engine, in blocks that fill its slots and fit in memory."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 from jaxllm.api import LLM
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.output import Output
+from jaxllm.engine.prompts import for_prompt
+from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion, Score
+from jaxllm.options import merge
 
-Pair = tuple[Sequence[int], Sequence[int]]
-Request = tuple[Sequence[int], Mapping[str, Any]]
+TokenPair = tuple[list[int], list[int]]  # a prompt and its continuation
 
 # Slots stand empty only at a block's end, so a block is many times the usual number of slots.
 MAX_REQUESTS, MAX_TOKENS = 4096, 1 << 21
 
 
-def scores(llm: LLM, pairs: Iterable[Pair]) -> Iterator[Score]:
-    """The score of each pair of prompt and continuation, in order."""
-    for block in _blocks(llm._prepare_pair(pair, 0) for pair in pairs):
-        yield from llm._finish(block, Generation.score)
+def scores(llm: LLM, pairs: Iterable[TokenPair]) -> Iterator[Score]:
+    requests = (llm.engine.inputs.score(*pair) for pair in pairs)
+    return (output.score() for output in _outputs(llm.engine, requests))
 
 
-def completions(llm: LLM, requests: Iterable[Request]) -> Iterator[Completion]:
+def completions(
+    llm: LLM, prompts: Iterable[tuple[list[int], Mapping[str, Any]]]
+) -> Iterator[Completion]:
     """The completions of each prompt under its options, in order."""
-    for block in _blocks(each for request in requests for each in llm._prepare(*request)):
-        yield from llm._complete(block, "raise")
+    samples = (for_prompt(llm.engine.inputs, x, merge(llm.defaults, own)) for x, own in prompts)
+    requests = (request for each in samples for request in each)
+    return (output.completion() for output in _outputs(llm.engine, requests))
 
 
-def _blocks(generations: Iterable[Generation]) -> Iterator[list[Generation]]:
+def _outputs(engine: Engine, requests: Iterator[Request]) -> Iterator[Output]:
+    while block := _next_block(requests):
+        with closing(engine.run(block)) as outputs:
+            yield from map(Output.check, outputs)
+
+
+def _next_block(requests: Iterator[Request]) -> list[Request]:
     block, tokens = [], 0
-    for generation in generations:
-        block.append(generation)
-        tokens += generation.prompt_length
+    for request in requests:
+        block.append(request)
+        tokens += len(request.tokens)
         if len(block) >= MAX_REQUESTS or tokens >= MAX_TOKENS:
-            yield block
-            block, tokens = [], 0
-    if block:
-        yield block
+            break
+    return block

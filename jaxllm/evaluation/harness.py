@@ -19,6 +19,7 @@ from tqdm import tqdm
 from jaxllm import loading
 from jaxllm._version import __version__
 from jaxllm.api import LLM
+from jaxllm.checkpoints import PathLike
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
 from jaxllm.options import number
@@ -38,7 +39,7 @@ class JaxllmLM(TemplateLM):
 
     def __init__(
         self,
-        pretrained: loading.Source | LLM | None = None,
+        pretrained: PathLike | LLM | None = None,
         *,
         seed: int = 0,
         max_length: int | None = None,
@@ -86,12 +87,13 @@ class JaxllmLM(TemplateLM):
         return list(self._encode(string, add_special=add_special))
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self.llm._template.source if chat_template else None
+        return self.llm.engine.inputs.template.source if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        text = self.llm._template.render(chat_history, add_generation_prompt=add_generation_prompt)
+        template = self.llm.engine.inputs.template
+        text = template.render(chat_history, add_generation_prompt=add_generation_prompt)
         if add_generation_prompt:
             return text
         # The model is to continue the last message, so what closes that message goes.
@@ -174,7 +176,7 @@ class JaxllmLM(TemplateLM):
             raise InputError("the jaxllm back end has no beam search")
         return options
 
-    def _fit(self, context: list[int], continuation: list[int]) -> feeding.Pair:
+    def _fit(self, context: list[int], continuation: list[int]) -> feeding.TokenPair:
         room = self.max_length + 1 - len(continuation)
         if room < 1:
             raise InputError(

@@ -17,13 +17,13 @@ from jaxllm.evaluation.task import Task, template_parts
 from jaxllm.files.records import read_records
 from jaxllm.text.tokenizer import require_unicode
 
-Fields = Mapping[str, str]
+ItemFields = Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Item:
     id: str
-    fields: Fields  # what the task reads of its row
+    fields: ItemFields  # what the task reads of its row
     where: str  # its file and line
     prompt: str
     choices: list[str]
@@ -65,7 +65,7 @@ def as_json_lines(items: Iterable[Item]) -> bytes:
     return "".join(json.dumps(item.fields, sort_keys=True) + "\n" for item in items).encode()
 
 
-def _normal_fields(task: Task, record: Mapping[str, Any]) -> Fields:
+def _normal_fields(task: Task, record: Mapping[str, Any]) -> ItemFields:
     """One spelling for each value, so that JSON Lines and CSV give an item the same identity."""
     fields = {name: _text(name, value) for name, value in record.items()}
     for name in filter(None, (task.answer, task.id)):
@@ -81,7 +81,7 @@ def _normal_fields(task: Task, record: Mapping[str, Any]) -> Fields:
     return fields
 
 
-def _item(task: Task, fields: Fields, where: str) -> Item:
+def _item(task: Task, fields: ItemFields, where: str) -> Item:
     identity = fields[task.id] if task.id else digest(fields)[:16]
     prompt, solution = _fill(task.prompt, fields), fields[task.answer]
     if not any(fields[name] for _, name, _ in template_parts(task.prompt) if name):
@@ -113,7 +113,7 @@ def _right_choice(answer: str, choices: list[str], answer_format: str) -> int:
     return labels.index(answer)
 
 
-def _fill(template: str, fields: Fields) -> str:
+def _fill(template: str, fields: ItemFields) -> str:
     text = ""
     for literal, name, index in template_parts(template):
         text += literal
@@ -126,7 +126,7 @@ def _fill(template: str, fields: Fields) -> str:
     return text
 
 
-def _elements(name: str, fields: Fields) -> list[str]:
+def _elements(name: str, fields: ItemFields) -> list[str]:
     if (elements := _as_list(fields[name])) is None:
         raise InputError(f'{name} must be a JSON list such as ["a", "b"], not {fields[name]!r:.40}')
     return [_text(name, element) for element in elements]

@@ -41,11 +41,12 @@ def describe_job(
 
 def describe_model(llm: LLM, task: Task, load_settings: Mapping[str, Any]) -> Manifest:
     """The other part. `load_settings` tell a replay how the model was loaded."""
-    template = [llm._template.source, llm.tokenizer.special_tokens] if task.chat else None
+    inputs = llm.engine.inputs
+    template = [inputs.template.source, llm.tokenizer.special_tokens] if task.chat else None
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "tokenizers")}
     return {
         "model": {
-            **llm._engine.requests.identity.to_json(),
+            **inputs.identity.to_json(),
             "chat_template": template and sha256(json.dumps(template, sort_keys=True).encode()),
             "end_tokens": sorted(llm.tokenizer.end_tokens),
             "context": llm.context,

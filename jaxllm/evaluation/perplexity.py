@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxllm.api import LLM
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
-from jaxllm.evaluation.feeding import Pair
+from jaxllm.evaluation.feeding import TokenPair
 from jaxllm.evaluation.statistics import Mean
 from jaxllm.models.model import Model
 from jaxllm.options import number
@@ -53,7 +53,7 @@ class Windows:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __iter__(self) -> Iterator[Pair]:
+    def __iter__(self) -> Iterator[TokenPair]:
         for start in self._starts:
             tokens = self._tokens[start : start + self.window]
             if self._bos:
@@ -62,7 +62,7 @@ class Windows:
             yield tokens[:seen], tokens[seen:]
 
 
-def perplexity(llm: LLM, windows: Iterable[Pair]) -> Iterator[dict[str, Any]]:
+def perplexity(llm: LLM, windows: Iterable[TokenPair]) -> Iterator[dict[str, Any]]:
     """The figures so far, after each window."""
     mean = Mean()
     for score in feeding.scores(llm, windows):
@@ -70,7 +70,7 @@ def perplexity(llm: LLM, windows: Iterable[Pair]) -> Iterator[dict[str, Any]]:
         yield {"tokens": mean.count, **_exponential("perplexity", mean)}
 
 
-def divergence(llm: LLM, reference: LLM, windows: Iterable[Pair]) -> Iterator[dict[str, Any]]:
+def divergence(llm: LLM, reference: LLM, windows: Iterable[TokenPair]) -> Iterator[dict[str, Any]]:
     """As `perplexity`, with the reference's too, and KL(reference, model) in nats a token."""
     if not llm.tokenizer.same_vocabulary(reference.tokenizer):
         raise InputError("the reference model has another vocabulary than the model")
@@ -112,7 +112,7 @@ def _distributions(
 ) -> Iterator[Float[np.ndarray, "chunk vocab"]]:
     """The log-probabilities of every token in each target's place, a chunk at a time."""
     model, inputs = llm.model, [prompt[-1], *targets[:-1]]
-    cache = model.new_cache(cache_type=llm._engine.requests.identity.cache_type)
+    cache = model.new_cache(cache_type=llm.engine.inputs.identity.cache_type)
     for start in range(0, len(prompt) - 1, CHUNK):
         cache, out = prefill(model, cache, prompt[:-1][start : start + CHUNK], donate=True)
         out.check()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.api import LLM
+from jaxllm.engine.prompts import for_prompt
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
 from jaxllm.evaluation.grading import extract_answer, metrics
@@ -37,10 +38,11 @@ def units_of(task: Task, items: Sequence[Item], split: Sequence[int] = (1, 1)) -
     return [Unit(seed, item) for seed in task.seeds for item in items][part - 1 :: parts]
 
 
-class Runner:
+class Evaluator:
     def __init__(self, llm: LLM, task: Task, examples: Sequence[Item] = ()) -> None:
         self.llm = llm
         self.task = task
+        self._inputs = llm.engine.inputs
         self._ranked = {
             seed: sorted(examples, key=lambda shot: digest("shot", seed, shot.id))
             for seed in task.seeds
@@ -51,9 +53,9 @@ class Runner:
         for unit in units:
             try:
                 if self.task.choices is None:
-                    self.llm._prepare(self._prompt(unit), self.task.sampling)
+                    for_prompt(self._inputs, self._prompt(unit), self.task.sampling)
                 for pair in self._pairs(unit):
-                    self.llm._prepare_pair(pair, 0)
+                    self._inputs.score(*pair)
             except InputError as error:
                 raise InputError(f"{unit.item.where}: {error}") from None
 
@@ -103,7 +105,7 @@ class Runner:
             turns += [("user", preamble + shot.prompt), ("assistant", shot.solution)]
             preamble = ""
         turns.append(("user", preamble + unit.item.prompt))
-        return self.llm._template.encode([{"role": role, "content": text} for role, text in turns])
+        return self._inputs.template.encode([{"role": x, "content": text} for x, text in turns])
 
     def _raw_prompt(self, unit: Unit) -> tuple[str, str]:
         """The text, and what joins a choice to it. A space belongs to the word that follows."""
@@ -113,7 +115,7 @@ class Runner:
         head = text if task.choices is None else text.rstrip(" ")
         return head, text[len(head) :] + task.delimiter
 
-    def _pairs(self, unit: Unit) -> Iterator[feeding.Pair]:
+    def _pairs(self, unit: Unit) -> Iterator[feeding.TokenPair]:
         if not unit.item.choices:
             return
         prompt, tokenizer = self._prompt(unit), self.llm.tokenizer

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxllm.api import MAX_SAMPLES
+from jaxllm.engine.prompts import MAX_SAMPLES
 from jaxllm.errors import InputError
 from jaxllm.files.records import field_name
 from jaxllm.options import Options, merge, number

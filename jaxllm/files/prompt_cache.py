@@ -165,8 +165,10 @@ def _check_identity(path: Path, stored: dict[str, str], model: str, identity: Id
         "cache_type": f"with cache type {stored['cache_type']}, not {identity.cache_type}",
         "backend": f"on the {stored['backend']} back end, not {identity.backend}",
     }
-    if stored["backend"] == "xla" and identity.backend in ("gpu", "tpu"):
-        del differences["backend"]  # which was the default there; the text is evaluated afresh
+    # Earlier releases ran a GPU on other kernels. What those saved is evaluated afresh.
+    on_accelerator = identity.backend in ("gpu", "tpu")
+    if stored["backend"] == "gpu" or (stored["backend"] == "xla" and on_accelerator):
+        del differences["backend"]
     for field, difference in differences.items():
         if stored[field] != getattr(identity, field):
             raise CacheFileError(f"{path} was made {difference}; name another file")

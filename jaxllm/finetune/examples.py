@@ -94,7 +94,7 @@ def _chat(record: Mapping[str, Any], llm: LLM) -> list[Example]:
 
     That makes one example, unless the template rewrites earlier turns, as some do with reasoning.
     """
-    messages, tools, template = record["messages"], record.get("tools"), llm._template
+    messages, tools, template = record["messages"], record.get("tools"), llm.engine.inputs.template
     if isinstance(messages, list):
         messages = list(map(_with_plain_role, messages))
     template.render(messages, tools=tools)  # checks them all

@@ -21,7 +21,7 @@ from jaxllm.server.metrics import Metrics
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import Json, endpoint, json_response
 from jaxllm.server.service import Service
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ServerSettings
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -33,7 +33,7 @@ _MEDIA_TYPES = {
 }
 
 
-def make_app(settings: Settings, metrics: Metrics) -> Starlette:
+def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
     """Until `app.state.service` is set, all but the page is answered with 503."""
     gets = {
         "/health": state.health,

@@ -36,7 +36,7 @@ class ChatAnswer(OpenAIAnswer):
         messages, tools = read_messages(body), read_tools(body)
         variables = template_variables(body, service.tokenizer)
         with blaming("messages"):
-            template = ToolTemplate.of(service.llm._template)
+            template = ToolTemplate.of(service.inputs.template)
             prompt = template.encode(messages, tools.offered, **variables)
         if tools.allowed:
             if len(extra) > 1 or any(body.values.get(kind) for kind in GRAMMAR_KINDS):
@@ -46,14 +46,14 @@ class ChatAnswer(OpenAIAnswer):
             source = template.syntax.grammar(tools.allowed, tools.required, parallel)
             with blaming("tools"):
                 extra.append(Given("tools", "grammar", Grammar("tool_calls", source)))
-        self.generations = service.generations(body, [prompt], "messages", extra=extra)
+        self.requests = service.requests(body, [prompt], "messages", extra=extra)
         syntax = template.syntax if tools.allowed else None
-        self._readers = [CallReader(syntax) for _ in self.generations]
+        self._readers = [CallReader(syntax) for _ in self.requests]
         self._begun: set[int] = set()
 
     def choice(self, index: int) -> Json:
-        generation, reader = self.generations[index], self._readers[index]
-        pieces = [x for chunk in generation.chunks for x in reader.push(chunk.text)]
+        output, reader = self.outputs[index], self._readers[index]
+        pieces = [x for chunk in output.chunks for x in reader.push(chunk.text)]
         content, calls = _gather([*pieces, *reader.flush()])
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if calls:
@@ -62,7 +62,7 @@ class ChatAnswer(OpenAIAnswer):
         return {
             "index": index,
             "message": message,
-            "logprobs": self._logprobs(generation.chunks),
+            "logprobs": self._logprobs(output.chunks),
             "finish_reason": self._finish_reason(index),
         }
 
@@ -93,7 +93,7 @@ class ChatAnswer(OpenAIAnswer):
         return {"content": [logprobs.entry(tokenizer, chunk) for chunk in shown], "refusal": None}
 
     def _finish_reason(self, index: int) -> str | None:
-        reason = self.generations[index].finish_reason
+        reason = self.outputs[index].finish_reason
         return "tool_calls" if reason == "stop" and self._readers[index].made_calls else reason
 
 

@@ -26,7 +26,7 @@ class TextAnswer(OpenAIAnswer):
             body.refuse("best_of", "is not supported")
         self._echo = self.long_events = body.get("echo", bool, False)
         self._alternatives = body.whole("logprobs", 0, MAX_ALTERNATIVES)
-        self.generations = service.generations(
+        self.requests = service.requests(
             body,
             service.prompts(body),
             "prompt",
@@ -37,7 +37,7 @@ class TextAnswer(OpenAIAnswer):
         self._offsets: dict[int, int] = {}  # for each choice that has begun, its text's length
 
     def choice(self, index: int) -> Json:
-        return self._piece(index, self.generations[index].chunks, finished=True)
+        return self._piece(index, self.outputs[index].chunks, finished=True)
 
     def events(self, update: Update) -> Iterator[Json]:
         yield self.event(self._piece(update.choice, update.chunks, update.finished))
@@ -56,15 +56,14 @@ class TextAnswer(OpenAIAnswer):
             "index": index,
             "text": "".join(chunk.text for chunk in chunks),
             "logprobs": logprobs.columns(self.service.tokenizer, rows) if wanted else None,
-            "finish_reason": self.generations[index].finish_reason if finished else None,
+            "finish_reason": self.outputs[index].finish_reason if finished else None,
         }
 
     def _prompt_chunks(self, index: int) -> list[Chunk]:
-        generation = self.generations[index]
-        stream = TextStream(self.service.tokenizer, special=generation.options.special)
-        prompt = generation.tokens[: generation.prompt_tokens]
-        chunks = [Chunk(stream.push(token), token, 0.0) for token in prompt]
+        output = self.outputs[index]
+        stream = TextStream(self.service.tokenizer, special=output.request.options.special)
+        chunks = [Chunk(stream.push(token), token, 0.0) for token in output.request.tokens]
         chunks[-1] = chunks[-1]._replace(text=chunks[-1].text + stream.flush())
-        for place, score in enumerate(generation.scores, 1):
+        for place, score in enumerate(output.scores, 1):
             chunks[place] = chunks[place]._replace(logprob=score.logprob, top=score.top)
         return chunks

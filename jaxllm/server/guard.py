@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import json_response
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ServerSettings
 
 _OPEN_ROUTES = ("/health", "/v1/health", "/v1/models")
 _POLICY = (
@@ -28,7 +28,7 @@ _HEADERS = [
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
         self._app = app
         self._settings = settings
         self._metrics = metrics

@@ -9,8 +9,8 @@ from prometheus_client import (
     generate_latest,
 )
 
-from jaxllm.engine.generation import Generation
-from jaxllm.engine.stepper import Stepper
+from jaxllm.engine.engine import Stats
+from jaxllm.engine.output import Output
 
 _COUNTERS = {
     "prompt_n": ("llamacpp:prompt_tokens", "Prompt tokens evaluated."),
@@ -45,24 +45,23 @@ class Metrics:
             for name, text in _GAUGES.items()
         }
 
-    def count(self, generation: Generation) -> None:
-        timings = generation.completion().timings
-        self._ends.labels(generation.finish_reason).inc()
+    def count(self, output: Output) -> None:
+        timings = output.completion().timings
+        self._ends.labels(output.finish_reason).inc()
         # One that was cut short has not evaluated all of its prompt.
-        evaluated = min(generation.evaluated, generation.prompt_tokens) - generation.cached
+        evaluated = min(output.evaluated, len(output.request.tokens)) - output.cached
         for key, counter in self._counters.items():
             amount = max(evaluated, 0) if key == "prompt_n" else timings[key]
             counter.inc(amount / 1000 if key.endswith("_ms") else amount)
-        if generation.finish_reason in ("stop", "length"):
+        if output.finish_reason in ("stop", "length"):
             for phase in ("prompt", "predicted"):
                 self._gauges[f"{phase}_tokens_seconds"].set(timings[f"{phase}_per_second"])
 
-    def observe(self, stepper: Stepper) -> None:
-        cells = len(stepper.pool.cache.users)
-        self._gauges["kv_cache_tokens"].set(cells - stepper.pool.free)
-        self._gauges["kv_cache_usage_ratio"].set(1 - stepper.pool.free / cells)
-        self._gauges["requests_processing"].set(len(stepper.scheduler.running))
-        self._gauges["requests_deferred"].set(len(stepper.scheduler.waiting))
+    def observe(self, stats: Stats) -> None:
+        self._gauges["kv_cache_tokens"].set(stats.used)
+        self._gauges["kv_cache_usage_ratio"].set(stats.used / stats.cells)
+        self._gauges["requests_processing"].set(stats.running)
+        self._gauges["requests_deferred"].set(stats.waiting)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -21,20 +21,20 @@ class NativeAnswer(Answer):
         body.get("cache_prompt", bool)  # reuse changes no bit, so it is always on
         self._return_tokens = body.get("return_tokens", bool, False)
         self._alternatives = body.whole("n_probs", 0, MAX_ALTERNATIVES, 0)
-        self.generations = service.generations(
+        self.requests = service.requests(
             body,
             service.prompts(body),
             "prompt",
             extra=[Given("n_probs", "top_logprobs", self._alternatives)],
             defaults=service.llm.recommended,
         )
-        self._as_list = is_batch(body.values["prompt"]) or len(self.generations) > 1
+        self._as_list = is_batch(body.values["prompt"]) or len(self.requests) > 1
 
     def whole(self, slots: dict[int, int]) -> Any:
         replies = [
-            self._piece(index, slots[index], generation.chunks, self._return_tokens)
+            self._piece(index, slots[index], output.chunks, self._return_tokens)
             | self._ending(index)
-            for index, generation in enumerate(self.generations)
+            for index, output in enumerate(self.outputs)
         ]
         return replies if self._as_list else replies[0]
 
@@ -58,28 +58,24 @@ class NativeAnswer(Answer):
         return piece
 
     def _ending(self, index: int) -> Json:
-        generation, service = self.generations[index], self.service
-        done = generation.completion()
+        output, service = self.outputs[index], self.service
+        done = output.completion()
         stopped = "word" if done.stop_string else "eos"
-        window = generation.window
-        beyond = generation.evaluated - window.context
-        discard = getattr(window, "discard", 1)
+        policy = output.request.policy
+        beyond = output.evaluated - policy.context
+        discard = getattr(policy, "discard", 1)
         return {
             "stop": True,
             "model": service.name,
             "system_fingerprint": service.fingerprint,
-            "prompt": service.tokenizer.decode(
-                generation.tokens[: done.prompt_tokens], special=True
-            ),
-            "generation_settings": generation_settings(generation),
+            "prompt": service.tokenizer.decode(output.request.tokens, special=True),
+            "generation_settings": generation_settings(output),
             "stop_type": "limit" if done.finish_reason == "length" else stopped,
             "stopping_word": done.stop_string or "",
             "truncated": beyond > 0,
             "tokens_predicted": len(done.tokens),
             "tokens_evaluated": done.prompt_tokens,
-            "tokens_cached": window.context - -beyond % discard
-            if beyond > 0
-            else generation.evaluated,
+            "tokens_cached": policy.context - -beyond % discard if beyond > 0 else output.evaluated,
             "timings": done.timings,
         }
 
@@ -101,7 +97,7 @@ def tokenize(service: Service, body: Fields) -> Json:
 def detokenize(service: Service, body: Fields) -> Json:
     tokens = body.get("tokens", list, REQUIRED)
     with blaming("tokens"):
-        tokens = tokens and service.requests.checked_tokens(tokens, "tokens")
+        tokens = tokens and service.inputs.checked_tokens(tokens, "tokens")
     return {"content": service.tokenizer.decode(tokens, special=True)}
 
 

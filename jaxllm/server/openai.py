@@ -30,7 +30,7 @@ class OpenAIAnswer(Answer):
         raise NotImplementedError
 
     def whole(self, slots: dict[int, int]) -> Json:
-        choices = [self.choice(index) for index in range(len(self.generations))]
+        choices = [self.choice(index) for index in range(len(self.outputs))]
         return self._envelope(self.whole_object, choices) | self._totals()
 
     def event(self, choice: Json) -> Json:
@@ -42,15 +42,15 @@ class OpenAIAnswer(Answer):
             yield self._envelope(self.chunk_object, []) | self._totals()
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        seed = self.generations[0].options.seed
+        seed = self.requests[0].options.seed
         return {**self._head, "object": kind, "seed": seed, "choices": choices}
 
     def _totals(self) -> Json:
         """A prompt counts once, however many samples it has. Timings are the first choice's."""
-        first = self.generations[0]
-        prompts = [x for x in self.generations if x.options.sample == first.options.sample]
-        read = sum(x.prompt_tokens for x in prompts)
-        written = sum(len(x.chunks) for x in self.generations)
+        first, sample = self.outputs[0], self.requests[0].options.sample
+        prompts = [x for x in self.outputs if x.request.options.sample == sample]
+        read = sum(len(x.request.tokens) for x in prompts)
+        written = sum(len(x.chunks) for x in self.outputs)
         usage = {
             "prompt_tokens": read,
             "completion_tokens": written,

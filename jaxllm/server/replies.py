@@ -5,11 +5,12 @@ import json
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.output import Output
+from jaxllm.engine.request import Request
 from jaxllm.server.fields import Fields, read_body
 from jaxllm.server.refusal import Refusal, from_failure
 from jaxllm.server.service import Service
@@ -22,7 +23,8 @@ _MOST_UPDATES = 32  # in one write
 class Answer:
     """A route's reading of one request, and the shapes of its reply. Made off the event loop."""
 
-    generations: list[Generation]
+    requests: list[Request]
+    outputs: list[Output]  # once they have been submitted
     last_event = b""
     long_events = False  # whether one may take so long to make that others should not wait
 
@@ -32,7 +34,7 @@ class Answer:
         self.slot = body.whole("id_slot", -1, len(service.worker.slots) - 1, -1)
 
     def whole(self, slots: dict[int, int]) -> Any:
-        """The reply without streaming, given the slot that each generation ran in."""
+        """The reply without streaming, given the slot that each choice ran in."""
         raise NotImplementedError
 
     def events(self, update: Update) -> Iterator[Json]:
@@ -42,13 +44,14 @@ class Answer:
         return iter(())
 
 
-def endpoint(kind: type[Answer]) -> Callable[[Request], Awaitable[Response]]:
-    async def handle(request: Request) -> Response:
+def endpoint(kind: type[Answer]) -> Callable[[HttpRequest], Awaitable[Response]]:
+    async def handle(request: HttpRequest) -> Response:
         service: Service = request.app.state.service
         body = await read_body(request)
         with service.worker.place():
             answer = await asyncio.to_thread(lambda: kind(service, Fields.parse(body)))
-        job = service.worker.submit(answer.generations, answer.stream, answer.slot)
+        job = service.worker.submit(answer.requests, answer.stream, answer.slot)
+        answer.outputs = job.outputs
         if answer.stream:
             return _Events(answer, job)
         slots = await finish(service.worker, job, request.receive)
@@ -58,7 +61,7 @@ def endpoint(kind: type[Answer]) -> Callable[[Request], Awaitable[Response]]:
 
 
 async def finish(worker: Worker, job: Job, receive: Receive) -> dict[int, int]:
-    """Waits for the end of a job, and returns the slot that each generation ran in."""
+    """Waits for the end of a job, and returns the slot that each choice ran in."""
     with _Following(worker, job, receive) as following:
         return {x.choice: x.slot async for updates in following for x in updates}
 
@@ -88,10 +91,10 @@ class _Following:
             await asyncio.sleep(0)
         updates = [await queue.get()]
         updates += [queue.get_nowait() for _ in range(min(queue.qsize(), _MOST_UPDATES))]
-        for generation in (job.generations[x.choice] for x in updates if x.finished):
-            if generation.error:
-                raise from_failure(generation.error)
-            if generation.finish_reason == "cancelled":
+        for output in (job.outputs[x.choice] for x in updates if x.finished):
+            if output.error:
+                raise from_failure(output.error)
+            if output.finish_reason == "cancelled":
                 raise Refusal("the client has gone", status=499)
         return updates
 

@@ -17,7 +17,7 @@ from jaxllm.errors import InputError
 from jaxllm.server.app import make_app
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.service import Service
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ServerSettings
 from jaxllm.server.warm_up import warm_up
 from jaxllm.server.worker import Worker
 
@@ -29,7 +29,7 @@ log = logging.getLogger("jaxllm")
 class Server:
     """The thread that calls `run` drives the engine, and HTTP has a thread of its own."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._socket = _listen(settings.host, settings.port)
         self._metrics = Metrics()
@@ -63,11 +63,11 @@ class Server:
             if jax.process_count() > 1:
                 raise InputError("a server runs on one host: the others would not see its requests")
             llm = load()
-            self._worker = Worker(llm._engine, loop, self._metrics, self._settings.max_queue)
+            self._worker = Worker(llm.engine, loop, self._metrics, self._settings.max_queue)
             service = Service(llm, self._worker, self._settings)
             service.check_defaults()
             log.info("warming up")
-            warm_up(llm._engine, stopping=lambda: self._http.should_exit)
+            warm_up(llm.engine, stopping=lambda: self._http.should_exit)
             if not self._http.should_exit:
                 self._app.state.service = service
                 log.info(f"ready on {self.url}")

@@ -1,4 +1,4 @@
-"""What the routes share: the model, its worker, and the way from fields to generations."""
+"""What the routes share: the model, its worker, and the way from fields to requests."""
 
 import dataclasses
 import datetime
@@ -13,8 +13,9 @@ import xxhash
 
 from jaxllm._version import __version__
 from jaxllm.api import LLM
-from jaxllm.engine.generation import Generation
-from jaxllm.engine.window import Rolling
+from jaxllm.engine.prompts import with_samples
+from jaxllm.engine.request import Request
+from jaxllm.engine.scheduler.shifts import ContextShift
 from jaxllm.errors import JaxllmError
 from jaxllm.options import NAMES, Options, merge
 from jaxllm.server.fields import REQUIRED, Fields
@@ -23,7 +24,7 @@ from jaxllm.server.settings import (
     MAX_COMPLETIONS,
     MAX_PROMPT_VALUES,
     MAX_ROLLING_TOKENS,
-    Settings,
+    ServerSettings,
 )
 from jaxllm.server.worker import Worker
 from jaxllm.text.tool_prompts import ToolTemplate
@@ -45,22 +46,22 @@ class Given(NamedTuple):
 
 
 class Service:
-    def __init__(self, llm: LLM, worker: Worker, settings: Settings) -> None:
+    def __init__(self, llm: LLM, worker: Worker, settings: ServerSettings) -> None:
         self.llm = llm
         self.worker = worker
         self.settings = settings
-        self.requests = llm._engine.requests
+        self.inputs = llm.engine.inputs
         self.tokenizer = llm.tokenizer
-        source = Path(self.requests.name)
-        self.name = settings.alias or (source.name if source.is_absolute() else self.requests.name)
+        source = Path(self.inputs.name)
+        self.name = settings.alias or (source.name if source.is_absolute() else self.inputs.name)
         self.started = int(time.time())
 
     @property
     def fingerprint(self) -> str | None:
         """Of all that decides a reply besides the request. Inexact kernels can promise nothing."""
-        if self.requests.identity.backend == "inexact":
+        if self.inputs.identity.backend == "inexact":
             return None
-        if "strftime_now" in (self.llm._chat_template or ""):  # the date is part of the prompt
+        if "strftime_now" in (self.inputs.chat_template or ""):  # the date is part of the prompt
             return f"{self._fingerprint}-{datetime.date.today():%Y%m%d}"
         return self._fingerprint
 
@@ -68,7 +69,7 @@ class Service:
     def _fingerprint(self) -> str:
         llm, tokenizer = self.llm, self.tokenizer
         parts = [
-            *(__version__, llm.context, llm._chat_template, llm.recommended),
+            *(__version__, llm.context, self.inputs.chat_template, llm.recommended),
             *(sorted(tokenizer.end_tokens), tokenizer.special_tokens, self.settings.defaults),
         ]
         digest = xxhash.xxh32_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
@@ -77,8 +78,8 @@ class Service:
     def check_defaults(self) -> None:
         """Refuses, before any request does, the flags that this model cannot honour."""
         self._options(self.settings.defaults, [])
-        if self.llm._chat_template is not None:
-            ToolTemplate.of(self.llm._template)
+        if self.inputs.chat_template is not None:
+            ToolTemplate.of(self.inputs.template)
 
     def prompts(self, body: Fields) -> list[list[int]]:
         """`prompt` is text, a list of ids and texts, or a list of such prompts."""
@@ -98,9 +99,9 @@ class Service:
                 tokens += self.tokenizer.encode(piece, **how)
             else:
                 tokens.append(piece)
-        return tokens and self.requests.checked_tokens(tokens, field)
+        return tokens and self.inputs.checked_tokens(tokens, field)
 
-    def generations(
+    def requests(
         self,
         body: Fields,
         prompts: list[list[int]],
@@ -109,7 +110,7 @@ class Service:
         extra: list[Given],
         defaults: Mapping[str, Any] = {},
         scored: bool = False,
-    ) -> list[Generation]:
+    ) -> list[Request]:
         """`n` for each prompt, all under one seed. With `scored`, the prompts' tokens are too."""
         most = min(MAX_COMPLETIONS, self.worker.capacity)
         samples = body.whole("n", 1, most, 1)
@@ -126,25 +127,22 @@ class Service:
             message = f"the prompt has {longest} tokens, more than the context of {context}"
             raise TooLong(message, prompt_field)
 
-        generations = []
+        requests = []
         for tokens in prompts:
-            for sample in range(options.sample, options.sample + samples):
-                with blaming(prompt_field):
-                    generation = self.requests.start(
-                        tokens,
-                        dataclasses.replace(options, sample=sample),
-                        score_from=1 if scored else None,
-                    )
-                if discard and isinstance(window := generation.window, Rolling):
-                    dropped = min(discard, context - window.keep)
-                    generation.window = dataclasses.replace(window, discard=dropped)
-                generations.append(generation)
-        return generations
+            with blaming(prompt_field):
+                request = self.inputs.request(tokens, options)
+            if scored:
+                request = request.scoring(1, tokens[1:])
+            if discard and isinstance(policy := request.policy, ContextShift):
+                policy = dataclasses.replace(policy, discard=min(discard, context - policy.keep))
+                request = dataclasses.replace(request, policy=policy)
+            requests += with_samples(request, samples)
+        return requests
 
     def _options(self, defaults: Mapping[str, Any], given: list[Given]) -> Options:
         def parse(count: int) -> Options:
             settings = merge(defaults, {option: value for _, option, value in given[:count]})
-            return self.requests.start([0], Options.parse(settings)).options
+            return self.inputs.request([0], Options.parse(settings)).options
 
         try:
             options = parse(len(given))
@@ -155,7 +153,7 @@ class Service:
                 except JaxllmError as error:
                     raise Refusal(str(error), field) from None
             raise
-        if len(options.logit_bias) > self.requests.config.vocab_size:
+        if len(options.logit_bias) > self.inputs.config.vocab_size:
             raise Refusal("logit_bias has more entries than there are tokens", "logit_bias")
         rolling = max(MAX_ROLLING_TOKENS, self.llm.context) if options.context_shift else None
         limits = options.max_tokens, self.settings.defaults.get("max_tokens"), rolling

@@ -14,7 +14,7 @@ MAX_TOOLS = 128
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8080
     alias: str | None = None

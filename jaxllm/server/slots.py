@@ -8,92 +8,87 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.engine.generation import Generation
-from jaxllm.engine.stepper import Stepper
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.output import Output
 
 
 class Slots:
     """Belongs to the engine's thread."""
 
-    def __init__(self, count: int) -> None:
-        self._latest: list[Generation | None] = [None] * count
-        self._tasks = [-1] * count
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._latest: list[Output | None] = [None] * engine.stats().slots
+        self._tasks = [-1] * len(self._latest)
         self._numbers = itertools.count()
 
     def __len__(self) -> int:
         return len(self._latest)
 
-    def assign(self, generation: Generation, slot: int) -> int:
+    def assign(self, output: Output, slot: int) -> int:
         """With -1, takes the idle slot that was used longest ago."""
         if slot < 0:
             slot = min(range(len(self)), key=lambda slot: (self.is_busy(slot), self._tasks[slot]))
-        self._latest[slot], self._tasks[slot] = generation, next(self._numbers)
+        self._latest[slot], self._tasks[slot] = output, next(self._numbers)
         return slot
 
     def is_busy(self, slot: int) -> bool:
-        return (generation := self._latest[slot]) is not None and not generation.finished
+        return (output := self._latest[slot]) is not None and not output.finished
 
     def tokens(self, slot: int) -> list[int]:
-        generation = self._latest[slot]
-        return generation.tokens[: generation.evaluated] if generation else []
+        if (output := self._latest[slot]) is None:
+            return []
+        return [*output.request.tokens, *(x.token for x in output.chunks)][: output.evaluated]
 
-    def erase(self, slot: int, stepper: Stepper) -> int:
-        """Forgets the slot's text, and empties the idle rows that offer no more than that text."""
-        tokens, pool = self.tokens(slot), stepper.pool
-        running = {generation.row for generation in stepper.scheduler.running}
-        for row in np.flatnonzero(pool.matches(tokens) >= np.asarray(pool.cache.prefix)).tolist():
-            if tokens and row not in running:
-                pool.truncate(row, 0)
+    def erase(self, slot: int) -> int:
+        """Forgets the slot's text, and the cached prefixes that offer no more than that text."""
+        if tokens := self.tokens(slot):
+            self._engine.evict(tokens)
         self._latest[slot] = None
         return len(tokens)
 
-    def describe(self, stepper: Stepper) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, Any]]:
         return [
             {
                 "id": slot,
                 "id_task": self._tasks[slot],
-                "n_ctx": stepper.requests.context,
+                "n_ctx": self._engine.inputs.context,
                 "is_processing": self.is_busy(slot),
-                "params": generation_settings(generation) if generation else {},
+                "params": generation_settings(output) if output else {},
                 "next_token": {
                     "has_next_token": self.is_busy(slot),
-                    "n_decoded": len(generation.chunks) if generation else 0,
-                    "n_remain": int(generation.remaining) if generation else -1,
+                    "n_decoded": len(output.chunks) if output else 0,
+                    "n_remain": int(output.remaining) if output else -1,
                 },
             }
-            for slot, generation in enumerate(self._latest)
+            for slot, output in enumerate(self._latest)
         ]
 
-    def cell_map(self, stepper: Stepper) -> dict[str, Any]:
+    def cell_map(self) -> dict[str, Any]:
         """Each sequence's cells, in its own order, as runs of [first cell, count]."""
-        cache = stepper.pool.cache
-        table, prefixes = np.asarray(cache.cells), np.asarray(cache.prefix)
-        running = {generation.row for generation in stepper.scheduler.running}
-        sequences = []
-        for row in np.flatnonzero(table[:, 0] >= 0).tolist():
-            cells = table[row][table[row] >= 0]
+        sequences, stats = [], self._engine.stats()
+        for row, running, prefix, cells in self._engine.rows():
             starts = np.flatnonzero(np.diff(cells, prepend=-2) != 1)
             runs = np.stack([cells[starts], np.diff(starts, append=len(cells))], axis=1)
             sequences.append(
                 {
                     "id": row,
-                    "running": row in running,
+                    "running": running,
                     "tokens": len(cells),
-                    "true_prefix": int(prefixes[row]),
+                    "true_prefix": prefix,
                     "runs": runs.tolist(),
                 }
             )
         return {
-            "cells": len(cache.users),
-            "used": len(cache.users) - stepper.pool.free,
-            "waiting": len(stepper.scheduler.waiting),
+            "cells": stats.cells,
+            "used": stats.used,
+            "waiting": stats.waiting,
             "sequences": sequences,
         }
 
 
-def generation_settings(generation: Generation) -> dict[str, Any]:
+def generation_settings(output: Output) -> dict[str, Any]:
     """The settings in force, under llama.cpp's names."""
-    options = generation.options
+    options = output.request.options
     return {
         **options.sampler_settings(),
         "seed": options.seed,

@@ -3,14 +3,16 @@
 import asyncio
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from jaxllm._version import __version__
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.output import Output
+from jaxllm.engine.request import Request
 from jaxllm.files import prompt_cache
 from jaxllm.options import Options, merge
 from jaxllm.server.fields import REQUIRED, Fields, read_body
@@ -19,14 +21,13 @@ from jaxllm.server.replies import Json, finish, json_response
 from jaxllm.server.service import Service
 
 _FILE_NAME = r"\w[\w. -]{0,99}"
-_ONLY_CELLS = Options(seed=0, max_tokens=0)
 
 
-async def health(request: Request) -> Response:
+async def health(request: HttpRequest) -> Response:
     return json_response({"status": "ok"})
 
 
-async def models(request: Request) -> Response:
+async def models(request: HttpRequest) -> Response:
     service: Service = request.app.state.service
     model = {
         "id": service.name,
@@ -41,7 +42,7 @@ async def models(request: Request) -> Response:
     return json_response(model)
 
 
-async def props(request: Request) -> Response:
+async def props(request: HttpRequest) -> Response:
     service: Service = request.app.state.service
     llm, defaults = service.llm, merge(service.llm.recommended, service.settings.defaults)
     params = Options.parse(defaults).sampler_settings() | {
@@ -55,8 +56,8 @@ async def props(request: Request) -> Response:
             "default_generation_settings": {"n_ctx": llm.context, "params": params},
             "total_slots": len(service.worker.slots),
             "model_alias": service.name,
-            "model_path": service.requests.name,
-            "chat_template": llm._chat_template or "",
+            "model_path": service.inputs.name,
+            "chat_template": service.inputs.chat_template or "",
             "bos_token": llm.tokenizer.special_tokens.get("bos_token", ""),
             "eos_token": llm.tokenizer.special_tokens.get("eos_token", ""),
             "build_info": f"jaxllm {__version__}",
@@ -65,23 +66,23 @@ async def props(request: Request) -> Response:
     )
 
 
-async def metrics(request: Request) -> Response:
+async def metrics(request: HttpRequest) -> Response:
     state = request.app.state
-    await state.service.worker.call(state.metrics.observe)
+    state.metrics.observe(await state.service.worker.call(state.service.llm.engine.stats))
     return Response(state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
-async def slots(request: Request) -> Response:
+async def slots(request: HttpRequest) -> Response:
     worker = request.app.state.service.worker
     return json_response(await worker.call(worker.slots.describe))
 
 
-async def cells(request: Request) -> Response:
+async def cells(request: HttpRequest) -> Response:
     worker = request.app.state.service.worker
     return json_response(await worker.call(worker.slots.cell_map))
 
 
-async def slot_action(request: Request) -> Response:
+async def slot_action(request: HttpRequest) -> Response:
     service: Service = request.app.state.service
     worker, body = service.worker, await read_body(request)
     action = Fields(dict(request.query_params)).one_of("action", ("save", "restore", "erase"))
@@ -91,12 +92,12 @@ async def slot_action(request: Request) -> Response:
     path = None if action == "erase" else _slot_file(service, Fields.parse(body))
 
     with worker.place():
-        while await worker.call(lambda _: worker.slots.is_busy(slot)):
+        while await worker.call(worker.slots.is_busy, slot):
             if await request.is_disconnected():
                 raise Refusal("the client has gone", status=499)
             await asyncio.sleep(0.05)
     if path is None:
-        erased = await worker.call(lambda stepper: worker.slots.erase(slot, stepper))
+        erased = await worker.call(worker.slots.erase, slot)
         return json_response({"id_slot": slot, "n_erased": erased})
     started = time.perf_counter()
     try:
@@ -109,34 +110,33 @@ async def slot_action(request: Request) -> Response:
     return json_response({"id_slot": slot, "filename": path.name, **counts, "timings": timings})
 
 
-async def _save(request: Request, slot: int, path: Path) -> Json:
+async def _save(request: HttpRequest, slot: int, path: Path) -> Json:
     service: Service = request.app.state.service
-    tokens = await service.worker.call(lambda _: service.worker.slots.tokens(slot))
+    tokens = await service.worker.call(service.worker.slots.tokens, slot)
     if not tokens:
         raise Refusal(f"slot {slot} is empty", "id_slot")
     # Its cells are usually still cached. If not, evaluating the text gives the same bits.
-    generation = service.requests.start(tokens[: service.llm.context], _ONLY_CELLS)
-    generation.save_end = True
-    await _run(request, generation, slot)
-    state, generation.saved = generation.saved, None
+    prefill = replace(service.inputs.prefill(tokens[: service.llm.context]), save_end=True)
+    state = service.llm.engine.save(await _run(request, prefill, slot))
     assert state is not None
     await asyncio.to_thread(prompt_cache.write, path, state)
     return {"n_saved": len(state.tokens), "n_written": path.stat().st_size}
 
 
-async def _restore(request: Request, slot: int, path: Path) -> Json:
-    requests = request.app.state.service.requests
-    with request.app.state.service.worker.place():
-        state = await asyncio.to_thread(prompt_cache.read, path, requests.identity)
-    generation = requests.start(state.tokens[: min(state.evaluated, requests.context)], _ONLY_CELLS)
-    requests.offer(generation, state)
-    await _run(request, generation, slot)
-    return {"n_restored": generation.prompt_tokens, "n_read": path.stat().st_size}
+async def _restore(request: HttpRequest, slot: int, path: Path) -> Json:
+    service: Service = request.app.state.service
+    with service.worker.place():
+        state = await asyncio.to_thread(prompt_cache.read, path, service.inputs.identity)
+    prefill = service.inputs.prefill(state.tokens[: min(state.evaluated, service.llm.context)])
+    await _run(request, service.llm.engine.restore(prefill, state), slot)
+    return {"n_restored": len(prefill.tokens), "n_read": path.stat().st_size}
 
 
-async def _run(request: Request, generation: Generation, slot: int) -> None:
+async def _run(request: HttpRequest, prefill: Request, slot: int) -> Output:
     worker = request.app.state.service.worker
-    await finish(worker, worker.submit([generation], slot=slot), request.receive)
+    job = worker.submit([prefill], slot=slot)
+    await finish(worker, job, request.receive)
+    return job.outputs[0]
 
 
 def _slot_file(service: Service, body: Fields) -> Path:

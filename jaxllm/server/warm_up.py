@@ -5,41 +5,37 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.window import Rolling
 from jaxllm.options import Options
 
 
 def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:
     """Runs made-up requests through the engine, and leaves its cache empty."""
-    requests = engine.requests
-    with engine.locked() as stepper:
-        slots, batch_size = stepper.scheduler.slots, stepper.scheduler.batch_size
-    tokens = itertools.cycle(range(requests.config.vocab_size))
+    inputs, stats = engine.inputs, engine.stats()
+    tokens = itertools.cycle(range(inputs.config.vocab_size))
 
-    def run(prompts: list[list[int]], score_from: int | None = None, **settings: Any) -> None:
+    def run(prompts: list[list[int]], score_from: int = 0, **settings: Any) -> None:
         options = Options.parse({"seed": 0, "ignore_eos": True, **settings})
+        requests = [inputs.request(prompt[: inputs.context], options) for prompt in prompts]
+        if score_from:
+            requests = [x.scoring(score_from, x.tokens[score_from:]) for x in requests]
         if not stopping():
-            fitting = (prompt[: requests.context] for prompt in prompts)
-            list(engine.run([requests.start(x, options, score_from) for x in fitting]))
+            list(engine.run(requests))
 
     def unlike(*lengths: int) -> list[list[int]]:
         return [[next(tokens)] * length for length in lengths]
 
-    for size in _bucket_starts(batch_size):  # with one output, and with several
+    for size in _bucket_starts(stats.batch_size):  # with one output, and with several
         run(unlike(size), max_tokens=1, top_logprobs=1)
         run(unlike(size), score_from=max(size - 1, 1), max_tokens=1, top_logprobs=1)
-    for size in _bucket_starts(slots):  # several decodes in one dispatch
+    for size in _bucket_starts(stats.slots):  # several decodes in one dispatch
         run(unlike(*[1] * size), max_tokens=4)
+        run(unlike(*[1] * size), max_tokens=4, top_logprobs=1)
     run(unlike(2), score_from=1, max_tokens=0)
     for prompt in unlike(4) * 2:  # the second shares the first one's cells
         run([prompt], max_tokens=3)
-    if requests.tokenizer.end_tokens:
+    if inputs.tokenizer.end_tokens:
         run(unlike(1), max_tokens=1, regex="a+")
-
-    with engine.locked() as stepper:
-        Rolling(requests.context, keep=1, discard=1).make_room(stepper.pool, 0)
-        for row in range(stepper.pool.cache.sequences):
-            stepper.pool.truncate(row, 0)
+    engine.evict()
 
 
 def _bucket_starts(most: int) -> Iterator[int]:

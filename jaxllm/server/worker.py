@@ -10,15 +10,15 @@ import logging
 import math
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.output import Output
+from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk
-from jaxllm.engine.stepper import Stepper
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.slots import Slots
@@ -29,22 +29,22 @@ log = logging.getLogger("jaxllm")
 
 
 class Update(NamedTuple):
-    choice: int  # which of the job's generations
+    choice: int  # which of the job's outputs
     chunks: list[Chunk]
     finished: bool
     slot: int
 
 
 class Job:
-    """The generations of one request. Unless it streams, only their ends are reported."""
+    """The engine's requests for one reply. Unless it streams, only their ends are reported."""
 
-    def __init__(self, generations: Sequence[Generation], stream: bool, slot: int) -> None:
-        self.generations = generations
+    def __init__(self, count: int, stream: bool, slot: int) -> None:
+        self.outputs: list[Output] = []  # filled before the first update
         self.stream = stream
         self.slot = slot  # the one asked for, or -1
         self.arrived = time.perf_counter()
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
-        self.unfinished = len(generations)
+        self.unfinished = count
 
 
 @dataclass
@@ -61,15 +61,14 @@ class Worker:
     def __init__(
         self, engine: Engine, loop: asyncio.AbstractEventLoop, metrics: Metrics, max_queue: int
     ) -> None:
-        with engine.locked() as stepper:
-            self.slots = Slots(stepper.scheduler.slots)
+        self.slots = Slots(engine)
         self.capacity = len(self.slots) + max_queue
         self._engine = engine
         self._loop = loop
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._taken = 0  # the loop's count of requests being prepared and unfinished generations
-        self._active: dict[Generation, _Progress] = {}
+        self._taken = 0  # the loop's count of requests being prepared and unfinished outputs
+        self._active: dict[Output, _Progress] = {}
         self._deadline = math.inf
 
     @contextlib.contextmanager
@@ -81,27 +80,24 @@ class Worker:
         finally:
             self._taken -= 1
 
-    def submit(
-        self, generations: Sequence[Generation], stream: bool = False, slot: int = -1
-    ) -> Job:
-        self._take(len(generations))
-        job = Job(generations, stream, slot)
-        self._inbox.put(lambda: self._begin(job))
+    def submit(self, requests: list[Request], stream: bool = False, slot: int = -1) -> Job:
+        self._take(len(requests))
+        job = Job(len(requests), stream, slot)
+        self._inbox.put(lambda: self._begin(job, requests))
         return job
 
     def cancel(self, job: Job) -> None:
         if job.unfinished:
-            self._inbox.put(lambda: self._abandon(job.generations, None))
+            self._inbox.put(lambda: self._engine.cancel(job.outputs, evict=True))
 
-    async def call(self, function: Callable[[Stepper], T]) -> T:
+    async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Runs a function on the engine's thread, between two steps."""
         future: Future[T] = Future()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    with self._engine.locked() as stepper:
-                        future.set_result(function(stepper))
+                    future.set_result(function(*arguments))
                 except Exception as error:
                     future.set_exception(error)
 
@@ -123,7 +119,7 @@ class Worker:
                     return
                 call()
             if time.monotonic() >= self._deadline:
-                self._abandon(list(self._active), Refusal("the server is stopping", status=503))
+                self._engine.cancel(self._active, Refusal("the server is stopping", status=503))
             elif self._active:
                 self._step()
             self._publish()
@@ -133,9 +129,10 @@ class Worker:
             raise Refusal("the queue is full; try again soon", status=503)
         self._taken += count
 
-    def _begin(self, job: Job) -> None:
-        self._active |= {x: _Progress(job, choice) for choice, x in enumerate(job.generations)}
-        self._engine.submit(job.generations)
+    def _begin(self, job: Job, requests: list[Request]) -> None:
+        # Even if it does not stream, the next request to arrive waits for the step to end.
+        job.outputs += self._engine.submit(replace(x, interactive=True) for x in requests)
+        self._active |= {x: _Progress(job, choice) for choice, x in enumerate(job.outputs)}
 
     def _step(self) -> None:
         try:
@@ -144,29 +141,19 @@ class Worker:
             log.exception("a step failed")
         self._metrics.steps.inc()
 
-    def _abandon(self, generations: Sequence[Generation], error: Refusal | None) -> None:
-        """Frees the cells that they evaluated. A prefix that they only reused stays cached."""
-        with self._engine.locked() as stepper:
-            for generation in generations:
-                if not generation.finished:
-                    row, pool = generation.row, stepper.pool
-                    stepper.finish(generation, "error" if error else "cancelled", error)
-                    if row >= 0:
-                        pool.truncate(row, generation.cached if pool.is_true_prefix(row) else 0)
-
     def _publish(self) -> None:
         news = []
-        for generation, progress in list(self._active.items()):
-            job, finished = progress.job, generation.finished
-            if progress.slot < 0 and generation.evaluated:
-                progress.slot = self.slots.assign(generation, job.slot)
-            chunks = generation.chunks[progress.seen :]
+        for output, progress in list(self._active.items()):
+            job, finished = progress.job, output.finished
+            if progress.slot < 0 and output.evaluated:
+                progress.slot = self.slots.assign(output, job.slot)
+            chunks = output.chunks[progress.seen :]
             if chunks and not progress.seen:
                 self._metrics.first_token.observe(time.perf_counter() - job.arrived)
             progress.seen += len(chunks)
             if finished:
-                del self._active[generation]
-                self._metrics.count(generation)
+                del self._active[output]
+                self._metrics.count(output)
             if finished or (chunks and job.stream):
                 news.append((job, Update(progress.choice, chunks, finished, progress.slot)))
         if news:

@@ -32,7 +32,7 @@ Characters = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class Item:
+class Term:
     """A character or a rule's name, `low` to `high` times. A `high` of None has no limit."""
 
     atom: Characters | str
@@ -44,7 +44,7 @@ class Item:
         return self.low == self.high == 1
 
 
-Rule = list[list[Item]]
+Rule = list[list[Term]]
 """Alternatives, each a sequence."""
 
 
@@ -127,9 +127,9 @@ class _Parser:
             rule.append(self.sequence(depth))
         return rule
 
-    def sequence(self, depth: int) -> list[Item]:
+    def sequence(self, depth: int) -> list[Term]:
         space = _SPACE_AND_LINES if depth else _SPACE
-        sequence: list[Item] = []
+        sequence: list[Term] = []
         while (items := self.term(depth)) is not None:
             self.match(space)
             while counts := self.suffix():
@@ -138,23 +138,23 @@ class _Parser:
                     self.fail(f"there are more than {MAX_SUFFIXES:,} repetitions")
                 single = len(items) == 1 and items[0].once
                 atom = items[0].atom if single else self.define([items])
-                items = [] if counts[1] == 0 else [Item(atom, *counts)]
+                items = [] if counts[1] == 0 else [Term(atom, *counts)]
                 self.match(space)
             sequence += items
         return sequence
 
-    def term(self, depth: int) -> list[Item] | None:
+    def term(self, depth: int) -> list[Term] | None:
         if name := self.match(_NAME):
-            return [Item(name[0])]
+            return [Term(name[0])]
         if self.take("."):
-            return [Item(_SCALAR_VALUES)]
+            return [Term(_SCALAR_VALUES)]
         if self.take("["):
-            return [Item(self.character_class())]
+            return [Term(self.character_class())]
         if self.take('"'):
             literal = []
             while not self.take('"'):
                 point = self.code_point(closer='"')
-                literal.append(Item(self.characters([(point, point)])))
+                literal.append(Term(self.characters([(point, point)])))
             return literal
         if self.take("("):
             if depth == MAX_NESTING:
@@ -162,7 +162,7 @@ class _Parser:
             rule = self.alternatives(depth + 1)
             if not self.take(")"):
                 self.expected(")")
-            return rule[0] if len(rule) == 1 else [Item(self.define(rule))]
+            return rule[0] if len(rule) == 1 else [Term(self.define(rule))]
         return None
 
     def suffix(self) -> tuple[int, int | None] | None:

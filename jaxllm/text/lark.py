@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import reduce
 from operator import or_
 
-from jaxllm.text.gbnf import Characters, Item, Rule, references
+from jaxllm.text.gbnf import Characters, Rule, Term, references
 
 # llguidance expands a terminal in place, recursively.
 _MAX_TERMINAL_DEPTH = 50
@@ -25,7 +25,7 @@ def to_lark(rules: dict[str, Rule]) -> str:
     numbers = {name: number for number, name in enumerate(rules)}
     regular = _regular(rules)
 
-    def sequence(items: Iterable[Item], prefix: str) -> str:
+    def sequence(items: Iterable[Term], prefix: str) -> str:
         return " ".join(_item(item, prefix, numbers) for item in items) or '""'
 
     def definition(name: str, rule: Rule, prefix: str) -> str:
@@ -76,12 +76,12 @@ def _prefix_free(regular: dict[str, Rule]) -> dict[str, int]:
 
 def _extract_strings(
     rules: dict[str, Rule], firsts: dict[str, int]
-) -> tuple[dict[str, Rule], dict[tuple[Item, ...], str]]:
+) -> tuple[dict[str, Rule], dict[tuple[Term, ...], str]]:
     """Replace each `open body* close` by a name, if the lexer cannot mistake where one ends.
 
     It cannot when `close` starts no `body`, and `open` starts nothing else in the grammar.
     """
-    strings: dict[tuple[Item, ...], str] = {}
+    strings: dict[tuple[Term, ...], str] = {}
     outside: dict[str, Rule] = {}
     pending = ["root"]
     while pending:
@@ -89,11 +89,11 @@ def _extract_strings(
             continue
         outside[name] = []
         for sequence in rules[name]:
-            items: list[Item] = []
+            items: list[Term] = []
             for item in sequence:
                 items.append(item)
                 if len(last := tuple(items[-3:])) == 3 and _is_string(last, firsts):
-                    items[-3:] = [Item(strings.setdefault(last, f"<{len(strings)}>"))]
+                    items[-3:] = [Term(strings.setdefault(last, f"<{len(strings)}>"))]
             outside[name].append(items)
         pending += (used for used in references(outside[name]) if used in rules)
 
@@ -102,7 +102,7 @@ def _extract_strings(
     return (outside, strings) if _disjoint([reduce(or_, others, 0), *openers]) else (rules, {})
 
 
-def _is_string(items: tuple[Item, ...], firsts: dict[str, int]) -> bool:
+def _is_string(items: tuple[Term, ...], firsts: dict[str, int]) -> bool:
     opening, body, closing = items
     delimited = all(item.once and not isinstance(item.atom, str) for item in (opening, closing))
     start = _first(body, firsts)
@@ -111,7 +111,7 @@ def _is_string(items: tuple[Item, ...], firsts: dict[str, int]) -> bool:
     return delimited and wide and not start & _first(closing, firsts)
 
 
-def _first(item: Item, firsts: dict[str, int]) -> int:
+def _first(item: Term, firsts: dict[str, int]) -> int:
     """A bit for each ASCII character that can start `item`, one for all others; 0 if unknown."""
     if isinstance(item.atom, str):
         return firsts.get(item.atom, 0)
@@ -125,7 +125,7 @@ def _disjoint(sets: list[int]) -> bool:
     return sum(sets) == reduce(or_, sets)
 
 
-def _item(item: Item, prefix: str, numbers: dict[str, int]) -> str:
+def _item(item: Term, prefix: str, numbers: dict[str, int]) -> str:
     atom = f"{prefix}{numbers[item.atom]}" if isinstance(item.atom, str) else _class(item.atom)
     return atom if item.once else f"{atom}{{{item.low},{item.high or ''}}}"
 

@@ -21,7 +21,7 @@ def few_programs(monkeypatch):
     """Bursts, and each further instruction set, would compile the model again."""
     best = library.instruction_sets()[-2:]
     monkeypatch.setattr(library, "instruction_sets", lambda: best)
-    monkeypatch.setattr("jaxllm.engine.stepper.burst_length", lambda model: 0)
+    monkeypatch.setattr("jaxllm.engine.core.burst_length", lambda model: 0)
 
 
 @pytest.fixture

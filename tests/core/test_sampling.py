@@ -13,7 +13,7 @@ from scipy.special import log_softmax, softmax
 
 from jaxllm import kernels as backends
 from jaxllm import sampling
-from jaxllm.engine.breakers import find_breakers
+from jaxllm.engine.runner.breakers import find_breakers
 from jaxllm.sampling import Breakers, SamplerParams
 from jaxllm.sampling.stage import highest
 from tests.conftest import shared_file

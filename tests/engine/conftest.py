@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support import set_burst
+
 
 @pytest.fixture(scope="session")
 def llm(load):
@@ -10,12 +12,10 @@ def llm(load):
 def alone(load):
     """alone(prompt, **options) runs by itself, from a cold cache, one step at a time."""
     solo = load()
+    set_burst(solo.engine, 0)
 
     def run(prompt, **options):
-        with solo._engine.locked() as stepper:
-            stepper.burst = 0
-            for row in range(stepper.pool.cache.sequences):
-                stepper.pool.truncate(row, 0)
+        solo.engine.evict()
         [completion] = solo.generate([prompt], errors="return", **options)
         assert completion.cached_tokens == 0
         return completion

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxllm
-from tests.support import outcome, random_tokens
+from tests.support import outcome, random_tokens, set_burst
 
 SAMPLERS = [
     {},
@@ -24,12 +24,22 @@ EXTRAS = [
     {},
     {"ignore_eos": True},
     {"stop": ["e ", "the"]},
+    {"top_logprobs": 3},
     {"regex": "(ab|[c-f]{2})+\\."},
     {"json_schema": {"type": "array", "items": {"type": "boolean"}, "minItems": 4}},
     {"context_shift": True, "ignore_eos": True},
     {"context_shift": True, "keep": 7, "discard": 0.125, "ignore_eos": True},
     {"group_factor": 2, "group_width": 16},
 ]
+
+
+def assert_table_is_the_devices(engine):
+    with engine.paused() as core:
+        table, cache = core.scheduler.table, core.cache().kv
+    assert (table.free, table.prefixes) == (cache.users.tolist().count(0), cache.prefix.tolist())
+    for ours, theirs in (table.tokens, cache.tokens), (table.positions, cache.pos):
+        rows = [[x for x in row if x >= 0] for row in theirs.tolist()]
+        assert [ours(row).tolist() for row in range(table.rows)] == rows
 
 
 def random_request(rng):
@@ -60,6 +70,7 @@ def test_random_traffic_gives_every_request_its_solo_result(load, tiny, alone, s
         streams.append((request, llm.stream(**request)))
         for _ in range(rng.choice([0, 0, 1, 12])):
             next(rng.choice(streams[-6:])[1], None)
+        assert_table_is_the_devices(llm.engine)
         if rng.random() < 0.15:
             cancelled.add(index := rng.randrange(len(streams)))
             streams[index][1].close()
@@ -72,10 +83,11 @@ def test_random_traffic_gives_every_request_its_solo_result(load, tiny, alone, s
             assert result.logprobs == expected.logprobs[: len(result.tokens)]
         else:
             assert outcome(result) == outcome(expected), request
-    with llm._engine.locked() as stepper:
-        assert not stepper.scheduler.running and not stepper.scheduler.waiting
-        assert stepper.scheduler.free_cells(len(stepper.pool.cache.users))
-        assert stepper.scheduler.preemptions or engine.get("cells") != 64
+            assert result.top_logprobs == expected.top_logprobs
+    llm.engine.evict()
+    stats = llm.engine.stats()
+    assert (stats.running, stats.waiting, stats.used) == (0, 0, 0)
+    assert stats.preemptions or engine.get("cells") != 64
     assert any(result.cached_tokens for result in results)
     if "draft_min" in engine:
         drafted, kept = (
@@ -87,11 +99,10 @@ def test_random_traffic_gives_every_request_its_solo_result(load, tiny, alone, s
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_alone_or_among_63_others(load, backend):
     llm = load(slots=64, backend=backend)
-    with llm._engine.locked() as stepper:
-        stepper.burst = 0  # the other tests cover bursts, which are slow to compile
+    set_burst(llm.engine, 0)
     requests = [{"prompt": [4 + i], "seed": i, **SAMPLERS[i % 9]} for i in range(64)]
     together = llm.generate(requests, max_tokens=8)
-    for request, result in zip(requests[:9], together, strict=False):
+    for request, result in zip(requests, together, strict=True):
         assert outcome(llm.generate([request], max_tokens=8)[0]) == outcome(result)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 import jaxllm
+from jaxllm.engine.prompts import encode
 from tests import tiny_models
 from tests.support import outcome, script
 
@@ -11,19 +12,17 @@ SHORT = {"max_tokens": 5, "seed": 3, "regex": "[a-z ]+"}
 
 def rendered(llm, chat):
     """The prompt of the last turn."""
-    return llm._template.encode(chat.messages[:-1])
+    return llm.engine.inputs.template.encode(chat.messages[:-1])
 
 
 def cold(llm, prompt, **options):
-    with llm._engine.locked() as stepper:
-        for row in range(stepper.pool.cache.sequences):
-            stepper.pool.truncate(row, 0)
+    llm.engine.evict()
     return outcome(llm.generate([prompt], **options)[0])
 
 
 def assert_rows_are_whole(llm):
-    with llm._engine.locked() as stepper:
-        cache = stepper.pool.cache
+    with llm.engine.paused() as core:
+        cache = core.cache().kv
     for cells, pos, tokens in zip(
         *(x.tolist() for x in (cache.cells, cache.pos, cache.tokens)), strict=True
     ):
@@ -53,7 +52,7 @@ def test_a_reply_that_tokenizes_anew_is_reused_up_to_the_first_difference(load):
     )
     assert joined[0] != t
     chat = llm.chat(seed=1)
-    length = len(llm._encode("hi", chat=True))
+    length = len(encode(llm.engine.inputs, "hi", chat=True))
     assert (
         chat.send("hi", transform=script(length, [e, e, t, h, e, tiny_models.EOS])).text == "eethe"
     )

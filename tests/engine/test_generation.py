@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 import jaxllm
 from jaxllm import steps
+from jaxllm.engine.prompts import encode
 from scripts.bench import scan_generate
 from scripts.bench.schemas import random_schema
 from tests import tiny_models
@@ -57,7 +58,7 @@ def test_stop_strings_split_characters_and_end_tokens(llm):
 
 def test_a_chat_prompt_has_one_start_token_and_so_has_raw_text(llm):
     for chat in (False, True):
-        tokens = llm._encode("hello", chat)
+        tokens = encode(llm.engine.inputs, "hello", chat)
         assert tokens[0] == tiny_models.BOS and tokens.count(tiny_models.BOS) == 1
 
 
@@ -121,9 +122,9 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_whole(llm, alone, monk
 def test_a_stream_closed_in_the_middle_of_a_step_gives_its_slot_back(llm):
     stream = llm.stream([8, 9], max_tokens=50, ignore_eos=True)
     next(stream), next(stream)
-    with llm._engine.locked() as stepper:
+    with llm.engine.paused():
         stream.close()
-    assert not stepper.scheduler.running
+    assert not llm.engine.stats().running
 
 
 def test_a_saved_text_keeps_its_self_extend(llm, tmp_path):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from jaxllm.engine import programs
+from jaxllm.engine.runner import programs
 from tests.support import outcome
 
 

@@ -1,37 +1,57 @@
-"""The scheduling rules, with no model: a step only lists its tokens in the cache."""
+"""The scheduling rules, with no model: a step draws its sequence's length as a token."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from jaxllm import kv
-from jaxllm.engine.drafts import Speculation
-from jaxllm.engine.pool import Pool
-from jaxllm.engine.scheduler import Scheduler, Sequence
-from jaxllm.engine.window import Grouped, Rolling, Window
-from tests.support import append_tokens, bare_cache
+from jaxllm.engine.request import Request
+from jaxllm.engine.results import Chunk
+from jaxllm.engine.scheduler.lookahead import Lookahead, Speculation
+from jaxllm.engine.scheduler.plan import Outcome, Result
+from jaxllm.engine.scheduler.scheduler import Scheduler
+from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
+from jaxllm.engine.scheduler.table import Table
+from jaxllm.engine.sequence import Sequence
+from jaxllm.kv.snapshot import Snapshot
+from jaxllm.options import Options
+
+NO_TEXT = SimpleNamespace(push=lambda token: "", stopped=None)
 
 
 def scheduler(slots=4, cells=64, batch_size=16, context=64):
-    return Scheduler(Pool(bare_cache(8, context, cells)), slots, batch_size)
+    return Scheduler(Table(8, context, cells), slots, batch_size, 64, Lookahead(0, 8))
 
 
-def submit(s, tokens, window=None):
-    s.waiting.append(Sequence(list(tokens), window or Window(s.pool.cache.context)))
+def submit(s, tokens, policy=None):
+    tokens, policy = tuple(tokens), policy or ContextPolicy(s.table.cells)
+    request = Request(
+        tokens=tokens,
+        options=Options(seed=0),
+        policy=policy,
+        end_tokens=frozenset(),
+        limit=10**6,
+        reusable=min(len(tokens) - 1, policy.room(0, 0)),
+        prompt_length=len(tokens),
+        grammar_start=len(tokens),
+    )
+    s.waiting.append(Sequence(request, NO_TEXT, "fingerprint"))
     return s.waiting[-1]
 
 
 def step(s):
-    """Each sequence that reaches its end draws its own length as a token."""
     plan = s.plan()
-    tokens = [x for q, count in plan.items() for x in q.tokens[q.evaluated : q.evaluated + count]]
-    rows = [q.row for q, count in plan.items() for _ in range(count)]
-    s.pool.cache, status = append_tokens(s.pool.cache, tokens, rows)
-    assert status == kv.Status.OK and tokens
-    for sequence, count in plan.items():
-        sequence.evaluated += count
-        if not sequence.pending:
-            sequence.tokens.append(len(sequence.tokens))
-    return plan
+    assert 0 < sum(len(each.tokens) for each in plan.scheduled) <= s.table.free
+    outcomes = [
+        Outcome([Chunk("", len(each.sequence.tokens), 0.0)] * each.draws, [], [], None)
+        for each in plan.scheduled
+    ]
+    snapshots = {
+        row: Snapshot(None, np.arange(q.evaluated), np.array(q.tokens[: q.evaluated]), q.evaluated)
+        for row, q in plan.preempted.items()
+    }
+    assert not s.commit(plan, Result(outcomes, snapshots))
+    return {each.sequence: len(each.tokens) for each in plan.scheduled}
 
 
 def drain(s, length):
@@ -40,8 +60,8 @@ def drain(s, length):
     while s.running or s.waiting:
         evaluated += sum(step(s).values())
         for sequence in [q for q in s.running if len(q.tokens) > length]:
-            rows[sequence] = s.pool.tokens(sequence.row)
-            s.release(sequence)
+            rows[sequence] = s.table.tokens(sequence.row).tolist()
+            s.finish(sequence, "length", None)
     return rows, evaluated
 
 
@@ -54,7 +74,7 @@ def test_a_long_prompt_is_cut_into_chunks_beside_the_decodes():
 
 
 def test_prompts_that_arrive_together_evaluate_their_common_prefix_once():
-    s = scheduler(cells=1200, context=1100, batch_size=256)
+    s = scheduler(cells=1200, context=1200, batch_size=256)
     sequences = [submit(s, [*range(1000), 5000 + i, 7]) for i in range(32)]
     rows, evaluated = drain(s, 1002)
     assert evaluated == 1000 + 32 * 2
@@ -67,7 +87,7 @@ def test_finished_rows_are_reused_until_the_least_recently_used_is_evicted():
     def cached(first):
         sequence = submit(s, range(first, first + 20))
         drain(s, 20)
-        return sequence.cached
+        return sequence.output.cached
 
     assert [cached(x) for x in (100, 200, 300, 100, 400, 100, 300, 200)] == [
         0,
@@ -92,31 +112,31 @@ def test_a_full_pool_preempts_the_youngest_and_loses_nothing():
 @pytest.mark.parametrize("discard", [7, 15, 30])
 def test_rolling_keeps_the_prefix_and_leaves_no_gap(discard):
     s = scheduler()
-    sequence = submit(s, range(100), Rolling(64, 4, discard))
+    sequence = submit(s, range(100), ContextShift(64, 4, discard))
     for _ in range(200):
         step(s)
-        row, length = s.pool.tokens(sequence.row), s.pool.length(sequence.row)
+        row, length = s.table.tokens(sequence.row).tolist(), s.table.lengths[sequence.row]
         assert row == [0, 1, 2, 3, *range(sequence.evaluated - length + 4, sequence.evaluated)]
-        assert np.asarray(s.pool.cache.pos)[sequence.row, :length].tolist() == list(range(length))
-        assert s.pool.free == 64 - length
+        assert s.table.positions(sequence.row).tolist() == list(range(length))
+        assert s.table.free == 64 - length
 
 
 def test_self_extend_groups_each_full_width():
     s = scheduler()
-    sequence = submit(s, range(30), Grouped(64, 4, 12))
+    sequence = submit(s, range(30), SelfExtend(64, 4, 12))
     while sequence.evaluated < 30:
         step(s)
     expected = [index // 4 for index in range(24)] + list(range(6, 12))
-    assert np.asarray(s.pool.cache.pos)[sequence.row, :30].tolist() == expected
+    assert s.table.positions(sequence.row).tolist() == expected
 
 
 def test_a_grouped_row_lends_only_its_true_prefix():
     s = scheduler()
-    submit(s, range(20), Grouped(64, 4, 12))
+    submit(s, range(20), SelfExtend(64, 4, 12))
     step(s), step(s)
     second = submit(s, range(5))
     step(s)
-    assert second.cached == 1 and s.pool.tokens(second.row) == [0, 1, 2, 3, 4]
+    assert second.output.cached == 1 and s.table.tokens(second.row).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_drafts_grow_while_they_hit_and_nearly_stop_when_they_miss():

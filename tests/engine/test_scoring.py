@@ -43,13 +43,13 @@ def test_a_shared_prompt_is_evaluated_once_and_chunks_change_nothing(llm, load):
 
 def test_a_prompt_is_scored_and_continued_beside_other_requests(llm, alone):
     prompt, settings = random_tokens(20, seed=5), {"seed": 3, "max_tokens": 5, "temperature": 1}
-    requests = llm._engine.requests
-    batch = [requests.start(prompt, Options.parse(settings), start) for start in (1, None, 19, 20)]
+    plain = llm.engine.inputs.request(prompt, Options.parse(settings))
+    batch = [plain.scoring(start, prompt[start:]) if start else plain for start in (1, 0, 19, 20)]
     [whole] = llm.score([(prompt[:1], prompt[1:])])
     expected = outcome(alone(prompt, **settings))
-    for generation, count in zip(llm._engine.run(batch), (19, 0, 1, 0), strict=True):
-        assert outcome(generation.completion()) == expected
-        assert [x.logprob for x in generation.scores] == whole.logprobs[19 - count :]
+    for output, count in zip(llm.engine.run(batch), (19, 0, 1, 0), strict=True):
+        assert outcome(output.completion()) == expected
+        assert [x.logprob for x in output.scores] == whole.logprobs[19 - count :]
 
 
 def test_text_is_scored_as_its_tokens(llm):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jaxllm.evaluation import feeding
-from jaxllm.evaluation.runner import Runner
+from jaxllm.evaluation.runner import Evaluator
 from jaxllm.files.locks import lock
 from tests.evaluation.conftest import SAMPLING, SUMS, cli, contents, records, write
 
@@ -76,7 +76,7 @@ def test_a_killed_run_resumes(evaluate, sampled, tmp_path, lines, tail):
 def test_an_interrupted_run_keeps_its_records_and_does_only_the_rest(
     evaluate, sampled, tmp_path, monkeypatch
 ):
-    asked, real = [], Runner.records
+    asked, real = [], Evaluator.records
 
     def four_records(self, units):
         asked.append(len(units))
@@ -85,7 +85,7 @@ def test_an_interrupted_run_keeps_its_records_and_does_only_the_rest(
                 raise KeyboardInterrupt
             yield record
 
-    monkeypatch.setattr(Runner, "records", four_records)
+    monkeypatch.setattr(Evaluator, "records", four_records)
     assert [evaluate(tmp_path).status for _ in range(4)] == [130, 130, 0, 0]
     assert asked == [12, 8, 4]
     assert same_results(tmp_path, sampled)

@@ -15,7 +15,7 @@ from scipy import stats
 from jaxllm.evaluation.config import read_config
 from jaxllm.evaluation.grading import extract_answer, metrics
 from jaxllm.evaluation.items import read_examples, read_items
-from jaxllm.evaluation.runner import Runner, Unit
+from jaxllm.evaluation.runner import Evaluator, Unit
 from jaxllm.evaluation.statistics import Mean, difference_interval, pass_at, share_interval
 from jaxllm.evaluation.task import Task
 from tests.conftest import shared_file
@@ -96,7 +96,7 @@ def prompt_of(llm, tmp_path, row, seed=0, examples=SUMS[:3], **settings):
     task = Task.parse(PLAIN | {"seeds": seed} | settings)
     [item] = read_items(write(tmp_path / "item.jsonl", [row]), task)
     shots = read_examples(write(tmp_path / "examples.jsonl", examples), task)
-    return Runner(llm, task, shots)._prompt(Unit(seed, item))
+    return Evaluator(llm, task, shots)._prompt(Unit(seed, item))
 
 
 def test_shots_follow_the_seed_and_never_give_the_item_away(llm, tmp_path):

@@ -4,7 +4,7 @@ import jax
 
 import jaxllm
 from jaxllm.kernels.cpu import library
-from tests.support import outcome, random_tokens
+from tests.support import outcome, random_tokens, set_burst
 
 SAMPLED = {"max_tokens": 6, "temperature": 0.9, "ignore_eos": True}
 PROMPTS = [random_tokens(5 + index, seed=index) for index in range(6)]
@@ -19,9 +19,8 @@ def be_thrifty():
 def load(folder, **arguments):
     """Without bursts, which are slow to compile, and with batches of one shape."""
     llm = jaxllm.load(folder, context=64, progress=False, slots=1, **arguments)
-    for engine in getattr(llm._engine, "_engines", {0: llm._engine}).values():
-        with engine.locked() as stepper:
-            stepper.burst = 0
+    for engine in getattr(llm.engine, "engines", {0: llm.engine}).values():
+        set_burst(engine, 0)
     return llm
 
 

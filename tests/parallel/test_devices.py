@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxllm
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.prompts import for_prompts
 from jaxllm.kv.snapshot import CellLayout, Snapshot
 from jaxllm.models import sharding
 from tests.equality import assert_equal
@@ -70,16 +72,19 @@ def test_a_mesh_drafts_and_shares_prompt_caches(on_four_devices, tiny, load, tmp
 def with_two_replicas_of_two(folder):
     llm = jobs.load(folder, tensor_parallel=2, data_parallel=2)
     results, places = jobs.generate(llm), []
-    for engine in llm._engine._engines.values():
-        with engine.locked() as stepper:
-            arrays = jax.tree.leaves((stepper.model, stepper.pool.cache, stepper.samplers.states))
+    for engine in llm.engine.engines.values():
+        with engine.paused() as (_, runner):
+            arrays = jax.tree.leaves((runner.model, runner.cache.kv, runner.samplers.states))
             used = {device.id for array in arrays for device in array.devices()}
-            places.append((used, stepper.pool.length(0) > 0))
+        places.append((used, engine.stats().used > 0))
 
-    abandoned = llm._prepare_all(dict(enumerate(jobs.PROMPTS * 50)), jobs.SAMPLED)
-    running = llm._engine.run(abandoned)
-    next(running)
-    running.close()
+    abandoned, submit = [], Engine.submit
+    requests = for_prompts(llm.engine.inputs, dict(enumerate(jobs.PROMPTS * 50)), jobs.SAMPLED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "submit", lambda *x: abandoned.extend(made := submit(*x)) or made)
+        running = llm.engine.run(requests)
+        next(running)
+        running.close()
     return results, places, {each.finish_reason for each in abandoned}, jobs.generate(llm)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.diagnostics.benchmark import prefill_operations
 from jaxllm.diagnostics.random_weights import random_checkpoint
 from jaxllm.kernels.matrix import expand
 from jaxllm.models.build import _overlapped
@@ -51,7 +50,7 @@ def test_operations_are_counted_as_torch_counts_them():
     counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
     # torch multiplies whole squares of scores, of which a token needs just those up to its own.
     wanted = counts["aten.mm"] + counts["aten.bmm"] * 25 / 48
-    counted = prefill_operations(random_checkpoint(SHAPES / "tiny.json").config, 24)
+    counted = random_checkpoint(SHAPES / "tiny.json").config.prefill_operations(24)
     assert counted == pytest.approx(wanted, abs=2 * 24 * 32)  # torch's rope is a product too
 
 

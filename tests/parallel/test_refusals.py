@@ -11,7 +11,7 @@ import jaxllm
 from jaxllm import cli
 from jaxllm.diagnostics.random_weights import random_checkpoint
 from jaxllm.engine import capacity
-from jaxllm.engine.devices import arrange
+from jaxllm.engine.parallel.devices import arrange
 
 SHAPES = Path(__file__).resolve().parents[2] / "configs" / "models"
 
@@ -48,6 +48,17 @@ def test_a_model_too_large_for_its_devices(on_four_devices):
         "on each of 4 devices, the weights need 35.3 GB and a cache of 8192 cells 0.7 GB, but "
         "16.0 GB are free: quantize it, or spread it over 16 devices (--tensor-parallel 16)"
     )
+
+
+def test_an_accelerators_pool_takes_its_free_memory_up_to_what_the_rows_can_use():
+    small = capacity.Capacity(context=1000, slots=8, cells=1000, batch_size=256)
+    logits = 4 * 4 * 256 * 100
+
+    def cells(free):
+        return small.filling(free, 100, lambda each: 5000 + 1000 * each.cells).cells
+
+    assert [cells(free) for free in (0, 10**12)] == [1000, 16 * 1000]
+    assert cells(10**7) == (9 * 10**6 - logits - 5000) // 1000
 
 
 def test_replicas_fill_whole_hosts_or_lie_within_one(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxllm.server.running import Server
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ServerSettings
 from tests.support import command
 
 # One shape everywhere, so that it is compiled once. A prompt with tools needs this context.
@@ -90,7 +90,7 @@ def server_process(model, log, *flags):
 @contextlib.contextmanager
 def server_thread(load, wait=True, **settings):
     """A server in this process, for tests that look inside or need other settings."""
-    server = Server(Settings(port=0, **settings))
+    server = Server(ServerSettings(port=0, **settings))
     thread = threading.Thread(target=server.run, args=[load])
     thread.start()
     try:

@@ -11,10 +11,10 @@ import httpx
 import jax
 
 import jaxllm.cli
-from jaxllm.engine.stepper import Stepper
+from jaxllm.engine.runner.runner import Runner
 from jaxllm.server import running
 from jaxllm.server.service import Service
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ServerSettings
 from tests.server.conftest import (
     CONTEXT,
     ENDLESS,
@@ -95,7 +95,7 @@ def test_nothing_compiles_after_the_warm_up(llm, caplog):
 def test_a_failed_step_fails_its_requests_and_no_later_ones(llm, monkeypatch):
     with server_thread(lambda: llm) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(Stepper, "step", lambda _: 1 / 0)
+            patch.setattr(Runner, "run", lambda *_: 1 / 0)
             assert server.refusal("/completion", 500, prompt="a")["type"] == "server_error"
         assert server.ask("/completion", prompt="a", n_predict=1)["tokens_predicted"] == 1
 
@@ -111,7 +111,9 @@ def test_a_fault_of_the_server_is_answered_and_counted_like_any_reply(llm, monke
 
 def test_the_fingerprint_follows_all_that_changes_a_reply(load_alike):
     def fingerprint(defaults=None, **arguments):
-        return Service(load_alike(**arguments), None, Settings(defaults=defaults or {})).fingerprint
+        return Service(
+            load_alike(**arguments), None, ServerSettings(defaults=defaults or {})
+        ).fingerprint
 
     usual = fingerprint()
     assert fingerprint(slots=2, batch_size=4, draft_ngram=True) == usual

@@ -91,7 +91,7 @@ def test_the_grammar_allows_text_or_valid_calls(llm, source):
 
     def allows(text, required=False, parallel=True):
         grammar = Grammar("tool_calls", syntax.grammar(SCHEMAS, required, parallel))
-        matcher = llm._engine.requests.grammars.matcher(grammar)
+        matcher = llm.engine.inputs.grammars.matcher(grammar)
         try:
             for token in [*llm.tokenizer.encode(text, add_special=False), EOS]:
                 if not matcher.mask()[token // 32] >> token % 32 & 1:

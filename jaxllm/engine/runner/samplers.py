@@ -1,35 +1,32 @@
-"""The sampler of every row, kept on the device, and the draws of one step in one call."""
+"""The sampler of every row, kept on the device."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxllm import sampling
-from jaxllm.engine.breakers import find_breakers
-from jaxllm.engine.draws import Draws, with_row
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.runner.batches import padded
+from jaxllm.engine.runner.breakers import find_breakers
+from jaxllm.engine.runner.programs import compiled
+from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels import Kernels
 from jaxllm.options import Options
 from jaxllm.sampling import SamplerParams, SamplerState
+from jaxllm.sampling.batch import Draws, with_row
 from jaxllm.sampling.state import seed_words
 from jaxllm.steps import bucket
 from jaxllm.text.tokenizer import Tokenizer
 
-Drawn = tuple[int, float, float]  # the token, its log-probability, and mu after it
 
-
-class Turn(NamedTuple):
-    """One draw to make."""
-
-    generation: Generation
-    output: int  # which of the step's logits
-    after: int = -1  # a drafted token: draw only if the previous turn drew it
-    mask: np.ndarray | None = None
+class PendingDraw(NamedTuple):
+    sequence: Sequence
+    output: int  # which of the step's logits to draw from
+    after: int = -1  # a drafted token: draw only if the draw before this one gave it
+    mask: UInt32[np.ndarray, " words"] | None = None
 
 
 class Samplers:
@@ -48,46 +45,44 @@ class Samplers:
         # Transforms are listed in the order first seen, which is the same on every host.
         self._ranks: dict[sampling.Transform, int] = {}
 
-    def install(self, generation: Generation) -> None:
+    def install(self, sequence: Sequence) -> None:
         """Rebuilds a row's sampler from the seed and the tokens, so nothing of its past remains."""
-        options = generation.options
-        tokens = np.full(bucket(max(len(generation.tokens), 4096)), -1, np.int32)
-        tokens[: len(generation.tokens)] = generation.tokens
-        mu = np.float32(np.nan if generation.mu is None else generation.mu)
+        options = sequence.request.options
+        tokens = padded(sequence.tokens, bucket(max(len(sequence.tokens), 4096)))
+        mu = np.float32(np.nan if sequence.mu is None else sequence.mu)
         self._params, self.states = _install(
             (self._params, self.states),
-            generation.row,
+            sequence.row,
             self._params_of(options),
             (seed_words(options.seed), options.sample, mu, tokens),
         )
 
-    def launch(
-        self, states: SamplerState, logits: Float[Array, "outputs vocab"], turns: Sequence[Turn]
+    def draw(
+        self, states: SamplerState, logits: Float[Array, "outputs vocab"], due: list[PendingDraw]
     ) -> tuple[SamplerState, Int[Array, "outputs 3"]]:
-        """Takes the turns, and uses `states` up. The draws stay on the device, for `unpack`."""
-        return _draw(self.prepare(turns, len(logits)), states, logits)
+        """Makes all the draws in one call, which uses `states` up."""
+        program = compiled(Draws.__call__, self._kernels, donate_argnames="states")
+        return program(self.prepare(due, len(logits)), states, logits)
 
-    def prepare(self, turns: Sequence[Turn], outputs: int) -> Draws:
-        in_use = (turn.generation.options.transform for turn in turns)
+    def prepare(self, due: list[PendingDraw], outputs: int) -> Draws:
+        in_use = [draw.sequence.request.options.transform for draw in due]
         ranked = {self._ranks.setdefault(x, len(self._ranks)): x for x in in_use if x}
         transforms = tuple(x for _, x in sorted(ranked.items()))
         table = np.full((outputs, 4), -1, np.int32)
-        for index, (generation, output, after, _) in enumerate(turns):
-            transform = (None, *transforms).index(generation.options.transform)
-            table[index] = generation.row, output, after, transform
-        return Draws(self._params, table, self._masks(outputs, turns), self._kernels, transforms)
+        table[: len(due)] = [
+            (sequence.row, output, after, (None, *transforms).index(transform))
+            for (sequence, output, after, _), transform in zip(due, in_use, strict=True)
+        ]
+        return Draws(self._params, table, self._masks(outputs, due), self._kernels, transforms)
 
-    def _masks(self, size: int, turns: Sequence[Turn]) -> Any:
-        if size not in self._open_masks:
-            words = -(-self._vocab_size // 32)
-            self._open_masks[size] = self._kernels.put(np.full((size, words), 2**32 - 1, np.uint32))
-        if all(turn.mask is None for turn in turns):
+    def _masks(self, size: int, due: list[PendingDraw]) -> Any:
+        masked = {index: draw.mask for index, draw in enumerate(due) if draw.mask is not None}
+        if not masked and size in self._open_masks:
             return self._open_masks[size]
-        masks = np.array(self._open_masks[size])
-        for index, turn in enumerate(turns):
-            if turn.mask is not None:
-                masks[index] = turn.mask
-        return masks
+        masks = np.full((size, -(-self._vocab_size // 32)), 2**32 - 1, np.uint32)
+        for index, mask in masked.items():
+            masks[index] = mask
+        return masks if masked else self._open_masks.setdefault(size, self._kernels.put(masks))
 
     def _params_of(self, options: Options) -> SamplerParams:
         bias = np.zeros(self._vocab_size, np.float32)
@@ -104,10 +99,6 @@ class Samplers:
         ).with_fixed_types()
 
 
-def unpack(words: Int[np.ndarray, "outputs 3"]) -> list[Drawn]:
-    return list(zip(words[:, 0].tolist(), *words.view(np.float32)[:, 1:].T.tolist(), strict=True))
-
-
 @partial(jax.jit, donate_argnames="tables")
 def _install(
     tables: tuple[SamplerParams, SamplerState], row: Array, params: SamplerParams, origin: tuple
@@ -116,6 +107,3 @@ def _install(
     state = sampling.init(params, seed, sample, window=tables[1].history.shape[1])
     state = sampling.accept(state.replace(mu=jnp.where(jnp.isnan(mu), state.mu, mu)), tokens)
     return with_row(tables, row, (params, state))
-
-
-_draw = jax.jit(Draws.__call__, donate_argnames="states")

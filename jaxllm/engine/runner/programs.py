@@ -1,17 +1,28 @@
-"""Lets compiled programs go before they use up the process's memory maps.
+"""Compiles programs, and lets them go before they use up the process's memory maps.
 
 On the CPU a program takes up to a thousand maps, JAX keeps every one, and Linux allows 65,530 by
 default. Past that, XLA aborts the process.
 """
 
+import functools
 import gc
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
+
+from jaxllm.kernels.interface import KernelIdentity
 
 _MAPS = Path("/proc/self/maps")
 _LIMIT = Path("/proc/sys/vm/max_map_count")
 _COMPILED = "/jax/core/compile/backend_compile_duration"
+
+
+@functools.cache
+def compiled(function: Callable, kernels: KernelIdentity, **how: Any) -> Callable:
+    """`jax.jit`, with the compiler options that these kernels ask for."""
+    return jax.jit(function, compiler_options=kernels.compiler_options, **how)
 
 
 def count_maps() -> int:

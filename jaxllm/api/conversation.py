@@ -2,24 +2,25 @@
 
 import bisect
 import copy
-import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxllm.api.stream import Stream
+from jaxllm.engine import saving
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion
-from jaxllm.engine.stream import Stream
 from jaxllm.errors import CacheFileError, InputError
 from jaxllm.files import prompt_cache
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.options import Options, merge
 from jaxllm.text.prefix import common_prefix
-from jaxllm.text.template import ChatTemplate, Message
+from jaxllm.text.template import Message
 
 WORTH_MOVING = 8  # tokens; a shorter match may be chance
 
@@ -37,13 +38,12 @@ class Conversation:
     def __init__(
         self,
         engine: Engine,
-        template: ChatTemplate,
         messages: Iterable[Message],
         settings: Mapping[str, Any],
         defaults: Mapping[str, Any],
     ) -> None:
         self._engine = engine
-        self._template = template
+        self._template = engine.inputs.template
         self._given = merge(settings)
         self._settings = merge(defaults, self._given)
         self._settings["seed"] = Options.parse(self._settings).seed
@@ -95,15 +95,11 @@ class Conversation:
         if state is None:
             # The last turn's prompt is known to fit, and its cells are usually still there.
             tokens = self._template.encode(self.messages[: turns[-1] + 1])
-            only_cells = Options(seed=0, max_tokens=0)
-            generation = self._engine.requests.start(
-                tokens[: self._engine.requests.context], only_cells
-            )
-            generation.save_end = True
-            Stream(self._engine, generation).completion()
-            state = generation.saved
+            request = self._engine.inputs.prefill(tokens[: self._engine.inputs.context])
+            with self._engine.submitted([replace(request, save_end=True)]) as [output]:
+                state = self._engine.save(self._engine.wait(output).check())
         assert state is not None
-        state = dataclasses.replace(
+        state = replace(
             state,
             messages=self.messages,
             settings=options.stored_settings(),
@@ -113,7 +109,7 @@ class Conversation:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes the history and settings of a saved conversation. Options given to `chat` win."""
-        state = prompt_cache.read(path, self._engine.requests.identity)
+        state = prompt_cache.read(path, self._engine.inputs.identity)
         if state.messages is None:
             raise CacheFileError(f"{path} is a prompt cache, not a saved conversation")
         stored = dict(state.settings)
@@ -123,33 +119,34 @@ class Conversation:
         self.messages, self._saved = list(state.messages), state
 
     def _reply(self, messages: list[dict[str, Any]], settings: Mapping[str, Any]) -> Stream:
-        requests = self._engine.requests
+        inputs = self._engine.inputs
         options = Options.parse(merge(self._settings, settings))
         kept, tokens = self._fit(messages, options)
         if options.context_shift and not options.keep:
-            options = dataclasses.replace(options, keep=self._system_length(kept))
-        generation = requests.start(tokens, options)
-        generation.save_end = options.context_shift
-        if self._saved and options.context_shift and self._saved.identity == requests.identity:
-            self._move_cells(generation, self._saved, dropped=len(kept) < len(messages))
+            options = replace(options, keep=self._system_length(kept))
+        request = replace(inputs.request(tokens, options), save_end=options.context_shift)
+        if self._saved and options.context_shift and self._saved.identity == inputs.identity:
+            request = self._move_cells(request, self._saved, dropped=len(kept) < len(messages))
         elif self._saved:
-            requests.offer(generation, self._saved)
+            request = self._engine.restore(request, self._saved)
         if dropped := len(_turns(messages)) - len(_turns(kept)):
             log.warning(f"the context is full: dropped the oldest {dropped} of the turns")
 
-        def record(generation: Generation) -> None:
-            if not generation.error:
-                reply = {"role": "assistant", "content": generation.completion().text}
-                self.messages, self._sample = [*kept, reply], options.sample
-                self._saved = generation.saved
+        states: list[SavedState] = []
 
-        return Stream(self._engine, generation, on_end=record)
+        def record(completion: Completion) -> None:
+            if not completion.error:
+                reply = {"role": "assistant", "content": completion.text}
+                self.messages, self._sample = [*kept, reply], options.sample
+                self._saved = states.pop() if states else None
+
+        return Stream(self._engine, request, on_saved=states.append, on_end=record)
 
     def _fit(
         self, messages: list[dict[str, Any]], options: Options
     ) -> tuple[list[dict[str, Any]], list[int]]:
         """Leaves room for a reply. It frees half the context at once, so it is seldom needed."""
-        context, turns = self._engine.requests.context, _turns(messages)
+        context, turns = self._engine.inputs.context, _turns(messages)
         tokens = self._template.encode(messages)
         if len(tokens) + min(options.max_tokens or context, context // 4) <= context or not turns:
             return messages, tokens
@@ -167,11 +164,11 @@ class Conversation:
         """How many tokens come before the text of the first turn."""
         head = messages[: min(_turns(messages), default=0)]
         a, b = (self._template.encode([*head, {"role": "user", "content": x}]) for x in "a1")
-        return min(common_prefix(a, b), self._engine.requests.context // 2)
+        return min(common_prefix(a, b), self._engine.inputs.context // 2)
 
-    def _move_cells(self, generation: Generation, saved: SavedState, dropped: bool) -> None:
+    def _move_cells(self, request: Request, saved: SavedState, dropped: bool) -> Request:
         """Reuses the last turn's cells, shifted or not, closing the gap of dropped turns."""
-        snapshot, tokens = saved.snapshot, np.array(generation.tokens[: generation.reusable])
+        snapshot, tokens = saved.snapshot, np.array(request.tokens[: request.reusable])
         same = common_prefix(snapshot.tokens, tokens)
         if dropped and same < len(tokens):
             starts = np.flatnonzero(snapshot.tokens[same:] == tokens[same]) + same
@@ -179,8 +176,7 @@ class Conversation:
             if runs and max(runs) >= WORTH_MOVING:
                 snapshot = snapshot.without(same, starts[np.argmax(runs)])
                 same += max(runs)
-        if same:
-            self._engine.requests.adopt(generation, snapshot.head(same), same)
+        return saving.with_cells(self._engine.inputs, request, snapshot.head(same), same)
 
 
 def _turns(messages: list[dict[str, Any]]) -> list[int]:

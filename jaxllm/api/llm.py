@@ -1,0 +1,113 @@
+"""A loaded model, as the library's users call it."""
+
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal
+
+from jaxllm.api import cache_file
+from jaxllm.api.cache_file import PromptCache
+from jaxllm.api.conversation import Conversation
+from jaxllm.api.stream import Stream
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.prompts import for_pairs, for_prompt, for_prompts, system
+from jaxllm.engine.results import Completion, Score
+from jaxllm.errors import InputError
+from jaxllm.models.model import Model
+from jaxllm.options import merge
+from jaxllm.text.template import Message
+
+Prompt = str | Sequence[int]
+Pair = tuple[Prompt, Prompt] | Mapping[str, Any]
+
+
+class LLM:
+    """A loaded model. Calls from several threads are safe, and are batched together.
+
+    `options` are listed in docs/library.md. Those not given come from `defaults`, which is empty:
+    set it to `recommended` to sample as the command line does.
+    """
+
+    def __init__(self, model: Model, engine: Engine, recommended: dict[str, Any]) -> None:
+        self.model = model
+        self.engine = engine
+        self.tokenizer = engine.inputs.tokenizer
+        self.context = engine.inputs.context
+        self.fingerprint = engine.inputs.identity.fingerprint
+        self.recommended = recommended
+        self.defaults: dict[str, Any] = {}
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt | Mapping[str, Any]] | None,
+        *,
+        errors: Literal["raise", "return"] = "raise",
+        prompt_cache: PromptCache | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """Continues each prompt `n` times, and returns the completions in order.
+
+        A prompt is text, token ids, or a dict with a `prompt` and its own options. All are checked
+        before any work starts. With `errors="return"`, one that fails later has the finish reason
+        "error" and does not stop the others.
+        """
+        batch = _as_batch(prompts)
+        if prompt_cache is not None:
+            if len(batch) != 1 or isinstance(batch[0], Mapping):
+                raise InputError("a prompt cache serves one prompt, given as text or token ids")
+            return [self.stream(batch[0], prompt_cache=prompt_cache, **options).completion()]
+        labelled = {f"prompt {index}": prompt for index, prompt in enumerate(batch)}
+        requests = for_prompts(self.engine.inputs, labelled, merge(self.defaults, options))
+        if errors not in ("raise", "return"):
+            raise InputError(f'errors must be "raise" or "return", not {errors!r}')
+        with closing(self.engine.run(requests)) as outputs:
+            return [(x.check() if errors == "raise" else x).completion() for x in outputs]
+
+    def stream(
+        self,
+        prompt: Prompt | None,
+        *,
+        prompt_cache: PromptCache | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """Continues one prompt, token by token. With no prompt, continues the cache's own text."""
+        if options.get("n") not in (None, 1):
+            raise InputError("a stream or a prompt cache serves one sample; leave out n")
+        if isinstance(prompt, list | tuple) and any(isinstance(x, str) for x in prompt):
+            raise InputError("a stream serves one prompt, not a list of them")
+        settings = merge(self.defaults, options)
+        if prompt_cache is None:
+            return Stream(self.engine, for_prompt(self.engine.inputs, prompt, settings)[0])
+        cache = prompt_cache if isinstance(prompt_cache, PromptCache) else PromptCache(prompt_cache)
+        if prompt is None:
+            return cache_file.continue_text(self.engine, cache, options)
+        return cache_file.continue_prompt(self.engine, cache, prompt, settings)
+
+    def chat(
+        self, messages: Iterable[Message] = (), *, system_prompt: str | None = None, **options: Any
+    ) -> Conversation:
+        """Starts a conversation, empty or with a history. `options` hold for every turn."""
+        history = [*system(system_prompt), *messages]
+        if not all(isinstance(message, Mapping) for message in history):
+            raise InputError("messages must be dicts with a role and content; to talk, use send")
+        return Conversation(self.engine, history, options, self.defaults)
+
+    def score(self, pairs: Iterable[Pair], *, top_logprobs: int = 0) -> list[Score]:
+        """How likely each continuation is after its prompt. What pairs share is evaluated once.
+
+        A pair is `(prompt, continuation)`, each text or token ids, or a dict with those two keys.
+        """
+        if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
+            raise InputError("score takes a list of (prompt, continuation) pairs")
+        labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
+        requests = for_pairs(self.engine.inputs, labelled, top_logprobs)
+        with closing(self.engine.run(requests)) as outputs:
+            return [output.check().score() for output in outputs]
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch

@@ -1,0 +1,1 @@
+"""Guessing tokens ahead. A guess is kept only if the model draws it, so only speed changes."""

@@ -1,0 +1,12 @@
+"""What every source of drafts provides."""
+
+from typing import Protocol
+
+from jaxllm.engine.runner.samplers import Samplers
+from jaxllm.engine.scheduler.plan import Scheduled
+from jaxllm.engine.sequence import Sequence
+
+
+class Drafter(Protocol):
+    def guess(self, scheduled: list[Scheduled], samplers: Samplers) -> dict[Sequence, list[int]]:
+        """What may follow each sequence's tokens, in at most the length that the plan allows."""

@@ -1,0 +1,157 @@
+"""From tokens and options to a `Request`. None can fail later for a cause that is known here."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm import sampling
+from jaxllm.engine.request import Request
+from jaxllm.engine.runner.breakers import check_breakers
+from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
+from jaxllm.errors import InputError
+from jaxllm.files.prompt_cache import Identity
+from jaxllm.kv.snapshot import CellLayout
+from jaxllm.models.config import ModelConfig
+from jaxllm.options import Options, number
+from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.text.template import ChatTemplate
+from jaxllm.text.tokenizer import Tokenizer
+
+MAX_PROMPT_TOKENS = 1 << 24
+
+
+@dataclass(eq=False)
+class InputProcessor:
+    """What an engine knows of its model without a device. Any thread may use it, at any time."""
+
+    name: str
+    config: ModelConfig
+    tokenizer: Tokenizer
+    chat_template: str | None
+    identity: Identity
+    context: int
+    file_layout: list[CellLayout]
+
+    def __post_init__(self) -> None:
+        self.grammars = GrammarCompiler(self.tokenizer, self.config.vocab_size)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if self.chat_template is None:
+            raise InputError("this model has no chat template; give one with --chat-template-file")
+        return ChatTemplate(self.chat_template, self.tokenizer)
+
+    def request(
+        self, prompt: Collection[int], options: Options, first_length: int = 0, dropped: int = 0
+    ) -> Request:
+        """A saved text began as a prompt of `first_length`, and has `dropped` tokens since."""
+        tokens = tuple(self.checked_tokens(prompt))
+        policy = self._policy(options, tokens[0], first_length or len(tokens))
+        limit = math.inf if options.max_tokens is None else options.max_tokens
+        if not isinstance(policy, ContextShift):
+            if (cells := len(tokens) - dropped) > self.context:
+                raise InputError(
+                    f"the prompt has {cells} tokens, more than the context of {self.context}"
+                )
+            limit = min(limit, self.context - cells + 1)
+        check_breakers(options.dry_sequence_breakers)
+        if options.grammar:
+            self.grammars.matcher(options.grammar)
+        if options.transform:
+            self._check_transform(options.transform)
+        # The last token gives the logits. A recurrent state is of a whole row, never of a prefix.
+        reusable = 0 if self.config.has_sequence_state else min(len(tokens) - 1, policy.room(0, 0))
+        return Request(
+            tokens=tokens,
+            options=self._with_bias_ids(options),
+            policy=policy,
+            end_tokens=self.tokenizer.end_tokens,
+            limit=limit,
+            reusable=reusable,
+            prompt_length=first_length or len(tokens),
+            grammar_start=len(tokens),
+        )
+
+    def prefill(self, tokens: Collection[int], top_logprobs: int = 0) -> Request:
+        """A request that only evaluates its tokens."""
+        options = Options.parse({"seed": 0, "max_tokens": 0, "top_logprobs": top_logprobs})
+        return self.request(tokens, options)
+
+    def score(self, prompt: list[int], continuation: list[int], top_logprobs: int = 0) -> Request:
+        """Scores the continuation. Its last token needs no cell, since nothing follows it."""
+        prompt = self.checked_tokens(prompt)
+        targets = self.checked_tokens(continuation, "the continuation")
+        if (total := len(prompt) + len(targets)) > self.context + 1:
+            raise InputError(
+                f"the prompt and continuation have {total} tokens, "
+                f"too many for the context of {self.context}"
+            )
+        return self.prefill(prompt + targets[:-1], top_logprobs).scoring(len(prompt), targets)
+
+    def checked_tokens(self, tokens: Collection[int], what: str = "the prompt") -> list[int]:
+        if not len(tokens):
+            raise InputError(f"{what} is empty")
+        if len(tokens) > MAX_PROMPT_TOKENS:
+            raise InputError(f"{what} has more than {MAX_PROMPT_TOKENS:,} tokens")
+        size = self.config.vocab_size
+        return [
+            x
+            if type(x) is int and 0 <= x < size
+            else number(f"a token id in {what}", x, 0, size - 1)
+            for x in tokens
+        ]
+
+    def _policy(self, options: Options, first_token: int, prompt_length: int) -> ContextPolicy:
+        if options.group_factor == 1 and not options.context_shift:
+            return ContextPolicy(self.context)
+        if self.config.learned_positions or self.config.has_sequence_state:
+            what = "learned positions" if self.config.learned_positions else "recurrent state"
+            raise InputError(f"this model has {what}, so its context cannot be shifted")
+        if options.group_factor > 1:
+            if options.context_shift:
+                raise InputError(
+                    "self-extend (group_factor) and context_shift cannot be used together"
+                )
+            if options.group_width % options.group_factor:
+                raise InputError("group_width must be a multiple of group_factor")
+            return SelfExtend(self.context, options.group_factor, options.group_width)
+        bos = self.tokenizer.special_ids.get(self.tokenizer.special_tokens.get("bos_token", ""))
+        # Attention leans on the first token, whatever it is, so that one always stays.
+        keep = prompt_length if options.keep < 0 else max(options.keep + (first_token == bos), 1)
+        if keep >= self.context:
+            raise InputError(
+                f"keep is {keep} tokens, which leaves no room in a context of {self.context}"
+            )
+        return ContextShift(
+            self.context, keep, max(1, int((self.context - keep) * options.discard))
+        )
+
+    def _with_bias_ids(self, options: Options) -> Options:
+        biases = []
+        for token, bias in options.logit_bias:
+            ids = (
+                self.tokenizer.encode(token, add_special=False)
+                if isinstance(token, str)
+                else [token]
+            )
+            biases += [(id, bias) for id in self.checked_tokens(ids, "logit_bias")]
+        return replace(options, logit_bias=tuple(biases))
+
+    def _check_transform(self, transform: sampling.Transform) -> None:
+        logits = jax.ShapeDtypeStruct((self.config.vocab_size,), jnp.float32)
+        state = jax.eval_shape(
+            lambda: sampling.init(sampling.SamplerParams(), 0, window=self.context)
+        )
+        try:
+            result = jax.eval_shape(transform, logits, state)
+        except Exception as error:  # the user's own code
+            raise InputError(f"transform cannot be traced: {error}".splitlines()[0]) from error
+        if (getattr(result, "shape", None), getattr(result, "dtype", None)) != (
+            logits.shape,
+            logits.dtype,
+        ):
+            raise InputError(f"transform must return float32{list(logits.shape)}, not {result}")

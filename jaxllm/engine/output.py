@@ -1,0 +1,92 @@
+"""What has come of a request so far."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from jaxllm.engine.request import Request
+from jaxllm.engine.results import Chunk, Completion, Score, Scored, rates
+from jaxllm.errors import JaxllmError
+
+ADMITTED, PREFILLED, FINISHED = range(3)
+
+
+@dataclass(eq=False)
+class Output:
+    """The handle that `Engine.submit` gives. It only grows, so any thread may read it.
+
+    `finish_reason` is set last of all.
+    """
+
+    request: Request
+    fingerprint: str
+    chunks: list[Chunk] = field(default_factory=list)
+    scores: list[Scored] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # at which it reached each phase
+    evaluated: int = 0  # tokens that have been through the model
+    cached: int = 0  # those of them that were reused
+    drafted: int | None = None  # None unless the engine drafts
+    accepted: int = 0
+    stop_string: str | None = None
+    error: JaxllmError | None = None
+    finish_reason: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def remaining(self) -> float:
+        return self.request.limit - len(self.chunks)
+
+    def check(self) -> "Output":
+        if self.error:
+            raise self.error
+        return self
+
+    def reach(self, phase: int) -> None:
+        self.times += [time.perf_counter()] * (phase + 1 - len(self.times))
+
+    def score(self) -> Score:
+        logprobs = [scored.logprob for scored in self.scores]
+        tops = [scored.top for scored in self.scores]
+        return Score(
+            tokens=list(self.request.targets),
+            logprobs=logprobs,
+            logprob=math.fsum(logprobs),
+            greedy=all(scored.greedy for scored in self.scores),
+            prompt_tokens=self.request.score_from,
+            cached_tokens=self.cached,
+            fingerprint=self.fingerprint,
+            top_logprobs=tops if self.request.options.top_logprobs else None,
+        )
+
+    def completion(self, count: int | None = None) -> Completion:
+        """With `count`, as if it had been cancelled after so many tokens."""
+        assert self.finish_reason is not None
+        chunks, options = self.chunks[:count], self.request.options
+        admitted, prefilled, finished = self.times
+        evaluated = len(self.request.tokens) - self.cached
+        timings = {
+            "cache_n": self.cached,
+            **rates("prompt", evaluated, prefilled - admitted, evaluated),
+            **rates("predicted", len(chunks), finished - prefilled, len(chunks) - 1),
+        }
+        if self.drafted is not None:
+            timings |= {"draft_n": self.drafted, "draft_n_accepted": self.accepted}
+        return Completion(
+            text="".join(chunk.text for chunk in chunks),
+            tokens=[chunk.token for chunk in chunks],
+            logprobs=[chunk.logprob for chunk in chunks],
+            finish_reason=self.finish_reason if len(chunks) == len(self.chunks) else "cancelled",
+            prompt_tokens=len(self.request.tokens),
+            cached_tokens=self.cached,
+            seed=options.seed,
+            sample=options.sample,
+            sampler=options.sampler_settings(),
+            fingerprint=self.fingerprint,
+            timings=timings,
+            top_logprobs=[chunk.top for chunk in chunks] if options.top_logprobs else None,
+            stop_string=self.stop_string,
+            error=str(self.error) if self.error else None,
+        )

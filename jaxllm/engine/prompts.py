@@ -1,0 +1,104 @@
+"""From prompts as callers give them, in text, token ids or dicts, to requests."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxllm.engine.inputs import InputProcessor
+from jaxllm.engine.request import Request
+from jaxllm.errors import InputError
+from jaxllm.options import Options, merge, number
+from jaxllm.text.continuation import continuation_tokens
+
+MAX_SAMPLES = 4096
+_PROMPT_OPTIONS = ("n", "chat", "system_prompt")  # read here; the others are in `Options`
+_PAIR_FIELDS = ("prompt", "continuation", "chat", "system_prompt", "top_logprobs")
+
+
+def parse_options(settings: Mapping[str, Any]) -> Options:
+    return Options.parse({name: x for name, x in settings.items() if name not in _PROMPT_OPTIONS})
+
+
+def for_prompt(inputs: InputProcessor, prompt: Any, settings: Mapping[str, Any]) -> list[Request]:
+    """One request for each sample."""
+    settings = merge(settings)
+    samples = number("n", settings.get("n", 1), 1, MAX_SAMPLES)
+    tokens = encode(inputs, prompt, settings.get("chat", False), settings.get("system_prompt"))
+    return with_samples(inputs.request(tokens, parse_options(settings)), samples)
+
+
+def with_samples(request: Request, count: int) -> list[Request]:
+    samples = range(request.options.sample, request.options.sample + count)
+    return [replace(request, options=replace(request.options, sample=x)) for x in samples]
+
+
+def for_prompts(
+    inputs: InputProcessor, prompts: Mapping[str, Any], shared: Mapping[str, Any]
+) -> list[Request]:
+    """Checks every prompt. An error names the one at fault by its key, if there are several."""
+    parse_options(shared)  # a fault here is no one prompt's
+    requests = []
+    for label, prompt in prompts.items():
+        try:
+            settings = merge(shared, prompt if isinstance(prompt, Mapping) else {"prompt": prompt})
+            requests += for_prompt(inputs, settings.pop("prompt", None), settings)
+        except InputError as error:
+            if len(prompts) == 1 and not isinstance(prompt, Mapping):
+                raise
+            raise InputError(f"{label}: {error}") from error.__cause__
+    return requests
+
+
+def for_pairs(inputs: InputProcessor, pairs: Mapping[str, Any], top_logprobs: int) -> list[Request]:
+    """Checks every pair of a prompt and a continuation. An error names its key."""
+    requests = []
+    for label, pair in pairs.items():
+        try:
+            requests.append(_for_pair(inputs, pair, top_logprobs))
+        except InputError as error:
+            raise InputError(f"{label}: {error}") from error.__cause__
+    return requests
+
+
+def encode(
+    inputs: InputProcessor, prompt: Any, chat: Any = False, system_prompt: Any = None
+) -> list[int]:
+    if not isinstance(chat, bool):
+        raise InputError(f"chat must be true or false, not {chat!r:.40}")
+    if prompt is None or (isinstance(prompt, str) and not prompt):
+        raise InputError("the prompt is missing" if prompt is None else "the prompt is empty")
+    if chat or system_prompt is not None:
+        if not isinstance(prompt, str):
+            raise InputError("a chat prompt must be text")
+        return inputs.template.encode([*system(system_prompt), {"role": "user", "content": prompt}])
+    if isinstance(prompt, str):
+        return inputs.tokenizer.encode(prompt)
+    return _token_ids(prompt, "a prompt")
+
+
+def system(prompt: str | None) -> list[dict[str, Any]]:
+    return [] if prompt is None else [{"role": "system", "content": prompt}]
+
+
+def _for_pair(inputs: InputProcessor, pair: Any, top_logprobs: int) -> Request:
+    if isinstance(pair, list | tuple) and len(pair) == 2:
+        pair = {"prompt": pair[0], "continuation": pair[1]}
+    if not isinstance(pair, Mapping):
+        raise InputError(f"expected a prompt and a continuation, not {pair!r:.40}")
+    if unknown := [name for name in pair if name not in _PAIR_FIELDS]:
+        raise InputError(f"unknown field {unknown[0]!r}; a pair has {', '.join(_PAIR_FIELDS)}")
+    prompt, ending = pair.get("prompt"), pair.get("continuation")
+    head = encode(inputs, prompt, pair.get("chat", False), pair.get("system_prompt"))
+    if isinstance(ending, str):
+        text = prompt if isinstance(prompt, str) else None
+        tail = continuation_tokens(inputs.tokenizer, inputs.checked_tokens(head), text, ending)
+    else:
+        tail = _token_ids(ending, "a continuation")
+    return inputs.score(head, tail, pair.get("top_logprobs", top_logprobs))
+
+
+def _token_ids(given: Any, what: str) -> list[int]:
+    tokens = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(tokens, list | tuple | range):
+        raise InputError(f"{what} must be text or token ids, not {given!r:.40}")
+    return list(tokens)

@@ -1,0 +1,186 @@
+"""A plan in, one result out."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxllm import steps
+from jaxllm.engine.drafts.drafter import Drafter
+from jaxllm.engine.results import Chunk, Scored
+from jaxllm.engine.runner import logprobs
+from jaxllm.engine.runner.batches import Span, make_batch
+from jaxllm.engine.runner.burst import NOT_RUN, decode_burst
+from jaxllm.engine.runner.cache import DeviceCache
+from jaxllm.engine.runner.masks import Masks
+from jaxllm.engine.runner.programs import compiled, make_room
+from jaxllm.engine.runner.samplers import PendingDraw, Samplers
+from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
+from jaxllm.errors import InputError, JaxllmError, ModelError
+from jaxllm.models.model import Model
+from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.text.tokenizer import Tokenizer
+
+_NOT_NUMBERS = "the logits are NaN: the weights are damaged, or the cache type overflows (try f32)"
+_NO_TOKEN = "no token is allowed: the grammar, biases, transform and ignore_eos exclude them all"
+
+
+class _Placed(NamedTuple):
+    """Where one sequence's share stands in the batch."""
+
+    scheduled: Scheduled
+    outputs: range
+    first_draw: int
+    draws: list[PendingDraw]
+    error: JaxllmError | None  # of its grammar
+
+    @property
+    def draft(self) -> list[int]:
+        return [draw.after for draw in self.draws[1:]]
+
+
+class _Fetched(NamedTuple):
+    """What a dispatch gave, on the host."""
+
+    drawn: Int[np.ndarray, "rounds outputs 3"]  # a token, and the bits of its logprob and mu
+    tops: Any  # the `Alternatives` of each round, if any were wanted
+    scores: Any = None  # what `logprobs.score` gave, if there were targets
+
+    def top(self, round: int, output: int, count: int) -> tuple[tuple[int, float], ...]:
+        if not count:
+            return ()
+        return tuple(zip(*(x[round, output, :count].tolist() for x in self.tops), strict=True))
+
+
+class Runner:
+    """Owns all that is on the device. It reads sequences, and never changes one."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: DeviceCache,
+        tokenizer: Tokenizer,
+        grammars: GrammarCompiler,
+        max_outputs: int,
+        drafter: Drafter | None,
+    ) -> None:
+        self.model = model
+        self.cache = cache
+        sizes = model.config.vocab_size, cache.kv.sequences, cache.kv.context
+        self.samplers = Samplers(model.kernels, tokenizer, *sizes)
+        self._masks = Masks(grammars)
+        self._end_tokens = model.kernels.put(np.array(sorted(tokenizer.end_tokens), np.int32))
+        self._max_outputs = max_outputs
+        self._drafter = drafter
+
+    def run(self, plan: Plan) -> Result:
+        make_room()
+        snapshots = self.cache.apply(plan.edits)
+        for sequence in plan.admitted:
+            self._masks.forget(sequence.row)
+            if sequence.request.limit:
+                self.samplers.install(sequence)
+        if not (placed := self._place(plan.scheduled)):
+            return Result([], snapshots)
+        spans = (
+            Span(x.scheduled.sequence.row, x.scheduled.tokens + x.draft, len(x.outputs))
+            for x in placed
+        )
+        batch = make_batch(spans, self._max_outputs)
+        fetched = self._burst(batch, placed, plan) if plan.rounds > 1 else self._step(batch, placed)
+        rounds = [len(fetched.drawn) if x < plan.bursting else 1 for x in range(len(placed))]
+        return Result([_outcome(fetched, *x) for x in zip(placed, rounds, strict=True)], snapshots)
+
+    def _place(self, scheduled: list[Scheduled]) -> list[_Placed]:
+        drafts = {}
+        if self._drafter and any(each.draft for each in scheduled):
+            drafts = self._drafter.guess(scheduled, self.samplers)
+        placed, output, first_draw = [], 0, 0
+        for each in scheduled:
+            sequence, end, error = each.sequence, output + each.outputs, None
+            try:
+                draft = drafts.get(sequence, [])
+                draws = self._masks.draws(sequence, end - 1, draft) if each.draws else []
+            except JaxllmError as failure:  # It still draws, since a burst has no gaps.
+                draws, error = [PendingDraw(sequence, end - 1)], failure
+            end += len(draws[1:])
+            placed.append(_Placed(each, range(output, end), first_draw, draws, error))
+            output, first_draw = end, first_draw + len(draws)
+        return placed
+
+    def _step(self, batch: steps.Batch, placed: list[_Placed]) -> _Fetched:
+        out = self.cache.step(self.model, batch)
+        drawn = tops = scores = None
+        if draws := [draw for each in placed for draw in each.draws]:
+            self.samplers.states, drawn = self.samplers.draw(
+                self.samplers.states, out.logits, draws
+            )
+        if (wanted := _alternatives_wanted(batch, placed)) is not None:
+            tops = self._on_logits(logprobs.alternatives, out.logits, wanted)
+        if scoring := [each for each in placed if each.scheduled.targets]:
+            targets = np.full(len(out.logits), -1, np.int32)
+            for each in scoring:
+                targets[each.outputs[: len(each.scheduled.targets)]] = each.scheduled.targets
+            scores = self._on_logits(logprobs.score, out.logits, targets)
+        words, tops, scores = jax.device_get((drawn, tops, scores))
+        if words is None or words[0, 0] < 0:  # A step that failed gives no token.
+            out.check()
+        one_round = np.zeros((1, 0, 3), np.int32) if words is None else words[None]
+        return _Fetched(one_round, jax.tree.map(lambda x: x[None], tops), scores)
+
+    def _on_logits(self, function: Callable, *arguments: Any) -> Any:
+        kernels = self.model.kernels
+        return compiled(function, kernels, static_argnums=0)(kernels, *arguments)
+
+    def _burst(self, batch: steps.Batch, placed: list[_Placed], plan: Plan) -> _Fetched:
+        program = compiled(decode_burst, self.model.kernels, donate_argnames=("cache", "states"))
+        self.cache.kv, self.samplers.states, results = program(
+            self.model,
+            self.cache.kv,
+            batch,
+            self.samplers.prepare([each.draws[0] for each in placed], np.size(batch.outputs)),
+            self.samplers.states,
+            _alternatives_wanted(batch, placed),
+            self._end_tokens,
+            np.array([plan.rounds, plan.bursting], np.int32),
+        )
+        drawn, tops = jax.device_get(results)
+        return _Fetched(drawn[drawn[:, 0, 0] != NOT_RUN], tops)
+
+
+def _alternatives_wanted(
+    batch: steps.Batch, placed: list[_Placed]
+) -> Bool[np.ndarray, " outputs"] | None:
+    asking = (each for each in placed if each.scheduled.sequence.request.options.top_logprobs)
+    outputs = [output for each in asking for output in each.outputs]
+    return np.isin(np.arange(np.size(batch.outputs)), outputs) if outputs else None
+
+
+def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
+    options, error = placed.scheduled.sequence.request.options, placed.error
+    scores = []
+    for output, token in zip(placed.outputs, placed.scheduled.targets, strict=False):
+        logprob, greedy = (x[output].item() for x in fetched.scores)
+        scores.append(Scored(token, logprob, greedy, fetched.top(0, output, options.top_logprobs)))
+    if any(math.isnan(scored.logprob) for scored in scores):
+        error = ModelError(_NOT_NUMBERS)
+
+    # A sequence has either several draws in one round, for a draft, or one in each of several.
+    own = fetched.drawn[:rounds, placed.first_draw : placed.first_draw + len(placed.draws)]
+    words = own.reshape(-1, 3)
+    tokens, floats = words[:, 0].tolist(), words.view(np.float32)[:, 1:].tolist()
+    ahead = placed.draft or tokens[:-1]
+    chunks = []
+    for index, (token, (logprob, mu)) in enumerate(zip(tokens, floats, strict=True)):
+        if error or (index and tokens[index - 1] != ahead[index - 1]):
+            break
+        if token < 0:
+            error = ModelError(_NOT_NUMBERS) if math.isnan(logprob) else InputError(_NO_TOKEN)
+            break
+        round, draw = divmod(index, len(placed.draws))
+        top = fetched.top(round, placed.draws[draw].output, options.top_logprobs)
+        chunks.append(Chunk("", token, logprob, top, mu if options.numbers["mirostat"] else None))
+    return Outcome(chunks, scores, ahead, error)

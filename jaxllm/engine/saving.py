@@ -1,0 +1,86 @@
+"""From a request to the state that a file holds, and back."""
+
+import logging
+from dataclasses import replace
+
+from jaxllm.engine.inputs import InputProcessor
+from jaxllm.engine.request import Request
+from jaxllm.errors import InputError
+from jaxllm.files.prompt_cache import SavedState
+from jaxllm.kv.snapshot import Snapshot
+from jaxllm.options import Options
+from jaxllm.text.prefix import common_prefix
+
+log = logging.getLogger("jaxllm")
+
+
+def saved_state(inputs: InputProcessor, request: Request, snapshot: Snapshot) -> SavedState:
+    return SavedState(
+        model=inputs.name,
+        identity=inputs.identity,
+        tokens=request.tokens,
+        evaluated=request.evaluated,
+        snapshot=snapshot,
+        text=inputs.tokenizer.decode(request.tokens, special=True),
+        settings=request.options.stored_settings(),
+        prompt_length=request.prompt_length,
+        grammar_start=request.grammar_start,
+        held=request.held,
+        mu=request.mu,
+    )
+
+
+def matching(inputs: InputProcessor, request: Request, state: SavedState) -> int:
+    """For how many of the prompt's tokens the saved cells can stand."""
+    if state.identity != inputs.identity or inputs.config.has_sequence_state:
+        return 0
+    return min(common_prefix(request.tokens, state.snapshot.tokens), state.snapshot.prefix)
+
+
+def restore(inputs: InputProcessor, request: Request, state: SavedState) -> Request:
+    count = min(matching(inputs, request, state), request.reusable) if _usable(inputs, state) else 0
+    return with_cells(inputs, request, state.snapshot.head(count), count)
+
+
+def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Request:
+    """Continues a saved text, as if it had never stopped."""
+    # The last token is evaluated again if its logits are needed.
+    evaluated = min(state.evaluated, len(state.tokens) - 1)
+    snapshot = state.snapshot.head(len(state.snapshot.tokens) - (state.evaluated - evaluated))
+    if not _usable(inputs, state):
+        evaluated, snapshot = 0, snapshot.head(0)
+    if (held := len(snapshot.tokens)) > inputs.context:
+        raise InputError(f"the saved text has {held} tokens and the context {inputs.context}")
+    stored = Options.parse(state.settings)
+    grouping = stored.group_factor, stored.group_width
+    if stored.group_factor > 1 and (options.group_factor, options.group_width) != grouping:
+        raise InputError("the saved text uses self-extend, whose settings cannot be changed")
+    dropped = evaluated - held
+    request = inputs.request(state.tokens, options, state.prompt_length, dropped)
+    request = replace(request, held=state.held)
+    if (options.seed, options.sample) == (stored.seed, stored.sample):
+        request = replace(request, mu=state.mu)
+    if options.grammar == stored.grammar:
+        request = replace(request, grammar_start=state.grammar_start)
+    return with_cells(inputs, request, snapshot, evaluated)
+
+
+def with_cells(
+    inputs: InputProcessor, request: Request, snapshot: Snapshot, evaluated: int
+) -> Request:
+    """The request, starting from cells that stand for its first `evaluated` tokens."""
+    if not evaluated:
+        return request
+    if not snapshot.fits(inputs.file_layout):
+        raise InputError("the saved cells do not have this model's shape")
+    return replace(request, snapshot=snapshot, evaluated=evaluated)
+
+
+def _usable(inputs: InputProcessor, state: SavedState) -> bool:
+    if state.identity != inputs.identity:
+        log.warning("the saved cells come from another release or device; evaluating afresh")
+    elif inputs.config.has_sequence_state:
+        log.warning("a file does not hold this model's recurrent state; evaluating afresh")
+    else:
+        return True
+    return False

@@ -1,0 +1,49 @@
+"""What passes between the scheduler and the runner: a plan one way, and its result back."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.engine.results import Chunk, Scored
+from jaxllm.engine.scheduler.table import Edit
+from jaxllm.engine.sequence import Sequence
+from jaxllm.errors import JaxllmError
+
+if TYPE_CHECKING:
+    from jaxllm.kv.snapshot import Snapshot
+
+
+class Scheduled(NamedTuple):
+    """One sequence's share of a step."""
+
+    sequence: Sequence
+    past: Int[np.ndarray, " length"]  # the tokens in its row
+    tokens: list[int]  # to evaluate
+    outputs: int  # how many of the last of those need logits
+    targets: tuple[int, ...]  # to score, one with each of the first outputs
+    draws: bool  # whether to draw a token from the last output
+    draft: int  # how many tokens may be guessed beyond that one
+
+
+class Plan(NamedTuple):
+    edits: list[Edit]  # to the KV cache, before the step
+    admitted: list[Sequence]  # those that have just got a row, for the first time or again
+    preempted: dict[int, Sequence]  # by the row that each has lost
+    scheduled: list[Scheduled]
+    rounds: int  # of decoding in this one dispatch; more than one is a burst
+    bursting: int  # how many of `scheduled`, from the first, go on after the first round
+
+
+class Outcome(NamedTuple):
+    """What a step gave one sequence."""
+
+    chunks: list[Chunk]  # the tokens drawn, as yet without their text
+    scores: list[Scored]
+    ahead: list[int]  # evaluated beyond the scheduled tokens: a draft, or a burst's own draws
+    error: JaxllmError | None  # which came after the chunks
+
+
+class Result(NamedTuple):
+    outcomes: list[Outcome]  # in the order of `Plan.scheduled`
+    snapshots: dict[int, "Snapshot"]  # by the row that was swapped out

@@ -1,0 +1,60 @@
+"""A request while it is in the engine."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from jaxllm.engine.output import Output
+from jaxllm.engine.request import Request
+from jaxllm.engine.results import Chunk
+
+if TYPE_CHECKING:
+    from jaxllm.text.stream import TextStream
+
+
+class Sequence:
+    """Only the scheduler changes it, and it alone adds to its `output`."""
+
+    def __init__(self, request: Request, text: "TextStream", fingerprint: str) -> None:
+        self.request = replace(request, snapshot=None)  # the output may outlive the cells by far
+        self.output = Output(self.request, fingerprint, cached=request.evaluated)
+        self.tokens = list(request.tokens)  # every token so far, those shifted out too
+        self.evaluated = request.evaluated
+        self.row = -1  # in the KV cache, while it runs
+        self.snapshot = request.snapshot  # its cells, while it has no row
+        self.mu = request.mu
+        self._text = text
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.evaluated
+
+    def due_targets(self, count: int) -> tuple[int, tuple[int, ...]]:
+        """Of its next `count` tokens, the first whose logits score a target, and those targets."""
+        done = len(self.output.scores)
+        skipped = self.request.score_from - 1 + done - self.evaluated
+        due = self.request.targets[done : done + max(count - skipped, 0)]
+        return (skipped if due else count), due
+
+    def append(self, chunk: Chunk) -> str | None:
+        """Takes a drawn token and gives it its text. Returns the reason to finish, if any."""
+        ended, last = chunk.token in self.request.end_tokens, self.output.remaining <= 1
+        text = "" if ended else self._text.push(chunk.token)
+        if ended or (last and not self.request.hold_back):
+            text += self._text.flush()
+        self.tokens.append(chunk.token)
+        self.mu = chunk.mu
+        self.output.stop_string = self._text.stopped
+        self.output.chunks.append(chunk._replace(text=text))
+        return "stop" if ended or self._text.stopped is not None else "length" if last else None
+
+    def continuation(self) -> Request:
+        """The request that would go on from here, but for its cells."""
+        ended = self.output.chunks and self.tokens[-1] in self.request.end_tokens
+        return replace(
+            self.request,
+            tokens=tuple(self.tokens),
+            evaluated=self.evaluated,
+            grammar_start=len(self.tokens) if ended else self.request.grammar_start,
+            held=self._text.held,
+            mu=self.mu,
+        )
