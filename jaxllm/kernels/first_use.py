@@ -5,6 +5,7 @@ be close to a reference back end's, and each token's must have the same bits in 
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -95,8 +96,8 @@ def attention(
     @jax.jit
     def attend(ropes: list[Array], *operands: Array) -> tuple[Array, list[Pool]]:
         results = []
-        for rope, options in zip(ropes, [(), (300, 5.0)], strict=True):
-            params = AttentionParams(rope, head_dim**-0.5, *options)
+        for rope, window, cap in zip(ropes, (None, 300), (None, 5.0), strict=True):
+            params = AttentionParams(rope, head_dim**-0.5, window, cap)
             out, *pools = kernels.attention(*operands, params)  # type: ignore[call-arg, arg-type]
             results.append(out)
         return jnp.stack(results, 1), pools
@@ -127,7 +128,7 @@ def normal(*shape: int, seed: int = 0) -> np.ndarray:
 
 def random_weights(kind: str, *shape: int) -> Tensor:
     *outputs, inputs = shape
-    random, rows = np.random.default_rng(1), min(np.prod(outputs), _DISTINCT_ROWS)
+    random, rows = np.random.default_rng(1), min(math.prod(outputs), _DISTINCT_ROWS)
 
     def plane(width: int, dtype: np.dtype, scale: float) -> np.ndarray:
         size = rows, width

@@ -40,7 +40,8 @@ MIB, GIB = 1 << 20, 1 << 30
 CHIP_MEMORY = 15.75 * GIB  # of a v5e, less what its runtime keeps
 CHIP_BANDWIDTH = 819e9  # bytes a second, as published
 SEQUENCES, CONTEXT = 8, 8192
-STEPS = {"decode": (1, 1), "prefill": (1024, 1)}  # tokens and outputs
+# Tokens, outputs and sequences. Every step has the same cells, which a larger batch shares out.
+STEPS = {"decode": (1, 1, SEQUENCES), "batch": (64, 64, 64), "prefill": (1024, 1, SEQUENCES)}
 
 
 def shape(name: str) -> dict:
@@ -114,10 +115,11 @@ def weight_readers(program: str) -> Iterator[str]:
 
 
 def check_step(model: Model, step: str) -> bool:
-    cache = sharding.abstract_cache(model, SEQUENCES)
+    *sizes, sequences = STEPS[step]
+    cache = sharding.abstract_cache(model, sequences, cells=SEQUENCES * CONTEXT)
     tokens, outputs = (
         jax.ShapeDtypeStruct((size,), jnp.int32, sharding=model.kernels.sharding())
-        for size in STEPS[step]
+        for size in sizes
     )
     lowered = jax.jit(steps.step, donate_argnames="cache").lower(
         model, cache, steps.Batch(tokens, tokens, outputs)
@@ -177,7 +179,7 @@ def main() -> int:
     cases = [c for c in CASES if all(w in f"{c.name} {c.kind} {c.slice}".lower() for w in words)]
     if not cases:
         parser.error(f"no case matches {options.only!r}")
-    print(f"JAX {jax.__version__}, {SEQUENCES} sequences of {CONTEXT} tokens")
+    print(f"JAX {jax.__version__}, {SEQUENCES * CONTEXT} cells, a context of {CONTEXT}")
     results = [check(case, options.layers, options.backend) for case in cases]
     return 0 if all(results) else 1
 

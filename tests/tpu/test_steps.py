@@ -22,6 +22,7 @@ LLAMA = json.loads((Path(__file__).parents[2] / "configs/models/llama-3.1-8b.jso
 TOKENS = list(range(5, 21))
 
 
+@pytest.mark.sweep
 def test_decoding_beside_another_sequence_gives_the_logits_of_one_prefill():
     model = random_model(TPU)
     _, whole = prefill(model, TOKENS)
@@ -32,12 +33,14 @@ def test_decoding_beside_another_sequence_gives_the_logits_of_one_prefill():
         assert_equal(out.logits[1], expected)
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("bf16", 1), ("q4_0", 256)])
-def test_the_whole_step_lowers(kind, tokens):
+@pytest.mark.parametrize(
+    ("kind", "tokens", "sequences"), [("bf16", 1, 8), ("q8_0", 64, 64), ("q4_0", 256, 8)]
+)
+def test_the_whole_step_lowers(kind, tokens, sequences):
     config = model_config(LLAMA | {"num_hidden_layers": 1})
     model = sharding.abstract_model(config, TpuKernels(), kind, 8192)
     run, outputs = (jax.ShapeDtypeStruct((size,), np.int32) for size in (tokens, 1))
-    arguments = model, sharding.abstract_cache(model, 8), steps.Batch(run, run, outputs)
+    arguments = model, sharding.abstract_cache(model, sequences), steps.Batch(run, run, outputs)
     device = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
         program = jax.jit(steps.step).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()

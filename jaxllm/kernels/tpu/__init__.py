@@ -32,7 +32,7 @@ class TpuKernels(AcceleratorKernels):
     @property
     def revision(self) -> str:
         device = "interpreted" if self.interpret else jax.devices()[0].device_kind
-        return f"1, JAX {jax.__version__}, {device}{self.replacements}"
+        return f"2, JAX {jax.__version__}, {device}{self.replacements}"
 
     def cell_shape(self, kv_heads: int, head_dim: int) -> tuple[int, int]:
         return cell_shape(kv_heads * head_dim)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from jaxllm.kernels.interface import Placement
+from jaxllm.kernels.interface import Count, Placement
 
 
 class Visits(NamedTuple):
@@ -39,12 +39,48 @@ def visits(bounds: Int[Array, " matrices+1"], tokens: int, rows: int) -> Visits:
     )
 
 
-def run_ends(at: Placement) -> Int[Array, " tokens"]:
+class Pieces(NamedTuple):
+    """Each piece is some neighbouring queries, of one tile and one sequence.
+
+    It reads its row's keys one block in each turn, and the turns are numbered through all pieces.
+    """
+
+    start: Int[Array, " tokens"]  # its first token
+    seq: Int[Array, " tokens"]
+    low: Int[Array, " tokens"]  # the first block that it reads
+    length: Int[Array, " tokens"]  # of the row, up to its last token
+    plain: Int[Array, " tokens"]  # how much of that has positions 0, 1, 2 and so on
+    turn: Int[Array, " tokens+2"]  # its first; after the last piece, the number of turns
+
+
+def alone(at: Placement) -> Bool[Array, " tokens"]:
+    """The real tokens with no neighbour from their own sequence, as when decoding."""
+    token = jnp.arange(len(at.seq))
+    return _opens_run(at) & (_run_ends(at) == token + 1) & (token < at.real)
+
+
+def pieces(
+    at: Placement, taken: Bool[Array, " tokens"], tile: int, block: int, window: int | None
+) -> tuple[Pieces, Count]:
+    """Cuts the runs of tokens that are `taken` into pieces, and counts them."""
+    token, columns = jnp.arange(len(taken), dtype=jnp.int32), jnp.arange(at.pos.shape[1])
+    opens = taken & (_opens_run(at) | (token % tile == 0))
+    start, count = jnp.sort(jnp.where(opens, token, len(token) - 1)), opens.sum(dtype=jnp.int32)
+    end = jnp.minimum(_run_ends(at)[start], start // tile * tile + tile)
+    seq, length = at.seq[start], jnp.where(token < count, at.column[end - 1] + 1, 0)
+    low = jnp.maximum(at.column[start] - window + 1, 0) // block if window else 0 * start
+    plain = jnp.where(at.pos == columns, len(columns), columns).min(1).astype(jnp.int32)
+    blocks = jnp.where(token < count, -(-length // block) - low, 0)
+    turn = jnp.pad(blocks, 1).cumsum(dtype=jnp.int32)
+    return Pieces(start, seq, low, length, jnp.minimum(plain[seq], length), turn), count
+
+
+def _opens_run(at: Placement) -> Bool[Array, " tokens"]:
+    return (jnp.roll(at.seq, 1) != at.seq) | (jnp.arange(len(at.seq)) == 0)
+
+
+def _run_ends(at: Placement) -> Int[Array, " tokens"]:
     """For each real token, where the neighbours from its own sequence end."""
     after = jnp.arange(1, len(at.seq) + 1, dtype=jnp.int32)
     last = (jnp.roll(at.seq, -1) != at.seq) | (after >= at.real)
     return lax.cummin(jnp.where(last, after, len(after)), reverse=True)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
