@@ -4,7 +4,7 @@ No sum is split. A device computes whole panels of a product and whole heads of 
 one device alone would, and the parts are gathered. So the mesh changes no bit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -16,7 +16,7 @@ from flax import struct
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from jaxllm.kernels.interface import (
     AttentionParams,
@@ -62,16 +62,6 @@ class ShardedMatrix(Matrix):
         """One device's panels, inside `_on_each`."""
         _, panels, _, width = self.planes["low"].shape
         return Matrix(self.planes, self.kind, panels * width)
-
-    def rows(self, outputs: Int[Array, " tokens"]) -> Float[Array, "tokens inputs"]:
-        def look_up(matrix: ShardedMatrix, outputs: Array) -> Array:
-            own = matrix.local()
-            device, row = jnp.divmod(outputs, own.outputs)
-            # A sum of the bits, since a sum of the floats would turn -0.0 into 0.0.
-            bits = jnp.where(device[:, None] == lax.axis_index(AXES), own.rows(row).view("i4"), 0)
-            return lax.psum(bits, AXES).view(jnp.float32)
-
-        return _on_each(self.mesh, look_up, ("panels", "whole"))(self, outputs)
 
 
 @dataclass(frozen=True)
@@ -150,12 +140,44 @@ class ShardedKernels(Kernels):
 
         return ShardedMatrix(jax.tree.map(spread, planes), kind, tensor.shape[-2], self.mesh)
 
-    def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
-        def multiply(x: Array, matrix: ShardedMatrix, bounds: Array) -> Array:
-            own = self.inner.linear(x, matrix.local(), bounds)
-            return lax.all_gather(own, AXES, axis=1, tiled=True)[:, : matrix.outputs]
+    def look_up(self, matrix: Matrix, outputs: Array, inputs: int) -> Array:
+        def read(matrix: ShardedMatrix, outputs: Array) -> Array:
+            own = matrix.local()
+            device, row = jnp.divmod(outputs, own.outputs)
+            # A sum of the bits, since a sum of the floats would turn -0.0 into 0.0.
+            bits = self.inner.look_up(own, row, inputs).view(jnp.int32)
+            held = device[:, None] == lax.axis_index(AXES)
+            return lax.psum(jnp.where(held, bits, 0), AXES).view(jnp.float32)
 
-        return _on_each(self.mesh, multiply, ("whole", "panels", "whole"))(x, matrix, bounds)
+        return _on_each(self.mesh, read, ("panels", "whole"))(matrix, outputs)
+
+    def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
+        return self.linears(x, [matrix], bounds)[0]
+
+    def linears(self, x: Array, matrices: Sequence[Matrix], bounds: Array) -> list[Array]:
+        """One gather for all the products, or none for attention's q, k and v.
+
+        Those are the only three that come together. Where each device's panels are just its own
+        heads, they stay there. Any other reader would get the same numbers, after a gather.
+        """
+        by_head = len(matrices) == 3 and all(map(self._falls_on_heads, matrices))
+
+        def multiply(x: Array, matrices: list[ShardedMatrix], bounds: Array) -> list[Array]:
+            own = self.inner.linears(x, [matrix.local() for matrix in matrices], bounds)
+            if by_head:
+                return own
+            gathered = lax.all_gather(jnp.concatenate(own, 1), AXES, axis=1)
+            parts = jnp.split(gathered, np.cumsum([y.shape[1] for y in own[:-1]]), axis=2)
+            pairs = zip(parts, matrices, strict=True)
+            return [part.reshape(len(x), -1)[:, : matrix.outputs] for part, matrix in pairs]
+
+        gives = "heads" if by_head else "whole"
+        run = _on_each(self.mesh, multiply, ("whole", "panels", "whole"), gives)
+        return run(x, list(matrices), bounds)
+
+    def _falls_on_heads(self, matrix: Matrix) -> bool:
+        _, panels, _, width = matrix.planes["low"].shape
+        return self.mesh.shape["copies"] == 1 and panels * width == matrix.outputs
 
     def attention(
         self,
@@ -174,13 +196,19 @@ class ShardedKernels(Kernels):
         run = _on_each(self.mesh, attend, ("heads", "whole", "whole"), ("whole", "heads", "heads"))
         return run((q, k, v, keys, values), at, params.rope)
 
-    # The rest is cheap, so every device does all of it.
-
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
-        def normalize(x: Array, weight: Array, bias: Array | None, count: Count) -> Array:
-            return self.inner.norm(x, weight, bias, eps, count)
+        """The norm of each head stays where its head is."""
+        groups = self.mesh.shape["heads"]
+        part = "heads" if x.ndim == 3 and x.shape[1] % groups == 0 else "whole"
 
-        return _on_each(self.mesh, normalize)(x, weight, bias, count)
+        def normalize(own: Array, weight: Array, bias: Array | None, count: Count) -> Array:
+            # Repeated up to the whole shape, on which `xla`'s order of sums depends.
+            whole = jnp.concatenate([own] * (x.shape[1] // own.shape[1]), 1)
+            return self.inner.norm(whole, weight, bias, eps, count)[:, : own.shape[1]]
+
+        return _on_each(self.mesh, normalize, (part, *["whole"] * 3), part)(x, weight, bias, count)
+
+    # The rest is cheap, so every device does all of it.
 
     def apply(
         self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
