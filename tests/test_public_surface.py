@@ -9,7 +9,7 @@ import click
 import jaxllm
 from jaxllm.cli import cli
 from jaxllm.cli.eval_tools import TOOLS
-from jaxllm.options import NAMES
+from jaxllm.options import OPTIONS
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 
@@ -31,7 +31,8 @@ def describe(name, thing):
 
 
 def flags(name, command):
-    yield f"{name}: " + " ".join(flag for param in command.params for flag in param.opts)
+    params = command.get_params(click.Context(command, help_option_names=[]))
+    yield f"{name}: " + " ".join(flag for param in params for flag in param.opts)
     for tool in TOOLS if name == "jaxllm eval" else ():
         yield from flags(f"{name} {tool}", TOOLS[tool])
     if isinstance(command, click.Group):
@@ -41,7 +42,7 @@ def flags(name, command):
 
 
 def surface():
-    lines = [f"options: {' '.join(sorted(NAMES))}", *flags("jaxllm", cli)]
+    lines = [f"options: {' '.join(sorted(OPTIONS))}", *flags("jaxllm", cli)]
     for module in (jaxllm, jaxllm.kv, jaxllm.sampling):
         for name in module.__all__:
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))

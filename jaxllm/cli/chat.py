@@ -26,13 +26,12 @@ _COMMANDS = ("/undo", "/retry", "/reset", "/save", "/load", "/help", "/exit", "/
 log = logging.getLogger("jaxllm")
 
 
-@click.command(epilog=HELP)
+@click.command(cls=flags.RequestCommand, epilog=HELP)
 @flags.source_flags
 @click.option("-sys", "--system-prompt", help="The system prompt.")
 @click.option("-p", "--prompt", help="The first turn.")
 @flags.json_flag
 @flags.engine_flags
-@flags.request_flags
 def command(system_prompt: str | None, prompt: str | None, as_json: bool, **values: Any) -> None:
     """Talk with a model. When stdin is not a terminal, each line is a turn."""
     system_prompt, prompt = (

@@ -42,7 +42,7 @@ task_flags = flags.Flags(
 )
 
 
-class _Eval(click.Command):
+class _Eval(flags.RequestCommand):
     """A command whose first word may name one of its tools."""
 
     def make_context(
@@ -61,7 +61,6 @@ class _Eval(click.Command):
 @task_flags
 @flags.json_flag
 @flags.engine_flags
-@flags.request_flags
 def command(config: str | None, split: str, as_json: bool, **values: Any) -> None:
     """Evaluate a model on a data file, in a run that repeats to the bit.
 

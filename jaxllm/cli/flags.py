@@ -3,7 +3,6 @@
 import functools
 import logging
 import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -24,19 +23,21 @@ class Flags:
     """A set of options: a decorator that adds them, and a way to take their values back out."""
 
     def __init__(self, *rows: tuple[str, str, Any, str]) -> None:
-        self._rows = rows
-
-    def __call__(self, function: Callable) -> Any:
-        for spellings, name, kind, text in reversed(self._rows):
+        self.params = []
+        for spellings, name, kind, text in rows:
             details = {"is_flag": True, "default": None} if kind is bool else {"type": kind}
             if kind is list:
                 details = {"multiple": True}
-            function = click.option(*spellings.split(), name, help=text, **details)(function)
+            self.params.append(click.Option([*spellings.split(), name], help=text, **details))
+
+    def __call__(self, function: Any) -> Any:
+        # As `click.option` does it: the decorator nearest the function is listed last.
+        vars(function).setdefault("__click_params__", []).extend(reversed(self.params))
         return function
 
     def take(self, values: Values) -> Values:
         """Removes this set's values, and returns those that the user gave."""
-        taken = {name: values.pop(name) for _, name, _, _ in self._rows}
+        taken = {x.name: values.pop(x.name) for x in self.params if x.name}
         return {name: value for name, value in taken.items() if value not in (None, ())}
 
 
@@ -77,57 +78,38 @@ engine_flags = Flags(
     ("--chat-template-file", "chat_template", FILE, "A Jinja template in place of the model's."),
 )
 
-request_flags = Flags(
-    ("-n --n-predict --max-tokens", "max_tokens", int, "The most tokens to make.  [-1: no limit]"),
-    ("-s --seed", "seed", int, "[drawn and reported]"),
-    ("--sample", "sample", int, "The sample number under that seed.  [0]"),
-    ("-r --stop --reverse-prompt", "stop", list, "Stop at this text; may be repeated."),
-    ("-sp --special", "special", bool, "Show control tokens."),
-    ("--no-escape", "no_escape", bool, "Leave \\n, \\t and the like in arguments as typed."),
-    ("--top-logprobs", "top_logprobs", int, "With --json, list this many alternatives a token."),
-    (
-        "--context-shift",
-        "context_shift",
-        bool,
-        "When the context fills, drop old tokens and go on.",
-    ),
-    ("--keep", "keep", int, "Tokens that a shift keeps at the start; -1 is the prompt.  [0]"),
-    ("--discard", "discard", float, "The share of the rest that a shift drops.  [0.5]"),
-    ("-gan --grp-attn-n", "group_factor", int, "Self-extend by this factor.  [1]"),
-    ("-gaw --grp-attn-w", "group_width", int, "Self-extend in groups this wide.  [512]"),
-    ("--grammar", "grammar", str, "Hold the output to a GBNF grammar."),
-    ("--grammar-file", "grammar_file", FILE, "The same, from a file."),
-    ("-j --json-schema", "json_schema", str, "Hold the output to a JSON Schema."),
-    ("-jf --json-schema-file", "json_schema_file", FILE, "The same, from a file."),
-    ("--regex", "regex", str, "Hold the output to a regular expression."),
-    ("--preset", "preset", FILE, "A TOML file of settings, which flags override."),
-    ("--temp --temperature", "temperature", float, "0 is greedy.  [the model's, else 0.8]"),
-    ("--top-k", "top_k", int, "0 is off.  [the model's, else 40]"),
-    ("--top-p", "top_p", float, "1 is off.  [the model's, else 0.95]"),
-    ("--min-p", "min_p", float, "0 is off.  [the model's, else 0.05]"),
-    ("--typical", "typical_p", float, "[1: off]"),
-    ("--top-nsigma --top-n-sigma", "top_n_sigma", float, "[-1: off]"),
-    ("--min-keep", "min_keep", int, "The fewest tokens that a filter leaves.  [0]"),
-    ("--repeat-last-n", "repeat_last_n", int, "The penalties' window; -1 is the context.  [64]"),
-    ("--repeat-penalty", "repeat_penalty", float, "[1: off]"),
-    ("--presence-penalty", "presence_penalty", float, "[0: off]"),
-    ("--frequency-penalty", "frequency_penalty", float, "[0: off]"),
-    ("--dry-multiplier", "dry_multiplier", float, "[0: off]"),
-    ("--dry-base", "dry_base", float, "[1.75]"),
-    ("--dry-allowed-length", "dry_allowed_length", int, "[2]"),
-    ("--dry-penalty-last-n", "dry_penalty_last_n", int, "[-1: the context]"),
-    ("--dry-sequence-breaker", "dry_sequence_breakers", list, "Replaces the defaults; or 'none'."),
-    ("--xtc-probability", "xtc_probability", float, "[0: off]"),
-    ("--xtc-threshold", "xtc_threshold", float, "[0.1]"),
-    ("--dynatemp-range", "dynatemp_range", float, "[0: off]"),
-    ("--dynatemp-exp", "dynatemp_exponent", float, "[1]"),
-    ("--mirostat", "mirostat", int, "Version 1 or 2.  [0: off]"),
-    ("--mirostat-lr", "mirostat_eta", float, "Eta.  [0.1]"),
-    ("--mirostat-ent", "mirostat_tau", float, "Tau.  [5]"),
-    ("--samplers --sampling-seq", "samplers", str, "The order, as 'top_k;temperature' or 'kt'."),
-    ("-l --logit-bias", "logit_bias", list, "As 15043+1.5 or 15043-inf; may be repeated."),
-    ("--ignore-eos", "ignore_eos", bool, "Never draw an end token."),
-)
+
+@functools.cache
+def _request_flags() -> Flags:
+    """A flag for each of the library's options, and four that only a command line needs."""
+    from jaxllm.options import LLAMA_CPP_DEFAULTS, OPTIONS
+
+    rows = []
+    for name, (default, kind, text, spellings, *_) in OPTIONS.items():
+        if name in LLAMA_CPP_DEFAULTS:
+            text += f"  [the model's, else {LLAMA_CPP_DEFAULTS[name]}]"
+        elif type(default) in (int, float):
+            text += f"  [{default:g}]"
+        elif kind.flag_type is list:
+            text += " May be repeated."
+        if kind.flag_type:
+            rows.append((spellings or f"--{name.replace('_', '-')}", name, kind.flag_type, text))
+    return Flags(
+        *rows,
+        ("--preset", "preset", FILE, "A TOML file of settings, which flags override."),
+        ("--grammar-file", "grammar_file", FILE, "--grammar, from a file."),
+        ("-jf --json-schema-file", "json_schema_file", FILE, "--json-schema, from a file."),
+        ("--no-escape", "no_escape", bool, "Leave \\n, \\t and the like in arguments as typed."),
+    )
+
+
+class RequestCommand(click.Command):
+    """Takes a request's flags. They need JAX, so they are added only when the command is used."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        help_flag = super().get_params(ctx)[len(self.params) :]
+        return [*self.params, *_request_flags().params, *help_flag]
+
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print a line of JSON a result.")
 
@@ -185,14 +167,14 @@ def _announce_compilation() -> None:
 
 
 def request_options(values: Values) -> Values:
-    """The library's options for `request_flags`, checked before any model is loaded."""
+    """The library's options for a `RequestCommand`, checked before any model is loaded."""
     from jaxllm.files.disk import read_text, read_toml
-    from jaxllm.options import Options, merge
+    from jaxllm.options import OPTIONS, Options, kinds, merge
 
-    options = request_flags.take(values)
+    options = _request_flags().take(values)
     as_typed = options.pop("no_escape", False)
-    for name in ("stop", "dry_sequence_breakers"):
-        if name in options:
+    for name in options.keys() & OPTIONS:
+        if OPTIONS[name].kind is kinds.STRINGS:
             options[name] = [text if as_typed else unescape(text) for text in options[name]]
     if options.get("dry_sequence_breakers") == ["none"]:
         options["dry_sequence_breakers"] = []
@@ -210,7 +192,7 @@ def request_options(values: Values) -> Values:
         try:
             Options.parse(preset)
         except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+            raise InputError(f"{path}: {error}", error.field) from None
         options = merge(preset, options)
     Options.parse(options)
     return options

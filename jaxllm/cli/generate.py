@@ -23,7 +23,7 @@ cache_flags = flags.Flags(
 )
 
 
-@click.command()
+@click.command(cls=flags.RequestCommand)
 @flags.source_flags
 @click.option("-p", "--prompt", help="The text to continue.")
 @click.option("-f", "--file", type=flags.FILE, help="The prompt, from a file; - is stdin.")
@@ -35,7 +35,6 @@ cache_flags = flags.Flags(
 @flags.json_flag
 @cache_flags
 @flags.engine_flags
-@flags.request_flags
 def command(
     prompts: str | None, samples: int | None, no_display_prompt: bool, as_json: bool, **values: Any
 ) -> None:

@@ -12,7 +12,7 @@ from jaxllm import sampling
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner.breakers import check_breakers
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, concerning
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models.config import ModelConfig
@@ -60,7 +60,8 @@ class InputProcessor:
             limit = min(limit, self.context - cells + 1)
         check_breakers(options.dry_sequence_breakers)
         if options.grammar:
-            self.grammars.matcher(options.grammar)
+            with concerning("grammar"):
+                self.grammars.matcher(options.grammar)
         if options.transform:
             self._check_transform(options.transform)
         # The last token gives the logits. A recurrent state is of a whole row, never of a prefix.
@@ -110,26 +111,30 @@ class InputProcessor:
             return ContextPolicy(self.context)
         if self.config.learned_positions or self.config.has_sequence_state:
             what = "learned positions" if self.config.learned_positions else "recurrent state"
-            raise InputError(f"this model has {what}, so its context cannot be shifted")
+            option = "group_factor" if options.group_factor > 1 else "context_shift"
+            raise InputError(f"this model has {what}, so its context cannot be shifted", option)
         if options.group_factor > 1:
             if options.context_shift:
                 raise InputError(
-                    "self-extend (group_factor) and context_shift cannot be used together"
+                    "self-extend (group_factor) and context_shift cannot be used together",
+                    "group_factor",
                 )
             if options.group_width % options.group_factor:
-                raise InputError("group_width must be a multiple of group_factor")
+                raise InputError("group_width must be a multiple of group_factor", "group_width")
             return SelfExtend(self.context, options.group_factor, options.group_width)
         bos = self.tokenizer.special_ids.get(self.tokenizer.special_tokens.get("bos_token", ""))
         # Attention leans on the first token, whatever it is, so that one always stays.
         keep = prompt_length if options.keep < 0 else max(options.keep + (first_token == bos), 1)
         if keep >= self.context:
             raise InputError(
-                f"keep is {keep} tokens, which leaves no room in a context of {self.context}"
+                f"keep is {keep} tokens, which leaves no room in a context of {self.context}",
+                "keep",
             )
         return ContextShift(
             self.context, keep, max(1, int((self.context - keep) * options.discard))
         )
 
+    @concerning("logit_bias")
     def _with_bias_ids(self, options: Options) -> Options:
         biases = []
         for token, bias in options.logit_bias:
@@ -141,6 +146,7 @@ class InputProcessor:
             biases += [(id, bias) for id in self.checked_tokens(ids, "logit_bias")]
         return replace(options, logit_bias=tuple(biases))
 
+    @concerning("transform")
     def _check_transform(self, transform: sampling.Transform) -> None:
         logits = jax.ShapeDtypeStruct((self.config.vocab_size,), jnp.float32)
         state = jax.eval_shape(

@@ -9,7 +9,8 @@ The functions take one sequence. Map them over a batch with `jax.lax.map`.
 """
 
 from jaxllm.sampling.chain import Draw, Transform, process, sample
-from jaxllm.sampling.params import Breakers, SamplerParams, order
+from jaxllm.sampling.params import SamplerParams, order
+from jaxllm.sampling.stages.dry import Breakers
 from jaxllm.sampling.state import SamplerState, accept, init
 
 __all__ = [

@@ -103,7 +103,7 @@ class Draws(struct.PyTreeNode):
 
     def _at_once(self, states: SamplerState, logits: StepLogits) -> RowUpdates:
         """A single wave of the common sampler."""
-        rows = self.table[: len(states.mu), _ROW]
+        rows = jnp.asarray(self.table)[: len(states.mu), _ROW]
         draw = jax.vmap(partial(self._draw, logits, is_common=True))
         own, drawn = draw(jnp.arange(len(rows)), _rows(states, rows))
         drawn = jnp.where(rows[:, None] >= 0, drawn, -1)

@@ -12,33 +12,19 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxllm.kernels import choose
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling import (
-    dry,
-    min_p,
-    mirostat,
-    penalties,
-    temperature,
-    top_k,
-    top_n_sigma,
-    top_p,
-    typical,
-    xtc,
-)
+from jaxllm.sampling import mirostat
 from jaxllm.sampling.params import SamplerParams, order
 from jaxllm.sampling.rows import lowest_of_rows, of_chosen_rows, when
 from jaxllm.sampling.stage import Apply, Logits, only
+from jaxllm.sampling.stages import STAGES
 from jaxllm.sampling.state import SamplerState
 
 Mask = UInt32[Array, " vocab/32"]  # bit i % 32 of word i // 32 allows token i
 Transform = Callable[[Logits, SamplerState], Logits]
 
-# In the order of params.STAGES, then mirostat.
-STAGES = [
-    module.STAGE
-    for module in (penalties, dry, top_n_sigma, top_k, typical, top_p, min_p, xtc, temperature)
-] + [mirostat.VERSION_1, mirostat.VERSION_2]
+_BRANCHES = [*STAGES, *mirostat.VERSIONS]  # `SamplerParams.order` holds places in this list
 _MIROSTAT_ORDER = order(["temperature"])
-_MIROSTAT_ORDER[1:3] = len(STAGES) - 2, len(STAGES) - 1
+_MIROSTAT_ORDER[1:3] = range(len(STAGES), len(_BRANCHES))
 
 
 class Draw(NamedTuple):
@@ -83,9 +69,11 @@ def run_stages(
     steered = params.mirostat > 0
     codes = jnp.where(steered, _MIROSTAT_ORDER, params.order)
     params = params.replace(dynatemp_range=jnp.where(steered, 0, params.dynatemp_range))
-    active = jnp.stack([stage.active(params) for stage in STAGES])[codes] & (codes >= 0)
-    places, end = jnp.arange(len(codes)), len(STAGES)
-    branches = [partial(x.apply, params=params, state=state, kernels=kernels) for x in STAGES]
+    active = jnp.stack([stage.active(params) for stage in _BRANCHES])[codes] & (codes >= 0)
+    places, end = jnp.arange(len(codes)), len(_BRANCHES)
+    branches = [
+        lambda x, stage=stage: stage.apply(x, params, state, kernels) for stage in _BRANCHES
+    ]
 
     def next_after(place: Array | int) -> tuple[Array, Array]:
         place = places.min(where=active & (places > place), initial=len(codes))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.chain import STAGES
 from jaxllm.sampling.params import SCALARS, SamplerParams, order
 from jaxllm.sampling.stage import Logits
+from jaxllm.sampling.stages import STAGES
 from jaxllm.sampling.state import SamplerState
 
 _FIXED = {

@@ -7,30 +7,35 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.rows import when
-from jaxllm.sampling.stage import Logits, Stage, best, largest, only
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.stage import Logits, Setting, Stage, best, largest, only
+from jaxllm.sampling.state import Params, SamplerState
 
 _LN2 = math.log(2)
 _FITTED = 100  # tokens from which version 1 estimates Zipf's exponent
 
+SETTINGS = [
+    Setting("mirostat", 0, 0, 2, "Version 1 or 2, in place of the filters; 0 is off."),
+    Setting("mirostat_tau", 5.0, 0.0, 1e3, "The surprise to aim at, in bits.", "--mirostat-ent"),
+    Setting("mirostat_eta", 0.1, 0.0, 1e3, "The learning rate.", "--mirostat-lr"),
+]
+
 
 def cut_by_rank(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+    logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels
 ) -> Logits:
     return only(logits, best(logits, _zipf_rank(logits, state.mu, kernels), kernels))
 
 
 def cut_by_surprise(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+    logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels
 ) -> Logits:
     likely = kernels.log_softmax(logits) >= state.mu * -_LN2
     return only(logits, when(~likely.any(), lambda: best(logits, jnp.int32(1), kernels), likely))
 
 
 def next_mu(
-    log_p: Float[Array, ""], params: SamplerParams, state: SamplerState, kernels: SamplerKernels
+    log_p: Float[Array, ""], params: Params, state: SamplerState, kernels: SamplerKernels
 ) -> Float[Array, ""]:
     """`log_p` is the drawn token's, among those that survived the cut."""
     error = kernels.multiply_add(log_p, -1 / _LN2, -params.mirostat_tau)
@@ -54,5 +59,7 @@ def _zipf_rank(logits: Logits, mu: Float[Array, ""], kernels: SamplerKernels) ->
     return jnp.clip(jnp.nan_to_num(rank), 1, len(logits)).astype(jnp.int32)
 
 
-VERSION_1 = Stage(lambda params: params.mirostat == 1, cut_by_rank)
-VERSION_2 = Stage(lambda params: params.mirostat > 1, cut_by_surprise)
+VERSIONS = [
+    Stage("mirostat_1", "", SETTINGS, lambda params: params.mirostat == 1, cut_by_rank),
+    Stage("mirostat_2", "", SETTINGS, lambda params: params.mirostat > 1, cut_by_surprise),
+]

@@ -2,89 +2,70 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
 from jaxllm.errors import InputError
+from jaxllm.sampling import mirostat
+from jaxllm.sampling.stage import MIN_KEEP
+from jaxllm.sampling.stages import STAGES
+from jaxllm.sampling.stages.dry import Breakers
 
-# The stages in their default order, with llama.cpp's names and letters.
-STAGES = {
-    "penalties": "e",
-    "dry": "d",
-    "top_n_sigma": "s",
-    "top_k": "k",
-    "typ_p": "y",
-    "top_p": "p",
-    "min_p": "m",
-    "xtc": "x",
-    "temperature": "t",
-}
-_ALIASES = {"typical": "typ_p", "typical_p": "typ_p", "temp": "temperature"}
+STAGE_NAMES = tuple(stage.name for stage in STAGES)
+_BY_LETTER = {stage.letter: stage.name for stage in STAGES}
+_BY_ALIAS = {alias: stage.name for stage in STAGES for alias in stage.aliases}
+
+SETTINGS = [*(x for stage in STAGES for x in stage.settings), MIN_KEEP, *mirostat.SETTINGS]
+
+# Positional arguments and stored settings rely on this order. Newer settings follow these.
+_RELEASED = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "min_keep"),
+    *("repeat_last_n", "repeat_penalty", "frequency_penalty", "presence_penalty"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"),
+    *("xtc_probability", "xtc_threshold", "dynatemp_range", "dynatemp_exponent"),
+    *("mirostat", "mirostat_tau", "mirostat_eta", "order", "logit_bias", "dry_breakers"),
+)
+_DEFAULTS = dict.fromkeys(_RELEASED) | {setting.name: setting.default for setting in SETTINGS}
+SCALARS: dict[str, float] = {name: x for name, x in _DEFAULTS.items() if x is not None}
 
 
 def stage_names(stages: str | Iterable[str]) -> tuple[str, ...]:
     """Reads a list of names, "top_k;temperature", or letters such as "kt"."""
-    by_letter = {letter: name for name, letter in STAGES.items()}
     if isinstance(stages, str):
-        lettered = set(stages) <= set(by_letter) and stages not in _ALIASES
-        stages = map(by_letter.__getitem__, stages) if lettered else stages.split(";")
+        lettered = set(stages) <= set(_BY_LETTER) and stages not in _BY_ALIAS
+        stages = map(_BY_LETTER.__getitem__, stages) if lettered else stages.split(";")
     spelled = [str(name).strip().lower().replace("-", "_") for name in stages]
-    names = tuple(_ALIASES.get(name, name) for name in spelled if name)
+    names = tuple(_BY_ALIAS.get(name, name) for name in spelled if name)
     for name in names:
-        if name not in STAGES:
-            raise InputError(f"unknown sampler {name!r}; choose from {', '.join(STAGES)}")
+        if name not in STAGE_NAMES:
+            raise InputError(f"unknown sampler {name!r}; choose from {', '.join(STAGE_NAMES)}")
         if names.count(name) > 1:
             raise InputError(f"sampler {name!r} is listed twice")
     return names
 
 
-def order(stages: str | Iterable[str] = tuple(STAGES)) -> Int[np.ndarray, " stages"]:
+def order(stages: str | Iterable[str] = STAGE_NAMES) -> Int[np.ndarray, " stages"]:
     """The value of `SamplerParams.order` that runs these stages, and no others."""
-    codes = [list(STAGES).index(name) for name in stage_names(stages)]
+    codes = [STAGE_NAMES.index(name) for name in stage_names(stages)]
     return np.array(codes + [-1] * (len(STAGES) - len(codes)), np.int32)
 
 
-class Breakers(NamedTuple):
-    """The token sequences that end a repetition for DRY: a head, then one of the tails."""
-
-    heads: UInt32[Array, " vocab"]  # bit i: this token, followed by tail i, is a breaker
-    tails: Int[Array, "32 longest"]  # padded with -1; tail 0 is empty
+_Fields: Any = type(
+    "_Fields", (struct.PyTreeNode,), {"__annotations__": dict.fromkeys(_DEFAULTS, Any), **_DEFAULTS}
+)
 
 
-Real = Any  # a float, or a scalar array
-Whole = Any  # an int, or a scalar array
+class SamplerParams(_Fields):
+    """A number or scalar array for each of `SETTINGS`, and the three arrays below.
 
+    By default nothing is filtered, and tokens are drawn from the model's own distribution.
+    """
 
-class SamplerParams(struct.PyTreeNode):
-    """By default nothing is filtered, and tokens are drawn from the model's own distribution."""
-
-    temperature: Real = 1.0
-    top_k: Whole = 0
-    top_p: Real = 1.0
-    min_p: Real = 0.0
-    typical_p: Real = 1.0
-    top_n_sigma: Real = -1.0
-    min_keep: Whole = 0
-    repeat_last_n: Whole = 64
-    repeat_penalty: Real = 1.0
-    frequency_penalty: Real = 0.0
-    presence_penalty: Real = 0.0
-    dry_multiplier: Real = 0.0
-    dry_base: Real = 1.75
-    dry_allowed_length: Whole = 2
-    dry_penalty_last_n: Whole = -1
-    xtc_probability: Real = 0.0
-    xtc_threshold: Real = 0.1
-    dynatemp_range: Real = 0.0
-    dynatemp_exponent: Real = 1.0
-    mirostat: Whole = 0
-    mirostat_tau: Real = 5.0
-    mirostat_eta: Real = 0.1
     order: Int[Array | np.ndarray, " stages"] = dataclasses.field(default_factory=order)
     logit_bias: Float[Array | np.ndarray, " vocab"] | None = None
     dry_breakers: Breakers | None = None
@@ -99,10 +80,3 @@ class SamplerParams(struct.PyTreeNode):
         return self.replace(
             **{name: convert(getattr(self, name), x) for name, x in SCALARS.items()}
         )
-
-
-SCALARS: dict[str, float] = {
-    field.name: field.default
-    for field in dataclasses.fields(SamplerParams)
-    if isinstance(field.default, int | float)
-}

@@ -31,7 +31,7 @@ def of_chosen_rows(chosen: Bool[Array, ""], new: Array, old: Array) -> Array:
 
 
 @of_chosen_rows.def_vmap
-def _of_chosen_in_batch(size: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
+def _of_chosen_in_batch(size: int, batched: list[bool], *operands: Array) -> tuple:
     return jax.vmap(jnp.where, tuple(0 if x else None for x in batched))(*operands), True
 
 

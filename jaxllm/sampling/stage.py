@@ -9,20 +9,39 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.rows import when
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.state import Params, SamplerState
 
 Logits = Float[Array, " vocab"]
 Kept = Bool[Array, " vocab"]
-Apply = Callable[[Logits, SamplerParams, SamplerState, SamplerKernels], Logits]
+Apply = Callable[[Logits, Params, SamplerState, SamplerKernels], Logits]
 
+MOST = 2**30  # the top of a count's range
 _MAGNITUDE = 2**31 - 1  # the bits of a float32 but its sign; all set, they are a NaN
 
 
+class Setting(NamedTuple):
+    """It becomes a field of `SamplerParams`, an option, a flag and a field of server requests."""
+
+    name: str
+    default: float
+    low: float  # an int if the setting is a whole number
+    high: float
+    help: str
+    flags: str = ""  # if not the name with hyphens
+    aliases: tuple[str, ...] = ()
+
+
+MIN_KEEP = Setting("min_keep", 0, 0, MOST, "The fewest tokens that a filter leaves.")
+
+
 class Stage(NamedTuple):
-    active: Callable[[SamplerParams], ArrayLike]
-    apply: Apply
+    name: str  # with `letter` and `aliases`, how the option `samplers` calls it
+    letter: str
+    settings: list[Setting]
+    active: Callable[[Params], ArrayLike]
+    apply: Apply  # may also run on rows that are not active, whose results are dropped
+    aliases: tuple[str, ...] = ()
 
 
 def only(logits: Logits, kept: Kept) -> Logits:
@@ -53,7 +72,7 @@ def largest(logits: Logits, count: int) -> tuple[Float[Array, " count"], Int[Arr
     return lax.optimization_barrier(values), lax.optimization_barrier(tokens)
 
 
-def at_least(kept: Kept, scores: Logits, params: SamplerParams, kernels: SamplerKernels) -> Kept:
+def at_least(kept: Kept, scores: Logits, params: Params, kernels: SamplerKernels) -> Kept:
     """Adds the next best scores until `min_keep` tokens are kept."""
     floor = params.min_keep
     return when(floor > 1, lambda: kept | best(scores, floor, kernels), kept)

@@ -1,6 +1,7 @@
 """What a sequence's sampler remembers."""
 
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.errors import InputError
-from jaxllm.sampling.params import SamplerParams
 
 Key = UInt32[Array, "2"]
+Params = Any  # a `SamplerParams`, which is built from the stages and so cannot be imported by them
 
 
 class Purpose(enum.IntEnum):
@@ -49,7 +50,7 @@ def seed_words(seed: int) -> UInt32[np.ndarray, "2"]:
 
 
 def init(
-    params: SamplerParams, seed: ArrayLike, sample: ArrayLike = 0, *, window: int = 1024
+    params: Params, seed: ArrayLike, sample: ArrayLike = 0, *, window: int = 1024
 ) -> SamplerState:
     """A fresh state. `seed` is an integer below 2**64, or its two 32-bit words, the high one first.
 

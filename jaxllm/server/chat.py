@@ -7,12 +7,12 @@ from typing import Any
 from jaxllm.engine.results import Chunk
 from jaxllm.options import GRAMMAR_KINDS, MAX_ALTERNATIVES
 from jaxllm.server import logprobs
-from jaxllm.server.fields import Fields
+from jaxllm.server.fields import Fields, Given
 from jaxllm.server.messages import read_messages, read_tools, template_variables
 from jaxllm.server.openai import OpenAIAnswer, response_format
 from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Json
-from jaxllm.server.service import Given, Service
+from jaxllm.server.service import Service
 from jaxllm.server.worker import Update
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.tool_calls import CallReader, Piece

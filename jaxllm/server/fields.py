@@ -1,12 +1,14 @@
 """A request's JSON, read with its types checked."""
 
+import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
-from jaxllm.options import number
+from jaxllm.errors import InputError
+from jaxllm.options import GRAMMAR_KINDS, OPTIONS, number
 from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.settings import MAX_BODY_BYTES, MAX_NESTING
 
@@ -77,6 +79,40 @@ class Fields:
         for key in keys:
             if self.values.get(key):
                 self.refuse(key, "is not supported")
+
+
+class Given(NamedTuple):
+    """An option, and the field that it came from."""
+
+    field: str
+    option: str
+    value: Any
+
+
+def given_options(body: Fields) -> list[Given]:
+    """Where several fields set one option, the last of the list wins."""
+    values = dict(body.values)
+    if values.get("grammar") == "":  # llama.cpp's clients send this for none
+        del values["grammar"]
+    if values.get("n_predict") == -2:  # until the context fills
+        values |= {"n_predict": -1, "context_shift": False}
+    return [
+        Given(field, name, values[field])
+        for name, option in OPTIONS.items()
+        for field in (name, *option.aliases)
+        if option.served and field in values
+    ]
+
+
+@contextlib.contextmanager
+def blaming_option(given: list[Given]) -> Iterator[None]:
+    """Refuses a bad option under the name of the field that set it."""
+    try:
+        yield
+    except InputError as error:
+        suspects = GRAMMAR_KINDS if error.field in GRAMMAR_KINDS else [error.field]
+        fields = [error.field, *(x.field for x in given if x.option in suspects)]
+        raise Refusal(str(error), fields[-1]) from None
 
 
 async def read_body(request: Request) -> bytes:

@@ -6,10 +6,10 @@ from typing import Any
 from jaxllm.engine.results import Chunk
 from jaxllm.options import MAX_ALTERNATIVES
 from jaxllm.server import logprobs
-from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.fields import REQUIRED, Fields, Given
 from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Answer, Json
-from jaxllm.server.service import Given, Service, is_batch
+from jaxllm.server.service import Service, is_batch
 from jaxllm.server.slots import generation_settings
 from jaxllm.server.worker import Update
 

@@ -4,9 +4,9 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.fields import REQUIRED, Fields, Given
 from jaxllm.server.replies import Answer, Json
-from jaxllm.server.service import Given, Service
+from jaxllm.server.service import Service
 
 
 class OpenAIAnswer(Answer):

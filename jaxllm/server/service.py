@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
@@ -16,9 +16,8 @@ from jaxllm.api import LLM
 from jaxllm.engine.prompts import with_samples
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler.shifts import ContextShift
-from jaxllm.errors import JaxllmError
-from jaxllm.options import NAMES, Options, merge
-from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.options import Options, merge
+from jaxllm.server.fields import REQUIRED, Fields, Given, blaming_option, given_options
 from jaxllm.server.refusal import Refusal, TooLong, blaming
 from jaxllm.server.settings import (
     MAX_COMPLETIONS,
@@ -28,21 +27,6 @@ from jaxllm.server.settings import (
 )
 from jaxllm.server.worker import Worker
 from jaxllm.text.tool_prompts import ToolTemplate
-
-# The option that each field sets. A later field wins, and is blamed for a clash with an earlier.
-_OPTIONS = {name: name for name in sorted(NAMES - {"transform", "top_logprobs"})} | {
-    "n_keep": "keep",
-    "n_predict": "max_tokens",
-    "max_completion_tokens": "max_tokens",
-}
-
-
-class Given(NamedTuple):
-    """An option, and the field that it came from."""
-
-    field: str
-    option: str
-    value: Any
 
 
 class Service:
@@ -116,7 +100,9 @@ class Service:
         samples = body.whole("n", 1, most, 1)
         if samples * len(prompts) > most:
             body.refuse(prompt_field, f"and n ask for more than {most} completions")
-        options = self._options(merge(defaults, self.settings.defaults), [*_given(body), *extra])
+        options = self._options(
+            merge(defaults, self.settings.defaults), [*given_options(body), *extra]
+        )
         discard = body.whole("n_discard", 0, 2**30, 0)
 
         values = samples * sum(map(len, prompts)) * (1 + scored * options.top_logprobs)
@@ -140,19 +126,9 @@ class Service:
         return requests
 
     def _options(self, defaults: Mapping[str, Any], given: list[Given]) -> Options:
-        def parse(count: int) -> Options:
-            settings = merge(defaults, {option: value for _, option, value in given[:count]})
-            return self.inputs.request([0], Options.parse(settings)).options
-
-        try:
-            options = parse(len(given))
-        except JaxllmError:  # Take the fields one more at a time, to find the one at fault.
-            for count, (field, _, _) in enumerate(given, 1):
-                try:
-                    parse(count)
-                except JaxllmError as error:
-                    raise Refusal(str(error), field) from None
-            raise
+        settings = merge(defaults, {option: value for _, option, value in given})
+        with blaming_option(given):
+            options = self.inputs.request([0], Options.parse(settings)).options
         if len(options.logit_bias) > self.inputs.config.vocab_size:
             raise Refusal("logit_bias has more entries than there are tokens", "logit_bias")
         rolling = max(MAX_ROLLING_TOKENS, self.llm.context) if options.context_shift else None
@@ -166,14 +142,3 @@ def is_batch(prompt: str | list[Any]) -> bool:
     return (
         isinstance(prompt, list) and bool(prompt) and all(isinstance(x, str | list) for x in prompt)
     )
-
-
-def _given(body: Fields) -> list[Given]:
-    values = dict(body.values)
-    if values.get("grammar") == "":  # llama.cpp's clients send this for none
-        del values["grammar"]
-    if values.get("n_predict") == -2:  # until the context fills
-        values |= {"n_predict": -1, "context_shift": False}
-    return [
-        Given(field, name, values[field]) for field, name in _OPTIONS.items() if field in values
-    ]

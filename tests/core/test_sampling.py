@@ -17,6 +17,7 @@ from jaxllm.engine.runner.breakers import find_breakers
 from jaxllm.sampling import Breakers, SamplerParams
 from jaxllm.sampling.stage import highest
 from tests.conftest import shared_file
+from tests.equality import assert_equal
 
 VOCAB = 200
 
@@ -168,7 +169,7 @@ def test_mirostat_matches_numpy_step_for_step(kernels, version):
             s = t @ -np.diff(ranked[:100]) / (t @ t)
             count = int(((s - 1) * 2**mu / (1 - VOCAB ** (1 - s))) ** (1 / s))
         kept = log_p >= ranked[np.clip(count, 1, VOCAB) - 1]
-        assert_array_equal(sampling.process(params, state, logits, kernels=kernels) > -np.inf, kept)
+        assert_equal(sampling.process(params, state, logits, kernels=kernels) > -np.inf, kept)
         state, token = draw(kernels, params, state, logits)
         mu -= 0.2 * (-np.log2(np.exp(log_p[token]) / np.exp(log_p[kept]).sum()) - 3)
         assert kept[token] and state.mu == pytest.approx(mu, abs=1e-4)

@@ -14,7 +14,8 @@ TAILS, TAIL_LENGTH = 32, 20
 def check_breakers(strings: tuple[str, ...]) -> None:
     if sum(len(string.encode()) - 1 for string in strings) >= TAILS:
         raise InputError(
-            f"dry_sequence_breakers may hold {TAILS - 1} bytes in all, after each one's first"
+            f"dry_sequence_breakers may hold {TAILS - 1} bytes in all, after each one's first",
+            "dry_sequence_breakers",
         )
 
 

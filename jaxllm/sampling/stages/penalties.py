@@ -4,19 +4,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import SamplerParams
-from jaxllm.sampling.stage import Logits, Stage
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.stage import MOST, Logits, Setting, Stage
+from jaxllm.sampling.state import Params, SamplerState
+
+SETTINGS = [
+    Setting("repeat_last_n", 64, -1, MOST, "The penalties' window; -1 is the context."),
+    Setting("repeat_penalty", 1.0, 1e-3, 1e3, "Scales a recent token's logit; 1 is off."),
+    Setting("frequency_penalty", 0.0, -1e6, 1e6, "Subtracted for each time that a token came."),
+    Setting("presence_penalty", 0.0, -1e6, 1e6, "Subtracted once if a token came."),
+]
 
 
-def active(params: SamplerParams) -> Bool[Array, ""]:
+def active(params: Params) -> Bool[Array, ""]:
     additive = (params.frequency_penalty != 0) | (params.presence_penalty != 0)
     return (params.repeat_last_n != 0) & ((params.repeat_penalty != 1) | additive)
 
 
-def apply(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
-) -> Logits:
+def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:
     # Sums of ones are exact in any order.
     counts = jnp.zeros_like(logits).at[state.history].add(state.recent(params.repeat_last_n))
     factor = jnp.where(logits > 0, kernels.divide(1, params.repeat_penalty), params.repeat_penalty)
@@ -24,4 +28,4 @@ def apply(
     return jnp.where(counts > 0, kernels.multiply_add(logits, factor, -cost), logits)
 
 
-STAGE = Stage(active, apply)
+STAGE = Stage("penalties", "e", SETTINGS, active, apply)

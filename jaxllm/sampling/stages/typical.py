@@ -3,14 +3,13 @@
 import jax.numpy as jnp
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import SamplerParams
-from jaxllm.sampling.stage import Logits, Stage, at_least, entropy, masses, only
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.stage import Logits, Setting, Stage, at_least, entropy, masses, only
+from jaxllm.sampling.state import Params, SamplerState
+
+SETTINGS = [Setting("typical_p", 1.0, 0.0, 1.0, "1 is off.", "--typical")]
 
 
-def apply(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
-) -> Logits:
+def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:
     log_p = kernels.log_softmax(logits)
     p = kernels.apply("exp", log_p)
     nearness, mass = -jnp.abs(log_p + entropy(log_p, p, kernels)), masses(p)
@@ -19,4 +18,6 @@ def apply(
     return only(logits, at_least(kept, nearness, params, kernels))
 
 
-STAGE = Stage(lambda params: params.typical_p < 1, apply)
+STAGE = Stage(
+    "typ_p", "y", SETTINGS, lambda params: params.typical_p < 1, apply, ("typical", "typical_p")
+)

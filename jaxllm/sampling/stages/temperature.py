@@ -2,18 +2,25 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.rows import when
-from jaxllm.sampling.stage import Logits, Stage, entropy, highest, only
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.stage import Logits, Setting, Stage, entropy, highest, only
+from jaxllm.sampling.state import Params, SamplerState
+
+SETTINGS = [
+    Setting("temperature", 1.0, 0.0, 1e6, "0 is greedy.", "--temp --temperature", ("temp",)),
+    Setting("dynatemp_range", 0.0, 0.0, 1e6, "How far entropy moves the temperature; 0 is off."),
+    Setting("dynatemp_exponent", 1.0, 0.0, 1e6, "The power of that entropy.", "--dynatemp-exp"),
+]
 
 
-def apply(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
-) -> Logits:
+def active(params: Params) -> Bool[Array, ""]:
+    return (params.temperature != 1) | (params.dynatemp_range > 0)
+
+
+def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:
     temperature = when(
         params.dynatemp_range > 0, lambda: _dynamic(logits, params, kernels), params.temperature
     )
@@ -29,7 +36,7 @@ def apply(
     return lax.cond(temperature > 0, scaled, first_best)
 
 
-def _dynamic(logits: Logits, params: SamplerParams, kernels: SamplerKernels) -> Float[Array, ""]:
+def _dynamic(logits: Logits, params: Params, kernels: SamplerKernels) -> Float[Array, ""]:
     log_p = kernels.log_softmax(logits)
     most = kernels.apply("log", jnp.maximum((logits > -jnp.inf).sum(), 2).astype(jnp.float32))
     spread = entropy(log_p, kernels.apply("exp", log_p), kernels)
@@ -39,4 +46,4 @@ def _dynamic(logits: Logits, params: SamplerParams, kernels: SamplerKernels) -> 
     return kernels.multiply_add(params.temperature + params.dynatemp_range - low, weight, low)
 
 
-STAGE = Stage(lambda params: (params.temperature != 1) | (params.dynatemp_range > 0), apply)
+STAGE = Stage("temperature", "t", SETTINGS, active, apply, aliases=("temp",))

@@ -1,24 +1,37 @@
 """Don't repeat yourself: penalizes the token that would extend a repetition, by its length."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import Breakers, SamplerParams
-from jaxllm.sampling.stage import Logits, Stage
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.stage import MOST, Logits, Setting, Stage
+from jaxllm.sampling.state import Params, SamplerState
 
 _LARGEST_LOG = 69.0  # a penalty of 1e30 bans a token, and leaves its logit finite
 
+SETTINGS = [
+    Setting("dry_multiplier", 0.0, 0.0, 1e6, "The penalty for extending a repetition; 0 is off."),
+    Setting("dry_base", 1.75, 1.0, 1e6, "How DRY grows with each token of the repetition."),
+    Setting("dry_allowed_length", 2, 0, 2**20, "The length from which DRY applies."),
+    Setting("dry_penalty_last_n", -1, -1, MOST, "DRY's window; -1 is the context."),
+]
 
-def active(params: SamplerParams) -> Bool[Array, ""]:
+
+class Breakers(NamedTuple):
+    """The token sequences that end a repetition: a head, then one of the tails."""
+
+    heads: UInt32[Array, " vocab"]  # bit i: this token, followed by tail i, is a breaker
+    tails: Int[Array, "32 longest"]  # padded with -1; tail 0 is empty
+
+
+def active(params: Params) -> Bool[Array, ""]:
     return (params.dry_multiplier != 0) & (params.dry_base >= 1) & (params.dry_penalty_last_n != 0)
 
 
-def apply(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
-) -> Logits:
+def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:
     history = jnp.where(state.recent(params.dry_penalty_last_n), state.history, -1)
     log_base = kernels.apply("log", params.dry_base)
     # Beyond this length the penalty grows no more.
@@ -72,4 +85,4 @@ def _tokens_since_breaker(history: Int[Array, " window"], breakers: Breakers) ->
     return lax.fori_loop(0, (lengths > 0).sum() + 1, nearest, jnp.int32(size))
 
 
-STAGE = Stage(active, apply)
+STAGE = Stage("dry", "d", SETTINGS, active, apply)

@@ -4,14 +4,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling.params import SamplerParams
-from jaxllm.sampling.stage import Logits, Stage, highest, only
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.stage import Logits, Setting, Stage, highest, only
+from jaxllm.sampling.state import Params, SamplerState
+
+SETTINGS = [Setting("top_n_sigma", -1.0, -1.0, 1e6, "-1 is off.", "--top-nsigma --top-n-sigma")]
 
 
-def apply(
-    logits: Logits, params: SamplerParams, state: SamplerState, kernels: SamplerKernels
-) -> Logits:
+def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:
     alive = logits > -jnp.inf
 
     def mean(x: Logits) -> Float[Array, ""]:
@@ -21,4 +20,4 @@ def apply(
     return only(logits, logits >= kernels.multiply_add(-params.top_n_sigma, sigma, highest(logits)))
 
 
-STAGE = Stage(lambda params: params.top_n_sigma > 0, apply)
+STAGE = Stage("top_n_sigma", "s", SETTINGS, lambda params: params.top_n_sigma > 0, apply)
