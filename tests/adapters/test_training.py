@@ -19,6 +19,7 @@ from jaxllm.finetune.training import Learner, Recipe, train
 from tests.adapters.conftest import reference_model
 from tests.checkpoints.helpers import edit_json, refused
 from tests.support import random_tokens
+from tests.tiers import tiered
 
 DATA = Path(__file__).with_name("data")
 BASE = DATA.parents[1] / "checkpoints" / "data" / "orbax-v1"  # one quantized layer
@@ -27,7 +28,7 @@ RECIPE = Recipe(steps=6, batch_size=3, learning_rate=0.02, rank=1, attention_onl
 FLAGS = ("--steps", 6, "-b", 3, "-lr", 0.02, "--rank", 1, "--attention-only", "-c", 64)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("name", tiered(["gemma2", "gpt2", "mixtral"], ["gemma2"]))
 def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tmp_path, name):
     import torch
     from peft import PeftModel

@@ -45,6 +45,7 @@ def test_a_short_context_takes_longropes_short_factors(saved):
     np.testing.assert_allclose(logits(folder, tokens), expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.sweep
 def test_gpt2_matches_transformers_on_its_real_weights():
     name, text = (
         "openai-community/gpt2",

@@ -44,7 +44,7 @@ CHAT = [
 ]
 
 
-@pytest.fixture(params=["awkward", "wikitext"])
+@pytest.fixture(params=["awkward", pytest.param("wikitext", marks=pytest.mark.sweep)])
 def texts(request):
     return AWKWARD if request.param == "awkward" else wikitext().splitlines(keepends=True)
 

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
 import jaxllm
 from jaxllm import kv
 from jaxllm.kernels import CpuKernels
 from jaxllm.kernels.cpu import library
 from tests import tiny_models
+from tests.equality import assert_equal
 from tests.support import random_tokens
+from tests.tiers import tiered
 
 BACKENDS = ["cpu", "xla"]
 TEXT = random_tokens(150)
@@ -53,28 +54,29 @@ def case(request, load):
 @pytest.mark.parametrize("sizes", [[1], [2, 3], [16], [17, 1, 64], [129]])
 def test_any_chunking(case, sizes):
     model, expected = case
-    assert_array_equal(in_chunks(model, model.new_cache(3), TEXT, sizes), expected)
+    assert_equal(in_chunks(model, model.new_cache(3), TEXT, sizes), expected)
 
 
 def test_an_8_bit_cache_is_as_exact_and_nearly_the_same(case):
     model, plain = case
     expected = in_chunks(model, model.new_cache(3, cache_type="q8_0"), TEXT, [1])
-    assert_array_equal(among_others(model, model.new_cache(3, cache_type="q8_0"), TEXT), expected)
+    assert_equal(among_others(model, model.new_cache(3, cache_type="q8_0"), TEXT), expected)
     assert 0 < np.abs(expected - plain).mean() < 0.02 * plain.std()
 
 
 def test_prompts_and_decodes_mixed_in_one_batch(case):
     model, expected = case
-    assert_array_equal(among_others(model, model.new_cache(3), TEXT), expected)
+    assert_equal(among_others(model, model.new_cache(3), TEXT), expected)
 
 
 @pytest.mark.parametrize(
-    ("cells", "page_size", "context"), [(150, 1, 150), (157, 7, 200), (999, 64, 256)]
+    ("cells", "page_size", "context"),
+    tiered([(150, 1, 150), (157, 7, 200), (999, 64, 256)], [(157, 7, 200)]),
 )
 def test_any_pool_page_and_slot(case, cells, page_size, context):
     model, expected = case
     cache = model.new_cache(2, context=context, cells=cells, page_size=page_size)
-    assert_array_equal(in_chunks(model, cache, TEXT, [16, 9], seq=1), expected)
+    assert_equal(in_chunks(model, cache, TEXT, [16, 9], seq=1), expected)
 
 
 def test_cells_are_only_storage(case):
@@ -93,9 +95,7 @@ def test_cells_are_only_storage(case):
             keys=move(cache.keys), values=move(cache.values), cells=cells, users=cache.users[source]
         )
 
-    assert_array_equal(
-        in_chunks(model, model.new_cache(3), TEXT, [1, 16], between=shuffled), expected
-    )
+    assert_equal(in_chunks(model, model.new_cache(3), TEXT, [1, 16], between=shuffled), expected)
 
 
 def test_steps_inside_a_users_scan(case):
@@ -110,24 +110,27 @@ def test_steps_inside_a_users_scan(case):
         cache, first = jaxllm.prefill(model, cache, tokens[:5], all_logits=True)
         return jnp.concatenate([first.logits, jax.lax.scan(one, cache, tokens[5:])[1]])
 
-    assert_array_equal(run(model, model.new_cache(), jnp.array(TEXT)), expected)
+    assert_equal(run(model, model.new_cache(), jnp.array(TEXT)), expected)
 
 
 VARIANTS = [(name, "float32", None) for name in tiny_models.NAMES[1:]]
 VARIANTS += [("llama", "bfloat16", None), ("llama", "float16", None)]
 VARIANTS += [("llama", "float32", "q8_0"), ("mixtral", "float32", "q4_0")]
+CASES = [(backend, *variant) for backend in BACKENDS for variant in VARIANTS]
+# Llama is the model of the other tests, and the rest of its variants change only rope and biases.
+USUAL = [("cpu", name, "float32", None) for name in tiny_models.NAMES if "llama" not in name]
+USUAL += [("cpu", "llama", "float32", "q8_0"), ("xla", "mixtral", "float32", "q4_0")]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("name", "dtype", "quantize"), VARIANTS)
+@pytest.mark.parametrize(("backend", "name", "dtype", "quantize"), tiered(CASES, USUAL))
 def test_every_family_and_weight_type(tiny, tmp_path, monkeypatch, backend, name, dtype, quantize):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = jaxllm.load(tiny(name, dtype=dtype), backend=backend, quantize=quantize).model
     expected = in_chunks(model, model.new_cache(3), TEXT, [1])
-    assert_array_equal(among_others(model, model.new_cache(3), TEXT), expected)
+    assert_equal(among_others(model, model.new_cache(3), TEXT), expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "gpt2"])
+@pytest.mark.parametrize("name", tiered(["llama", "gemma2", "mixtral", "gpt2"], ["llama"]))
 def test_every_instruction_set_and_thread_count(load, name):
     model = load(name, context=256).model
     expected = in_chunks(model, model.new_cache(), TEXT, [50])
@@ -136,7 +139,7 @@ def test_every_instruction_set_and_thread_count(load, name):
             other = model.replace(kernels=CpuKernels(instruction_set))
             for threads in (1, 2, 5):
                 library.set_threads(threads)
-                assert_array_equal(in_chunks(other, other.new_cache(), TEXT, [50]), expected)
+                assert_equal(in_chunks(other, other.new_cache(), TEXT, [50]), expected)
     finally:
         library.set_threads(library.default_threads())
 
@@ -167,7 +170,7 @@ def test_a_step_changes_its_cache_only_when_it_is_donated(case):
     assert [pool.unsafe_buffer_pointer() for pool in new.keys + new.values] == addresses
 
 
-@pytest.mark.parametrize("cache_type", ["f32", "f16", "bf16", "q8_0"])
+@pytest.mark.parametrize("cache_type", tiered(["f32", "f16", "bf16", "q8_0"], ["f16"]))
 def test_a_step_needs_no_second_copy_of_a_pool(case, cache_type):
     model, _ = case
     if (model.kernels.name, cache_type, jax.default_backend()) == ("xla", "bf16", "cpu"):

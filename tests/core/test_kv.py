@@ -8,11 +8,12 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
-from numpy.testing import assert_array_equal
 
 import jaxllm
 from jaxllm import kv
+from tests.equality import assert_equal
 from tests.support import append_tokens, bare_cache, random_tokens
+from tests.tiers import tiered
 
 ROWS, CONTEXT, CELLS = 3, 12, 22
 remove, keep, shift, divide, copy = map(jax.jit, (kv.remove, kv.keep, kv.shift, kv.divide, kv.copy))
@@ -98,7 +99,7 @@ class Rules(RuleBasedStateMachine):
                 assert entry.pos == index
         live = {x.token for row in self.rows for x in row}
         assert len({self.cell_of[token] for token in live}) == len(live)
-        assert_array_equal(cache.users, np.bincount(cache.cells[cache.cells >= 0], minlength=CELLS))
+        assert_equal(cache.users, np.bincount(cache.cells[cache.cells >= 0], minlength=CELLS))
 
 
 def within(pos, start, end):
@@ -141,12 +142,12 @@ def next_logits(model, cache, seq=0):
     return np.asarray(jaxllm.prefill(model, cache, [77], seq)[1].check().logits)
 
 
-@pytest.mark.parametrize("cache_type", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("cache_type", tiered(["f32", "f16", "bf16"], ["f16"]))
 def test_shifts_add_up_and_never_drift(load, cache_type):
     model = load(context=256).model
     plain, _ = jaxllm.prefill(model, model.new_cache(3, cache_type=cache_type), TEXT)
     thrice = shift(shift(shift(plain, 0, 4, -1, 5), 0, 4, -1, 9), 0, 4, -1, -3)
-    assert_array_equal(next_logits(model, thrice), next_logits(model, shift(plain, 0, 4, -1, 11)))
+    assert_equal(next_logits(model, thrice), next_logits(model, shift(plain, 0, 4, -1, 11)))
     assert not np.array_equal(next_logits(model, thrice), next_logits(model, plain))
     shaken = plain
     for token in random_tokens(200):
@@ -154,7 +155,7 @@ def test_shifts_add_up_and_never_drift(load, cache_type):
         shaken, out = jaxllm.prefill(
             model, shift(shift(shaken, 0, 0, -1, 7), 0, 0, -1, -7), [token]
         )
-        assert_array_equal(out.check().logits, expected.logits)
+        assert_equal(out.check().logits, expected.logits)
 
 
 def test_shifting_below_zero_drops_tokens_and_their_cells_forget_them(load):
@@ -166,25 +167,25 @@ def test_shifting_below_zero_drops_tokens_and_their_cells_forget_them(load):
     cache, reused = jaxllm.prefill(model, cache, TEXT[7:], 1)
     assert cache.free_cells == 0
     _, fresh = jaxllm.prefill(model, model.new_cache(2, cells=16), TEXT[7:])
-    assert_array_equal(reused.check().logits, fresh.logits)
+    assert_equal(reused.check().logits, fresh.logits)
 
 
 def test_shifting_a_fork_leaves_its_twin_alone(load):
     model = load(context=256).model
     cache, _ = jaxllm.prefill(model, model.new_cache(3), TEXT)
     forked = kv.shift(kv.remove(kv.copy(cache, 0, 1), 1, 2, 6), 1, 6, None, -4)
-    assert_array_equal(next_logits(model, forked, 0), next_logits(model, cache))
+    assert_equal(next_logits(model, forked, 0), next_logits(model, cache))
     assert forked.prefix.tolist() == [16, 2, 0]
 
 
-@pytest.mark.parametrize("name", ["llama", "llama3", "llama-yarn", "mistral"])
+@pytest.mark.parametrize("name", tiered(["llama", "llama3", "llama-yarn", "mistral"], ["mistral"]))
 def test_with_one_layer_a_shift_equals_the_shortened_text(tiny, name):
     model = jaxllm.load(tiny(name, layers=1)).model
     cache, _ = jaxllm.prefill(model, model.new_cache(), TEXT)
     cache = shift(remove(cache, 0, 3, 12), 0, 12, -1, -9)
     shifted = jaxllm.prefill(model, cache, TEXT[:5])[1].check()
     fresh = jaxllm.prefill(model, model.new_cache(), TEXT[:3] + TEXT[12:] + TEXT[:5])[1]
-    assert_array_equal(shifted.logits, fresh.logits)
+    assert_equal(shifted.logits, fresh.logits)
 
 
 def test_removing_thousands_of_tokens_leaves_no_gap_and_frees_their_cells():

@@ -11,6 +11,7 @@ import transformers
 import jaxllm
 from scripts.bench.model_files import folder_of
 from tests.conftest import SMOLLM
+from tests.tiers import tiered
 
 PROMPTS = {
     "prose": "The capital of France is",
@@ -30,7 +31,7 @@ def llm():
     return jaxllm.load(SMOLLM, context=2048, cache_type="f32", slots=1)
 
 
-@pytest.mark.parametrize("name", PROMPTS)
+@pytest.mark.parametrize("name", tiered(PROMPTS, ["code"]))
 def test_logits_and_greedy_tokens(llm, reference, name):
     prompt = llm.tokenizer.encode(PROMPTS[name])[:2000]
     assert name != "long" or len(prompt) == 2000
@@ -47,6 +48,7 @@ def test_logits_and_greedy_tokens(llm, reference, name):
         np.testing.assert_allclose(step.logits, expected[chunk], rtol=0, atol=1e-3)
 
 
+@pytest.mark.sweep
 def test_the_xla_back_end_on_real_weights(reference):
     llm = jaxllm.load(SMOLLM, context=64, backend="xla")
     tokens = llm.tokenizer.encode(PROMPTS["code"] + PROMPTS["prose"])

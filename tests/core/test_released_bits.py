@@ -19,6 +19,7 @@ from jaxllm.kernels.quantized import FORMATS, Quantized
 from jaxllm.models.adapters import Factors
 from jaxllm.models.families import model_config
 from jaxllm.text.tokenizer import Tokenizer
+from tests.tiers import tiered
 
 RECORD = Path(__file__).with_name("released_bits.json")
 
@@ -51,12 +52,13 @@ FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 WEIGHT_TYPES = [*FLOATS, "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"]
 CACHE_TYPES = ["f32", "f16", "bf16", "q8_0"]
 
-# Every pair of a family, a weight type and a cache type occurs; the diagonal has each of them.
-MODELS = {
-    f"{family} {weights} {CACHE_TYPES[(i + j + i // 2) % 4]}": i % len(WEIGHT_TYPES) == j
+# Every pair of a family, a weight type and a cache type occurs.
+MODELS = [
+    f"{family} {weights} {CACHE_TYPES[(i + j + i // 2) % 4]}"
     for i, family in enumerate(FAMILIES)
     for j, weights in enumerate(WEIGHT_TYPES)
-}
+]
+DIAGONAL = [MODELS[i * len(WEIGHT_TYPES) + i % len(WEIGHT_TYPES)] for i in range(len(FAMILIES))]
 
 SHORT = {"factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = SHORT | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -155,7 +157,7 @@ def hashed(variant):
     return [config.canonical(), " ".join(config.tensor_shapes())]
 
 
-ADAPTED = {"llama": True, "phi3": False, "gpt2": False}
+ADAPTED = ["llama", "phi3", "gpt2"]
 
 
 def record(folder):
@@ -166,23 +168,17 @@ def record(folder):
     }
 
 
-def tiers(cases):
-    return [
-        pytest.param(x, marks=() if always else pytest.mark.sweep) for x, always in cases.items()
-    ]
-
-
 @pytest.fixture(scope="module")
 def released():
     return json.loads(RECORD.read_text())
 
 
-@pytest.mark.parametrize("case", tiers(MODELS))
+@pytest.mark.parametrize("case", tiered(MODELS, DIAGONAL))
 def test_a_model_has_its_released_fingerprint_and_logits(released, case):
     assert model_bits(case) == released["models"][case]
 
 
-@pytest.mark.parametrize("family", tiers(ADAPTED))
+@pytest.mark.parametrize("family", tiered(ADAPTED, ["llama"]))
 def test_an_adapter_has_its_released_fingerprint_logits_and_names(released, family, tmp_path):
     assert adapter_bits(family, tmp_path) == released["adapters"][family]
 
@@ -193,6 +189,5 @@ def test_a_fingerprint_hashes_what_it_did_at_release(released, variant):
 
 
 def test_the_default_tier_has_every_family_weight_type_and_cache_type():
-    seen = {word for case, always in MODELS.items() if always for word in case.split()}
-    assert seen == {*FAMILIES, *WEIGHT_TYPES, *CACHE_TYPES}
-    assert {case.split()[2] for case, always in MODELS.items() if always} == set(CACHE_TYPES)
+    families, weights, caches = map(set, zip(*map(str.split, DIAGONAL), strict=True))
+    assert (families, weights, caches) == (set(FAMILIES), set(WEIGHT_TYPES), set(CACHE_TYPES))
