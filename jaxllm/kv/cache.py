@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.errors import InputError
 from jaxllm.kernels.cells import DTYPES
-from jaxllm.kernels.interface import Pool
+
+Pools = tuple[Shaped[Array, "cells _kv_heads _head_dim"], ...]  # one for each layer that attends
 
 
 def checked_cache_type(name: str) -> str:
@@ -23,8 +24,8 @@ class KVCache(struct.PyTreeNode):
     Keys are stored before rotation, so a cell can stand at different positions in different rows.
     """
 
-    keys: tuple[Pool, ...]  # one for each layer that attends
-    values: tuple[Pool, ...]
+    keys: Pools
+    values: Pools
     cells: Int[Array, "sequences context"]
     pos: Int[Array, "sequences context"]
     tokens: Int[Array, "sequences context"]
@@ -55,7 +56,7 @@ class KVCache(struct.PyTreeNode):
             if size < 1:
                 raise InputError(f"a cache's {name} must be at least 1, not {size}")
 
-        def pools() -> tuple[Pool, ...]:
+        def pools() -> Pools:
             shape = cells, kv_heads, head_dim
             return tuple(jnp.zeros(shape, dtype, device=pool_sharding) for _ in range(layers))
 

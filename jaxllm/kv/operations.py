@@ -74,7 +74,7 @@ def copy(
 
     cells, pos, tokens = map(lay_out, (cache.cells, cache.pos, cache.tokens))
 
-    def true_prefix_of(rows: Rows, positions: Rows, prefix: Array) -> Int[Array, " sequences"]:
+    def true_prefix_of(rows: Array, positions: Array, prefix: Array) -> Int[Array, " sequences"]:
         return jnp.minimum(_leading((cells == rows) & (pos == positions)), prefix)
 
     prefix = jnp.maximum(

@@ -3,11 +3,9 @@
 import contextlib
 import math
 import mmap
-import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import jax
@@ -32,13 +30,13 @@ def build_model(
     zeros = _Arena().zeros if on_cpu else np.zeros
     specs = config.tensors()
 
-    def place(name: str, tensor: Tensor) -> Any:
+    def place(named: tuple[str, Tensor]) -> Any:
+        name, tensor = named
         if specs[name].part == "panels":
             return kernels.pack(tensor, zeros)
         return kernels.put(np.asarray(tensor, np.float32))
 
-    jobs = (partial(place, name, read(name)) for name in specs)
-    placed = map(operator.call, jobs) if on_cpu else _overlapped(operator.call, jobs)
+    placed = (map if on_cpu else _overlapped)(place, ((name, read(name)) for name in specs))
     tensors = dict(zip(specs, placed, strict=True))
     ropes = [kernels.put(rope.table(kind, positions)) for kind in config.ropes]
     return assemble(config, kernels, tensors, ropes)

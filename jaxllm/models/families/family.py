@@ -25,6 +25,7 @@ class TensorNames:
     rope_pairs: bool = False  # Q and K are stored for a rope that rotates (2j, 2j + 1)
 
     def also(self, others: Mapping[str, str], **changes: Any) -> "TensorNames":
+        """With more entries in `others`, which override any of the same name."""
         return replace(self, others={**self.others, **others}, **changes)
 
 

@@ -1,15 +1,9 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
 
 from jaxllm.models.config import Layer, ModelConfig
+from jaxllm.models.families import family
 from jaxllm.models.families.common import attentions, decoder, experts, mlp
-from jaxllm.models.families.family import (
-    EXPERT_KEYS,
-    HUGGING_FACE,
-    WINDOW_KEYS,
-    Family,
-    Gguf,
-    register,
-)
+from jaxllm.models.families.family import Family, Gguf, register
 from jaxllm.models.families.llama import GGUF_NAMES
 from jaxllm.models.families.settings import Settings
 
@@ -24,14 +18,14 @@ def _mixtral(settings: Settings, context: int | None) -> ModelConfig:
     return decoder(settings, [Layer(mixer, ffn) for mixer in mixers], unused=(ffn.mlp,))
 
 
-_GGUF = Gguf("llama", WINDOW_KEYS, GGUF_NAMES, marker="attention.sliding_window")
+_GGUF = Gguf("llama", family.WINDOW_KEYS, GGUF_NAMES, marker="attention.sliding_window")
 register(Family("mistral", config, {"sliding_window": 4096}, gguf=_GGUF))
 
 _EXPERTS = {"w1": "gate", "w3": "up", "w2": "down"}
-_NAMES = HUGGING_FACE.also(
+_NAMES = family.HUGGING_FACE.also(
     {"block_sparse_moe.gate": "router"},
     experts={f"block_sparse_moe.experts.{{}}.{stored}": name for stored, name in _EXPERTS.items()}
-    | dict(HUGGING_FACE.experts),
+    | dict(family.HUGGING_FACE.experts),
 )
-_GGUF = Gguf("llama", WINDOW_KEYS | EXPERT_KEYS, GGUF_NAMES, marker="expert_count")
+_GGUF = Gguf("llama", family.WINDOW_KEYS | family.EXPERT_KEYS, GGUF_NAMES, marker="expert_count")
 register(Family("mixtral", _mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, _NAMES, _GGUF))
