@@ -18,9 +18,6 @@ class Layer:
     ffn: FeedForward
     post_norms: bool = False  # each output passes through a norm too
 
-    window = property(lambda self: getattr(self.mixer, "window", None))
-    sparse = property(lambda self: hasattr(self.ffn, "chosen"))
-
     def tensors(self, hidden: int, norm_bias: bool) -> Tensors:
         tensors = norm("attention_norm", hidden, norm_bias) | self.mixer.tensors(hidden)
         tensors |= norm("mlp_norm", hidden, norm_bias) | self.ffn.tensors(hidden)
@@ -95,9 +92,3 @@ class ModelConfig:
         model = {name: getattr(self, name) for name in canonical.OF_THE_MODEL}
         layers, unused = ([x.canonical() for x in xs] for xs in (self.layers, self.unused))
         return canonical.text(model, layers, unused)
-
-    # For callers that have yet to move to `head_shapes`.
-    experts = property(lambda self: next((x.ffn for x in self.layers if x.sparse), None))
-    heads = property(lambda self: self.cell_heads[0].heads)
-    kv_heads = property(lambda self: self.cell_heads[0].kv_heads)
-    head_dim = property(lambda self: self.cell_heads[0].head_dim)

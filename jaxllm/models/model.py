@@ -25,8 +25,6 @@ class Model(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False)
 
-    ends = property(lambda self: {"embedding": self.embedding, "head": self.head})
-
     @property
     def positions(self) -> int:
         """How many positions the model was loaded for."""

@@ -59,16 +59,12 @@ def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Ker
     return ShardedKernels(kernels, make_mesh(config, devices)) if devices else kernels
 
 
-class _Layouts(list):
-    shape = property(lambda self: self and self[0].shape)
-
-
 def cell_layouts(model: Model, cache_type: str) -> tuple[list[CellLayout], list[CellLayout]]:
     """How each of the model's pools holds a cell, and how one device alone would, as files do."""
     cells = [(x.kv_heads, stored_size(x.head_dim, cache_type)) for x in model.config.cell_heads]
 
     def layouts(kernels: Kernels, groups: int = 1) -> list[CellLayout]:
-        return _Layouts(CellLayout(math.prod(x), groups, kernels.cell_shape(*x)) for x in cells)
+        return [CellLayout(math.prod(x), groups, kernels.cell_shape(*x)) for x in cells]
 
     if isinstance(kernels := model.kernels, ShardedKernels):
         return layouts(kernels, kernels.mesh.shape["heads"]), layouts(kernels.inner)

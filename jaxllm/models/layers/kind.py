@@ -39,7 +39,7 @@ class SequenceState(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Kind(ABC):
+class LayerKind(ABC):
     @abstractmethod
     def tensors(self, hidden: int) -> Tensors: ...
 
@@ -48,7 +48,7 @@ class Kind(ABC):
         """The settings as fingerprints hash them. Leave a new one out while it has its default."""
 
 
-class Mixer(Kind):
+class Mixer(LayerKind):
     """The half of a layer in which a token sees those before it."""
 
     rope: Rope | None = None  # whose table `ops.rope` is
@@ -69,7 +69,7 @@ class Mixer(Kind):
         return 0
 
 
-class FeedForward(Kind):
+class FeedForward(LayerKind):
     """The half of a layer that treats each token by itself."""
 
     @abstractmethod
