@@ -19,6 +19,7 @@ from tests.tiers import tiered
 
 BACKENDS = ["cpu", "xla"]
 TEXT = random_tokens(150)
+xla_is_a_sweep = pytest.mark.parametrize("case", tiered(BACKENDS, ["cpu"]), indirect=True)
 
 
 def in_chunks(model, cache, tokens, sizes, seq=0, between=lambda cache: cache):
@@ -57,6 +58,7 @@ def test_any_chunking(case, sizes):
     assert_equal(in_chunks(model, model.new_cache(3), TEXT, sizes), expected)
 
 
+@xla_is_a_sweep
 def test_an_8_bit_cache_is_as_exact_and_nearly_the_same(case):
     model, plain = case
     expected = in_chunks(model, model.new_cache(3, cache_type="q8_0"), TEXT, [1])
@@ -98,6 +100,7 @@ def test_cells_are_only_storage(case):
     assert_equal(in_chunks(model, model.new_cache(3), TEXT, [1, 16], between=shuffled), expected)
 
 
+@xla_is_a_sweep
 def test_steps_inside_a_users_scan(case):
     model, expected = case
 
@@ -119,7 +122,7 @@ VARIANTS += [("llama", "float32", "q8_0"), ("mixtral", "float32", "q4_0")]
 CASES = [(backend, *variant) for backend in BACKENDS for variant in VARIANTS]
 # Llama is the model of the other tests, and the rest of its variants change only rope and biases.
 USUAL = [("cpu", name, "float32", None) for name in tiny_models.NAMES if "llama" not in name]
-USUAL += [("cpu", "llama", "float32", "q8_0"), ("xla", "mixtral", "float32", "q4_0")]
+USUAL += [("cpu", "llama", "float32", "q8_0")]
 
 
 @pytest.mark.parametrize(("backend", "name", "dtype", "quantize"), tiered(CASES, USUAL))
@@ -159,6 +162,7 @@ def test_a_real_model_gives_the_recorded_bits_on_any_cpu_and_jax_version(smollm)
     assert hashlib.sha256(drawn.encode()).hexdigest()[:32] == "e278696fb9d8d529075b31952180fb75"
 
 
+@xla_is_a_sweep
 def test_a_step_changes_its_cache_only_when_it_is_donated(case):
     model, _ = case
     cache = model.new_cache(3)
@@ -171,6 +175,7 @@ def test_a_step_changes_its_cache_only_when_it_is_donated(case):
 
 
 @pytest.mark.parametrize("cache_type", tiered(["f32", "f16", "bf16", "q8_0"], ["f16"]))
+@xla_is_a_sweep
 def test_a_step_needs_no_second_copy_of_a_pool(case, cache_type):
     model, _ = case
     if (model.kernels.name, cache_type, jax.default_backend()) == ("xla", "bf16", "cpu"):
@@ -191,6 +196,7 @@ def test_a_step_needs_no_second_copy_of_a_pool(case, cache_type):
         ([5] * 5, 3, 0, kv.Status.BAD_SEQUENCE, "sequence"),
     ],
 )
+@xla_is_a_sweep
 def test_a_failed_step_is_reported_and_leaves_the_cache_whole(
     case, tokens, seq, shift, status, error
 ):
