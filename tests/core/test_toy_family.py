@@ -1,0 +1,203 @@
+"""A model whose layers differ in head size and in kind of state, added from outside the package."""
+
+import json
+
+import chex
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxllm
+from jaxllm import kv
+from jaxllm.kv import snapshot
+from jaxllm.kv.snapshot import CellLayout
+from tests import tiny_models
+from tests.core import toy_family  # noqa: F401 (registers it)
+from tests.equality import assert_equal
+from tests.support import outcome, random_tokens
+from tests.tiers import tiered
+
+HEAD_SIZES = {"hybrid": [16, 0, 32, 0], "recurrent": [0]}  # 0 is a layer that averages
+HIDDEN, VOCAB = 32, tiny_models.VOCAB_SIZE
+TEXT = random_tokens(30)
+
+
+def weights_of(head_sizes):
+    shapes = {"embed_tokens": (VOCAB, HIDDEN), "norm": (HIDDEN,), "lm_head": (VOCAB, HIDDEN)}
+    for index, size in enumerate(head_sizes):
+        own = {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)}
+        own |= {f"mlp.{name}_proj": (HIDDEN, HIDDEN) for name in ("gate", "up", "down")}
+        if size:
+            own |= {f"self_attn.{name}_proj": (2 * size, HIDDEN) for name in "qkv"}
+            own["self_attn.o_proj"] = HIDDEN, 2 * size
+        else:
+            own |= {"mix.in_proj": (48, HIDDEN), "mix.decay": (48,), "mix.out_proj": (HIDDEN, 48)}
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in own.items()}
+    random = np.random.default_rng(0)
+    return {
+        name: np.float32(
+            random.uniform(0.5, 1, shape) if len(shape) == 1 else random.normal(0, 0.2, shape)
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def numpy_logits(head_sizes, tokens):
+    """One token at a time, in float64."""
+    w = {name: np.float64(x) for name, x in weights_of(head_sizes).items()}
+    totals, pasts, logits = np.zeros((len(head_sizes), 48)), [[] for _ in head_sizes], []
+
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean() + 1e-6) * w[name]
+
+    for token in tokens:
+        x = w["embed_tokens"][token]
+        for index, size in enumerate(head_sizes):
+            at = f"layers.{index}."
+            h = norm(x, at + "input_layernorm")
+            if size:
+                q, k, v = ((w[f"{at}self_attn.{n}_proj"] @ h).reshape(2, size) for n in "qkv")
+                pasts[index].append((k, v))
+                keys, values = np.stack(pasts[index], axis=2)
+                shares = np.exp(np.einsum("hd,htd->ht", q, keys) / np.sqrt(size))
+                mixed = np.einsum("ht,htd->hd", shares / shares.sum(1, keepdims=True), values)
+                x = x + w[at + "self_attn.o_proj"] @ mixed.ravel()
+            else:
+                totals[index] = totals[index] * w[at + "mix.decay"] + w[at + "mix.in_proj"] @ h
+                x = x + w[at + "mix.out_proj"] @ totals[index]
+            h = norm(x, at + "post_attention_layernorm")
+            gate, up = w[at + "mlp.gate_proj"] @ h, w[at + "mlp.up_proj"] @ h
+            x = x + w[at + "mlp.down_proj"] @ (gate / (1 + np.exp(-gate)) * up)
+        logits.append(w["lm_head"] @ norm(x, "norm"))
+    return np.array(logits)
+
+
+@pytest.fixture(scope="module", params=tiered(HEAD_SIZES, ["hybrid"]))
+def head_sizes(request):
+    return HEAD_SIZES[request.param]
+
+
+@pytest.fixture(scope="module")
+def load(head_sizes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    sizes = {"vocab_size": VOCAB, "hidden_size": HIDDEN, "intermediate_size": HIDDEN}
+    settings = {"model_type": "toy", "head_sizes": head_sizes, **sizes}
+    (folder / "config.json").write_text(json.dumps(settings))
+    tensors = {f"model.{name}.weight": x for name, x in weights_of(head_sizes).items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    tiny_models.save_tokenizer(folder)
+    return lambda **more: jaxllm.load(folder, cache_type="f32", slots=4, cells=64, **more)
+
+
+@pytest.fixture(scope="module")
+def model(load):
+    return load().model
+
+
+def new_cache(model):
+    return model.new_cache(2, cache_type="f32")
+
+
+def run(model, cache, tokens, seq=0):
+    cache, out = jaxllm.prefill(model, cache, tokens, seq, all_logits=True)
+    return cache, out.check().logits
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return run(model, new_cache(model), TEXT)[1]
+
+
+@pytest.fixture
+def started(model):
+    """Sequence 0 holds the text's first 20 tokens, and sequence 1 as many others."""
+    cache, _ = run(model, new_cache(model), TEXT[:20])
+    return run(model, cache, random_tokens(20, seed=1), seq=1)[0]
+
+
+def test_logits_match_a_numpy_loop(head_sizes, expected):
+    assert expected.std() > 0.5
+    np.testing.assert_allclose(expected, numpy_logits(head_sizes, TEXT), rtol=0, atol=1e-3)
+
+
+def test_chunks_and_interleaved_neighbours_change_no_bit(model, started, expected):
+    tokens, seq = np.zeros(64, np.int32), np.full(64, -1, np.int32)
+    tokens[:20:2], seq[:20] = TEXT[20:], [0, 1] * 10
+    _, out = jaxllm.step(model, started, jaxllm.Batch(tokens, seq, np.arange(64)))
+    assert_equal(out.check().logits[:20:2], expected[20:])
+
+
+def test_an_emptied_sequence_starts_afresh(model, started, expected):
+    assert_equal(run(model, kv.remove(started, 1), TEXT, seq=1)[1], expected)
+
+
+def test_a_whole_copy_forks_the_state(model, started, expected):
+    cache = kv.copy(started, 0, 1)
+    for seq in (1, 0):
+        cache, logits = run(model, cache, TEXT[20:], seq)
+        assert_equal(logits, expected[20:])
+
+
+def moved(cache, change=lambda taken: taken):
+    """Sequence 0 through the host, in place of sequence 1."""
+    return snapshot.restore(kv.remove(cache, 1), 1, change(snapshot.take(cache, 0)))
+
+
+def test_a_snapshot_carries_the_state_and_cells_of_every_size(model, started, expected):
+    own = [CellLayout(2 * x.head_dim, 1, (2, x.head_dim)) for x in model.config.cell_heads]
+    split = [CellLayout(x.size, 2, (2, x.shape[1] + 3)) for x in own]
+
+    def there_and_back(taken):
+        assert taken.fits(own) and taken.regrouped(own, split).fits(split)
+        return taken.regrouped(own, split).regrouped(split, own)
+
+    assert_equal(run(model, moved(started, there_and_back), TEXT[20:], seq=1)[1], expected[20:])
+
+
+EDITS = {
+    "truncation": lambda cache: kv.remove(cache, 1, 19),
+    "removal": lambda cache: kv.remove(cache, 1, 3, 5),
+    "shift": lambda cache: kv.shift(cache, 1, 4, None, 2),
+    "division": lambda cache: kv.divide(cache, 1, 0, None, 2),
+    "partial copy": lambda cache: kv.copy(cache, 0, 1, 0, 10),
+    "copy of a prefix": lambda cache: kv.copy(kv.remove(cache, 1), 0, 1, 0, 10),
+    "copy of a lost state": lambda cache: kv.copy(kv.remove(cache, 0, 19), 0, 1),
+    "cut snapshot": lambda cache: moved(cache, lambda taken: taken.head(10)),
+    "snapshot of a lost state": lambda cache: moved(kv.remove(cache, 0, 19)),
+    "snapshot of cells alone": lambda cache: moved(cache, lambda x: x._replace(states=())),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_that_the_state_cannot_follow_is_reported(model, started, edit):
+    cache = EDITS[edit](started)
+    after, out = jaxllm.prefill(model, cache, TEXT[20:], 1, all_logits=True)
+    assert out.status == kv.Status.STATE_LOST and np.isnan(out.logits).all()
+    chex.assert_trees_all_equal(after, cache)
+    with pytest.raises(jaxllm.InputError, match="recurrent"):
+        out.check()
+
+
+def test_an_edit_to_one_sequence_leaves_the_others_alone(model, started, expected):
+    cache = kv.copy(kv.remove(started, 1, 19), 0, 1, 0, 10)
+    assert_equal(run(model, cache, TEXT[20:])[1], expected[20:])
+
+
+def test_the_engine_generates_the_same_alone_batched_with_a_shared_prefix_and_pre_empted(
+    load, head_sizes
+):
+    options = {"max_tokens": 14, "seed": 3, "ignore_eos": True}
+    prompts = [TEXT[:18], [*TEXT[:17], 5], TEXT[:20], random_tokens(9, seed=2)]
+    alone = [load().generate([prompt], **options)[0] for prompt in prompts]
+    for prompt, out in zip(prompts, alone, strict=True):
+        logits = numpy_logits(head_sizes, prompt + out.tokens)[len(prompt) - 1 : -1]
+        logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+        wanted = logprobs[range(14), out.tokens]
+        np.testing.assert_allclose(out.logprobs, wanted, rtol=0, atol=1e-3)
+
+    llm = load()  # whose 64 cells are too few for all four
+    assert list(map(outcome, llm.generate(prompts, **options))) == list(map(outcome, alone))
+    assert llm.engine.stats().preemptions
+    for prompt, out in zip(prompts, alone, strict=True):  # after others with the same prefix
+        [again] = llm.generate([prompt], **options)
+        assert outcome(again) == outcome(out) and again.cached_tokens == 0
