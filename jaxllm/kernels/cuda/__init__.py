@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -28,7 +27,6 @@ from jaxllm.kernels.interface import (
     Inputs,
     Kernels,
     Needs,
-    Normed,
     Panels,
     Placement,
     Pool,

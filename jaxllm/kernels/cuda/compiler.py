@@ -15,7 +15,7 @@ import xxhash
 
 SOURCES = Path(__file__).with_name("src")
 # The CPU kernels fuse a product with a sum only where they say so, and flush subnormals.
-_FLAGS = ("--std=c++17", "--fmad=false", "--ftz=true", "--ptxas-options=-v")
+_FLAGS = ("--std=c++17", "-default-device", "--fmad=false", "--ftz=true", "--ptxas-options=-v")
 
 
 @functools.cache

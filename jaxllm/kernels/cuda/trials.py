@@ -1,13 +1,14 @@
 """The first-use trials that only this back end needs. See first_use.py."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float, UInt32
 
 from jaxllm.kernels.first_use import Results, normal, random_weights
 from jaxllm.kernels.interface import Function, Kernels
@@ -23,17 +24,23 @@ def experts(kernels: Kernels, sizes: Sequence[int], kind: str) -> Results:
 
 
 def sampler(kernels: Kernels, sizes: Sequence[int]) -> Results:
-    def one_row(operands: tuple[Array, Array]) -> Array:
-        x, key = operands
-        positive = jnp.abs(x)
-        results = [kernels.apply(name, positive, x) for name in get_args(Function)]
-        results += kernels.multiply_add(x, x[0], x[1]), kernels.divide(x, x[::-1])
-        results += kernels.sqrt(positive), kernels.log_softmax(x), kernels.total(x)
-        results.append(kernels.shortest_prefix(jnp.rint(x), jnp.ones(len(x), jnp.int32), 1000))
-        results.append(kernels.gumbel_argmax(x, key))
-        return jnp.hstack([y.astype(jnp.float32) for y in results])
+    def all_rows(*rows: Array) -> Array:
+        if kernels.rows_at_once:
+            return jax.vmap(partial(sampler_operations, kernels))(*rows)
+        return lax.map(lambda row: sampler_operations(kernels, *row), rows)
 
-    all_rows = jax.vmap(one_row) if kernels.rows_at_once else lambda rows: lax.map(one_row, rows)
     x, keys = 3 * normal(sizes[0], 10_001), np.arange(2 * sizes[0], dtype=np.uint32).reshape(-1, 2)
     for rows in sizes:
-        yield jax.jit(all_rows)((x[-rows:], keys[-rows:]))
+        yield jax.jit(all_rows)(x[-rows:], keys[-rows:])
+
+
+def sampler_operations(
+    kernels: Kernels, x: Float[Array, " n"], key: UInt32[Array, "2"]
+) -> Float[Array, " results"]:
+    positive = jnp.abs(x)
+    results = [kernels.apply(name, positive, x) for name in get_args(Function)]
+    results += kernels.multiply_add(x, x[0], x[1]), kernels.divide(x, x[::-1])
+    results += kernels.sqrt(positive), kernels.log_softmax(x), kernels.total(x)
+    results.append(kernels.shortest_prefix(jnp.rint(x), jnp.ones(len(x), int), jnp.int32(1000)))
+    results.append(kernels.gumbel_argmax(x, key))
+    return jnp.hstack([y.astype(jnp.float32) for y in results])

@@ -18,6 +18,7 @@ from jaxllm.kernels.cuda.driver import Card
 HERE = Path(__file__).parent
 # Cores and KiB of shared memory on each, by compute capability: A100, L40S, H100, B200, RTX 5090.
 CARDS = {80: (108, 164), 89: (142, 100), 90: (132, 228), 100: (148, 228), 120: (170, 100)}
+NO_CODE = bytes(8)  # an image that loads, and cannot be launched
 
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-w", "-pipe"]
 _FLAGS += ["-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
