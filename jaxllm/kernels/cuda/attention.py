@@ -13,6 +13,7 @@ from jaxllm.kernels.cuda.tiles import TYPES
 from jaxllm.kernels.interface import AttentionParams, Placement, Pool
 
 _KEYS = 64  # in a block
+_TENSOR_HEADS = (*range(16, 128, 16), *range(128, 257, 32))
 _MOST_PART_BYTES = 256 << 20
 
 
@@ -44,7 +45,7 @@ def attend(
 
     # A step this short is most likely one token for each sequence.
     decoding = tokens <= max(sequences, 16)
-    on_tensor_cores = fast and kind != "f32" and not (head_dim | rope_dims) % 16 and head_dim <= 256
+    on_tensor_cores = fast and kind != "f32" and head_dim in _TENSOR_HEADS and not rope_dims % 16
     tile = (_tensor if on_tensor_cores else _chain)(card, kind, head_dim, decoding)
     group = max(n for n in range(1, tile.rows + 1) if heads // kv_heads % n == 0)
     shape = template("Shape", TYPES[kind], head_dim, rope_dims, group)
@@ -88,10 +89,10 @@ def _tensor(card: Card, kind: str, head_dim: int, decoding: bool) -> QueryTile:
         return (rows + 2 * _KEYS) * (2 * head_dim + 16)
 
     rows = 16 if decoding else 64 if shared_bytes(64) <= card.shared_bytes() else 32
-    name = template("TensorAttention", "{}", "BF16" if kind == "bf16" else "F16", rows, 4)
-    resident = 3 if head_dim <= 128 else 1
+    name = template("TensorAttention", "{}", "BF16" if kind == "bf16" else "F16", rows, 4, 4)
+    resident = 2 if head_dim <= 128 else 1
     return QueryTile(
-        "tensor_attention.cuh", name, rows, 128, shared_bytes(rows), resident, ("parts",)
+        "tensor_attention.cuh", name, rows, 256 // resident, shared_bytes(rows), resident, ("parts",)
     )
 
 

@@ -44,7 +44,7 @@ class Card:
         """The shared memory of each block, when a core holds that many."""
         return self._shared_bytes // resident - _RESERVED
 
-    def load(self, source: str, shared_bytes: int) -> int:
+    def load(self, source: str, entry: str, shared_bytes: int) -> int:
         """Readies a kernel for the launcher, and gives its key.
 
         JAX stores keys in compiled programs, so a key names the same code in every process.
@@ -54,7 +54,7 @@ class Card:
         if key not in self._loaded:
             code = self._build(source, self.architecture)
             library = self._get(c_void_p, "cuLibraryLoadData", code, None, None, 0, None, None, 0)
-            kernel = self._get(c_void_p, "cuLibraryGetKernel", library, b"kernel")
+            kernel = self._get(c_void_p, "cuLibraryGetKernel", library, entry.encode())
             for device in self._devices:
                 setting = _DYNAMIC_SHARED_MEMORY, shared_bytes
                 self._call("cuKernelSetAttribute", *setting, kernel, device)

@@ -16,7 +16,7 @@ _SOURCE = """#include "{header}"
 using Kernel = {kernel};
 static_assert(Kernel::kThreads == {threads} && sizeof(Kernel::Shared) <= {shared_bytes});
 struct Words {{ Word at[{count}]; }};
-ENTRY(Kernel) {{
+ENTRY({entry}) {{
   let_next_kernel_start();
   Kernel op{{}};
 {assignments}
@@ -44,9 +44,15 @@ class Launch(NamedTuple):
     arguments: Mapping[str, Any]
     shared_bytes: int = 16
 
+    @property
+    def entry(self) -> str:
+        """Its name in a profile."""
+        return f"jaxllm_{self.kernel.partition('<')[0]}"
+
     def source(self, fields: Sequence[str]) -> str:
         lines = (f"  set(op.{field}, words.at[{i}]);" for i, field in enumerate(fields))
-        return _SOURCE.format(**self._asdict(), count=len(fields), assignments="\n".join(lines))
+        parts = {"entry": self.entry, "count": len(fields), "assignments": "\n".join(lines)}
+        return _SOURCE.format(**self._asdict(), **parts)
 
 
 def template(name: str, *arguments: Any) -> str:
@@ -65,7 +71,7 @@ def run(card: Card, launches: Sequence[Launch], results: Sequence[Output]) -> li
     plan: list[int] = []
     for launch in launches:
         given = {field: x for field, x in launch.arguments.items() if x is not None}
-        key = card.load(launch.source(list(given)), launch.shared_bytes)
+        key = card.load(launch.source(list(given)), launch.entry, launch.shared_bytes)
         early = bool(plan) and card.architecture >= 90
         plan += key, *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared_bytes, early
         plan.append(len(given))

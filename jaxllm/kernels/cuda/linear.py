@@ -25,7 +25,7 @@ def multiply(
     fast: bool,
     x: Inputs,
     matrices: Sequence[Matrix],
-    bounds: Int[Array, " matrices+1"],
+    bounds: Int[Array, " bounds"],
     residual: Float[Array, "tokens outputs"] | None,
 ) -> list[Float[Array, "tokens _"]]:
     """The matrices are of one kind."""

@@ -8,12 +8,12 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.interface.elementwise import Count, Elementwise, Function
 from jaxllm.kernels.matrix import Matrix
 
-Pool = Float[Array, "cells kv_heads head_dim"]
+Pool = Shaped[Array, "cells cell_rows cell_size"]  # as `Layout.cell_shape` says; q8_0 is int8
 
 
 class Placement(NamedTuple):
@@ -83,7 +83,7 @@ class LayerKernels(Elementwise):
 
     @abstractmethod
     def linear(
-        self, x: Float[Array, "tokens inputs"], matrix: Matrix, bounds: Int[Array, " matrices+1"]
+        self, x: Float[Array, "tokens inputs"], matrix: Matrix, bounds: Int[Array, " bounds"]
     ) -> Float[Array, "tokens outputs"]:
         """Multiplies rows `bounds[m]` up to `bounds[m + 1]` by matrix m."""
 

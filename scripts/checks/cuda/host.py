@@ -73,5 +73,5 @@ def card(
 ) -> Card:
     """With few `cores`, small problems take the tiles that large ones would."""
     driver, (real_cores, kib) = mock_driver(), CARDS[architecture]
-    driver.pretend(cores or real_cores, architecture, kib << 10)
-    return Card(driver, driver, [0], build)
+    ordinal = driver.add_card(cores or real_cores, architecture, kib << 10)
+    return Card(driver, driver, [ordinal], build)

@@ -51,7 +51,7 @@ std::unordered_map<void*, Meeting> meetings;
 jmp_buf scheduler;
 std::function<void()> body;
 int threads, finished, status;
-int cores, architecture, shared_bytes;
+std::vector<std::unordered_map<int, int>> cards;  // their attributes
 
 Fiber& self() { return fibers[threadIdx.x]; }
 void give_way() { if (!_setjmp(self().place)) _longjmp(scheduler, 1); }
@@ -140,15 +140,17 @@ void await_products(int running) {
 
 // The driver's own functions.
 
-void pretend(int count, int capability, int bytes) { cores = count, architecture = capability, shared_bytes = bytes; }
+int add_card(int cores, int architecture, int shared_bytes) {
+  cards.push_back({{16, cores}, {75, architecture / 10}, {76, architecture % 10}, {81, shared_bytes}});
+  return cards.size() - 1;
+}
 
 int cuInit(unsigned) { return kSuccess; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, kSuccess; }
 int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_OF_THE_MOCK", kSuccess; }
 
-int cuDeviceGetAttribute(int* value, int attribute, int) {
-  const std::unordered_map<int, int> known{
-      {16, cores}, {75, architecture / 10}, {76, architecture % 10}, {81, shared_bytes}};
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  const auto& known = cards.at(device);
   return known.count(attribute) ? *value = known.at(attribute), kSuccess : kInvalidValue;
 }
 
@@ -169,8 +171,8 @@ int cuLibraryGetKernel(Kernel** kernel, void* library, const char* name) {
   return (*kernel)->run ? kSuccess : kInvalidImage;
 }
 
-int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int) {
-  if (attribute != 8 || value > shared_bytes - 1024) return kInvalidValue;
+int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int device) {
+  if (attribute != 8 || value > cards.at(device).at(81) - 1024) return kInvalidValue;
   return kernel->shared_limit = value, kSuccess;
 }
 

@@ -4,10 +4,10 @@
 
 #define DEVICE inline
 #define UNROLL
-#define ENTRY(Kernel)                                                      \
+#define ENTRY(name)                                                        \
   extern "C" const int max_threads = Kernel::kThreads;                     \
   static void body(Words words);                                           \
-  extern "C" void kernel(void* words) { body(*static_cast<Words*>(words)); } \
+  extern "C" void name(void* words) { body(*static_cast<Words*>(words)); } \
   static void body(Words words)
 
 struct Index { unsigned x, y, z; };

@@ -65,9 +65,9 @@ struct Queries {
       put(row, pair.first_at, pair.first), put(row, pair.second_at, pair.second);
     }
   }
-  template <int Threads, class Put>
+  template <int Threads, int Batch, class Put>
   DEVICE void load_keys(int start, const Put& put) const {
-    in_batches<Threads, kKeys * S::kPairs, 2>(
+    in_batches<Threads, kKeys * S::kPairs, Batch>(
         [&](int i) {
           const int index = lesser(start + i / S::kPairs, last);
           return S::rotated(head(op.keys, index), angles(index), i % S::kPairs);

@@ -38,7 +38,7 @@ struct ChainAttention {
     const int top = warp() * Own;
     float peaks[Own], totals[Own];
     __syncthreads();
-    tile.template load_keys<kThreads>(start, put);
+    tile.template load_keys<kThreads, 2>(start, put);
     __syncthreads();
     if (top < tile.rows) weigh<P>(tile, shared, start, peaks, totals);
     if (P == Pass::peaks) return;

@@ -21,9 +21,9 @@ struct DenseTile {
   static DEVICE void fetch(Barrier& filled, Weights& to, int panel, const Matrix& matrix,
                            Size first, int count) {
     constexpr int kBytes = sizeof(Swizzled<kPanel>);
-    if (Panels == 1) return filled.copy(&to, matrix.low + first * kBytes, count * kBytes);
-    for (int s = 0; s < count; ++s)
-      filled.copy(to.slices[s].pieces[panel * kPanel], matrix.low + (first + s) * kBytes, kBytes);
+    const int run = Panels == 1 ? count : 1;  // slices that lie together here too
+    for (int s = 0; s < count; s += run)
+      filled.copy(to.slices[s].pieces[panel * kPanel], matrix.low + (first + s) * kBytes, run * kBytes);
   }
 };
 
@@ -91,14 +91,15 @@ struct TensorTile : DenseTile<T, Rows, Panels, Slices> {
   DEVICE void add(const Inputs& x, const typename Base::Weights& weights, int count, int rows,
                   typename Base::Shared&) {
 #if __CUDA_ARCH__ == 900
-    for (int s = 0; s < (Slices > 1 ? count : 1); ++s) {
+    int s = 0;
+    do {
       const Piece* inputs = x.slices[s].pieces[0] + warp() / 4 * 64 * 8;
       open_group_products();
       UNROLL for (int piece = 0; piece < 8; piece += 2)
         start_group_product<kBrain, kColumns>(sums, inputs + piece, weights.slices[s].pieces[0] + piece);
       close_group_products();
-    }
-    await_group_products<1>(sums);
+      await_group_products<1>(sums);
+    } while (Slices > 1 && ++s < count);
 #else
     if (16 * warp() >= rows) return;
     for (int s = 0; s < count; ++s)

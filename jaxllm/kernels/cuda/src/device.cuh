@@ -4,8 +4,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define ENTRY(Kernel) \
-  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident) kernel(Words words)
+#define ENTRY(name) \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident) name(Words words)
 
 extern __shared__ __align__(1024) char shared_memory[];
 

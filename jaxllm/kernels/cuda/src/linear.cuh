@@ -188,14 +188,15 @@ struct Product : Linear, Launched<Tile::kThreads + 64, Resident> {
     } else {
       Tile tile{};
       const int top = visit.tile * Tile::kRows;
-      for (int step = 0; step < steps; ++step) {
+      int step = 0;
+      do {  // were there a way round the loop, the assembler would not let products overlap
         const Stage& stage = shared.stages[step % Stages];
         shared.filled[step % Stages].wait(step / Stages % 2);
         tile.add(stage.inputs, stage.weights, count(step), visit.end - top, shared.own);
         __syncwarp();
         // A tile with a lag is still reading this stage, and has just let go of the one before.
         if (lane() == 0 && step >= Tile::kLag) shared.emptied[(step - Tile::kLag) % Stages].arrive();
-      }
+      } while (++step < steps);
       const Size corner = Size(top) * matrix.outputs + group * kColumns;
       tile.finish({matrix.out + corner, residual ? residual + corner : nullptr, matrix.outputs,
                    visit.begin - top, visit.end - top, matrix.outputs - group * kColumns});

@@ -5,11 +5,14 @@
 #include "attention.cuh"
 
 // A warp has 16 query rows, and each lane two of them. All warps load, even those without rows.
-template <class S, class T, int Rows, int Warps>
+// The sums of a large head would not fit in registers, so two warps take half of it each.
+template <class S, class T, int Rows, int Warps, int kBatch>
 struct TensorAttention {
   static_assert(S::kWide == 8 && Rows <= 16 * Warps);
   static constexpr bool kBrain = kSame<T, BF16>;
-  static constexpr int kThreads = 32 * Warps, kPieces = S::kDim / 8;
+  static constexpr int kSplit = S::kDim > 128 ? 2 : 1, kThreads = 32 * Warps * kSplit;
+  static constexpr int kPieces = S::kDim / 8, kOwn = kPieces / kSplit;
+  static_assert(kOwn % 2 == 0);
   static constexpr float kUnseen = -1e30f;  // finite, so that two of them differ by zero
   static constexpr float kLog2E = 0x1.715476p0f;
   struct Shared {  // the spare piece puts 8 rows in different banks
@@ -29,10 +32,12 @@ struct TensorAttention {
   };
 
   Running running[2];
-  float sums[kPieces][4] = {};
+  float sums[kOwn][4] = {};
   int newest[2];
 
-  static DEVICE int row(int half) { return 16 * warp() + 8 * half + lane() / 4; }
+  static DEVICE int top() { return warp() / kSplit * 16; }
+  static DEVICE int first_piece() { return warp() % kSplit * kOwn; }
+  static DEVICE int row(int half) { return top() + 8 * half + lane() / 4; }
   static DEVICE auto into(Piece (*rows)[kPieces + 1]) {
     return [=](int row, int at, const Pack<float, 8>& x) { rows[row][at / 8] = round_piece<T>(x); };
   }
@@ -52,10 +57,10 @@ struct TensorAttention {
     } else {
       tile.template load_values<kThreads>(start, into(shared.values));
     }
-    tile.template load_keys<kThreads>(start, into(shared.keys));
+    tile.template load_keys<kThreads, kBatch>(start, into(shared.keys));
     await_copies();
     __syncthreads();
-    if (16 * warp() >= tile.rows) return;
+    if (top() >= tile.rows) return;
 
     unsigned weights[kKeys / 16][4];
     float peaks[2], totals[2];
@@ -67,11 +72,12 @@ struct TensorAttention {
       parts[half] = tile.op.parts_of(tile.query(row(half))) + start / kKeys;
       if (lane() % 4 == 0) parts[half]->peak = peaks[half], parts[half]->total = totals[half];
     }
-    UNROLL for (int piece = 0; piece < kPieces; piece += 2) {
+    UNROLL for (int piece = 0; piece < kOwn; piece += 2) {
+      const int at = first_piece() + piece;
       float mixed[8] = {};
       UNROLL for (int k = 0; k < kKeys / 16; ++k) {
         unsigned b[4];
-        load_matrices<true>(b, &shared.values[16 * k + lane() % 16][piece + lane() / 16]);
+        load_matrices<true>(b, &shared.values[16 * k + lane() % 16][at + lane() / 16]);
         multiply_halves<kBrain>(mixed, weights[k], b[0], b[1]);
         multiply_halves<kBrain>(mixed + 4, weights[k], b[2], b[3]);
       }
@@ -79,7 +85,7 @@ struct TensorAttention {
         float& sum = sums[piece + i / 4][i % 4];
         if (P == Pass::walk) sum = running[i / 2 % 2].mix(sum, mixed[i]);
         if (auto* part = parts[i / 2 % 2])
-          part->sums[8 * (piece + i / 4) + lane() % 4 * 2 + i % 2] = mixed[i];
+          part->sums[8 * (at + i / 4) + lane() % 4 * 2 + i % 2] = mixed[i];
       }
     }
   }
@@ -90,7 +96,7 @@ struct TensorAttention {
     float scores[kKeys / 8][4] = {};
     UNROLL for (int piece = 0; piece < kPieces; piece += 2) {
       unsigned a[4], b[4];
-      load_matrices(a, &shared.queries[16 * warp() + lane() % 16][piece + lane() / 16]);
+      load_matrices(a, &shared.queries[top() + lane() % 16][piece + lane() / 16]);
       UNROLL for (int n = 0; n < kKeys / 8; n += 2) {
         load_matrices(b, &shared.keys[8 * (n + lane() / 16) + lane() % 8][piece + lane() / 8 % 2]);
         multiply_halves<kBrain>(scores[n], a, b[0], b[1]);
@@ -123,8 +129,8 @@ struct TensorAttention {
     UNROLL for (int half = 0; half < 2; ++half) {
       if (row(half) >= tile.rows) continue;
       float* out = tile.op.out + Size(tile.query(row(half))) * S::kDim + lane() % 4 * 2;
-      UNROLL for (int piece = 0; piece < kPieces; ++piece)
-        write(out + 8 * piece, Pack<float, 2>{running[half].mean(sums[piece][2 * half]),
+      UNROLL for (int piece = 0; piece < kOwn; ++piece)
+        write(out + 8 * (first_piece() + piece), Pack<float, 2>{running[half].mean(sums[piece][2 * half]),
                                               running[half].mean(sums[piece][2 * half + 1])});
     }
   }
