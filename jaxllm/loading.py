@@ -109,9 +109,8 @@ def load(
     sharding.require_division(config, len(devices) or 1)
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
-    if (draft_ngram or small) and any(
-        x and x.config.has_sequence_state for x in (checkpoint, small)
-    ):
+    recurrent = config.has_sequence_state or (small and small.config.has_sequence_state)
+    if recurrent and (small or draft_ngram):
         raise InputError("a model with recurrent state cannot take a draft back: leave drafts out")
     both = [(checkpoint, _kernels_for(checkpoint, chosen, devices, cache_type, adapter))]
     both += [(small, _kernels_for(small, chosen, devices, cache_type))] if small else []
@@ -161,8 +160,8 @@ def _kernels_for(
     adapter: adapters.Adapter | None = None,
 ) -> kernels.Kernels:
     config = checkpoint.config
-    specs = config.tensors().items()
-    matrices = [(checkpoint.kinds[name], x.shape) for name, x in specs if x.part == "panels"]
+    specs, kinds = config.tensors().items(), checkpoint.kinds
+    matrices = [(kinds.get(name, "float32"), x.shape) for name, x in specs if x.part == "panels"]
     if adapter:
         matrices += [(x.dtype.name, x.shape) for pair in adapter.factors.values() for x in pair]
     sizes = frozenset((PLAIN_KINDS.get(kind, kind), x[-2], x[-1]) for kind, x in matrices)
@@ -181,7 +180,7 @@ def _engine(
         return Engine(inputs, partial(allocate, *models))
     first, *others = (index for index, devices in enumerate(replicas) if on_this_host(devices))
     copies = {n: [sharding.copy_to(model, replicas[n]) for model in models] for n in others}
-    allocators = {n: partial(allocate, *own) for n, own in (copies | {first: models}).items()}
+    allocators = {n: partial(allocate, *own) for n, own in ({first: models} | copies).items()}
     return Replicas(inputs, allocators, len(replicas))
 
 
