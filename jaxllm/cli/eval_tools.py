@@ -51,9 +51,11 @@ def replay(folder: str, ids: tuple[str, ...], seed: int | None, **values: Any) -
         raise InputError(
             f"{folder} has no record{which}{f' under seed {seed}' * (seed is not None)}"
         )
-    settings, chosen = dict(run.manifest["load"]), any(values[name] for name in _KERNELS)
-    if run.manifest["model"]["backend"] == "cpu":  # whose bits a GPU can give too
-        settings |= dict.fromkeys(_KERNELS) | {"arithmetic": None if chosen else "portable"}
+    settings = dict(run.manifest["load"])
+    if any(values[name] for name in _KERNELS):
+        settings |= dict.fromkeys(_KERNELS)
+    elif run.manifest["model"]["backend"] == "cpu":  # whose bits a CPU and a GPU can both give
+        settings |= dict.fromkeys(_KERNELS) | {"arithmetic": "portable"}
     for param in replay.params:
         stored = settings.get(param.name)
         if param.name in _REPLAYED and stored is not None and values[param.name] is None:

@@ -164,22 +164,18 @@ class Engine:
     @contextlib.contextmanager
     def paused(self) -> Iterator[Core]:
         """The engine between two steps, for diagnostics. Its core is allocated on first use."""
-        with self._counted(), self._lock, deferred_interrupt():
-            core = self._core = self._core or self._allocate()
-            self._depth += 1
-            try:
-                yield core
-            finally:
-                # The garbage collector can close a stream in mid-step, so cancelling waits.
-                while self._depth == 1 and self._cancelled:
-                    self._abandon(core, *self._cancelled.popleft())
-                self._depth -= 1
-
-    @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
         self._callers.append(None)
         try:
-            yield
+            with self._lock, deferred_interrupt():
+                core = self._core = self._core or self._allocate()
+                self._depth += 1
+                try:
+                    yield core
+                finally:
+                    # The garbage collector can close a stream in mid-step, so cancelling waits.
+                    while self._depth == 1 and self._cancelled:
+                        self._abandon(core, *self._cancelled.popleft())
+                    self._depth -= 1
         finally:
             self._callers.pop()
 

@@ -87,12 +87,13 @@ def test_cells_from_other_arithmetic_are_evaluated_afresh(generate, path):
     assert prompt_cache.read(path).identity == state.identity
 
 
-def test_a_file_from_xla_opens_on_an_accelerator_s_own_kernels(path):
+@pytest.mark.parametrize(("made_on", "read_on"), [("xla", "gpu"), ("gpu", "cpu"), ("gpu", "xla")])
+def test_a_file_from_an_accelerator_s_earlier_kernels_opens(path, made_on, read_on):
     state = prompt_cache.read(path)
-    xla, gpu = (dataclasses.replace(state.identity, backend=name) for name in ("xla", "gpu"))
+    old, new = (dataclasses.replace(state.identity, backend=name) for name in (made_on, read_on))
     path.unlink()
-    prompt_cache.write(path, dataclasses.replace(state, identity=xla))
-    assert prompt_cache.read(path, gpu).tokens == state.tokens
+    prompt_cache.write(path, dataclasses.replace(state, identity=old))
+    assert prompt_cache.read(path, new).tokens == state.tokens
 
 
 def test_a_full_disk_leaves_the_old_file(generate, path, monkeypatch):

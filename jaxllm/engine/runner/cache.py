@@ -1,6 +1,6 @@
 """The KV cache on the device, which follows the scheduler's table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import jax
@@ -8,6 +8,7 @@ from jaxtyping import Array, Int
 
 from jaxllm import steps
 from jaxllm.engine.runner.batches import padded
+from jaxllm.engine.runner.programs import compiled
 from jaxllm.engine.scheduler.table import Edit, Rewrite, SwapIn, SwapOut
 from jaxllm.kv import KVCache, snapshot
 from jaxllm.kv.operations import move
@@ -29,7 +30,10 @@ class DeviceCache:
         self._layout, self._file_layout = cell_layouts(model, cache_type)
 
     def step(self, model: Model, batch: steps.Batch) -> steps.StepOutput:
-        self.kv, out = steps.step(model, self.kv, batch, donate=True)
+        step: Callable = partial(steps.step, donate=True)
+        if jax.default_backend() != "cpu":  # A CPU's compiler options are only for loops.
+            step = compiled(steps.step, model.kernels, donate_argnames="cache")
+        self.kv, out = step(model, self.kv, batch)
         return out
 
     def apply(self, edits: Iterable[Edit]) -> dict[int, Snapshot]:

@@ -112,12 +112,10 @@ class Runner:
         return placed
 
     def _step(self, batch: steps.Batch, placed: list[_Placed]) -> _Fetched:
-        out = self.cache.step(self.model, batch)
+        out, samplers = self.cache.step(self.model, batch), self.samplers
         drawn = tops = scores = None
         if draws := [draw for each in placed for draw in each.draws]:
-            self.samplers.states, drawn = self.samplers.draw(
-                self.samplers.states, out.logits, draws
-            )
+            samplers.states, drawn = samplers.draw(samplers.states, out.logits, draws)
         if (wanted := _alternatives_wanted(batch, placed)) is not None:
             tops = self._on_logits(logprobs.alternatives, out.logits, wanted)
         if scoring := [each for each in placed if each.scheduled.targets]:
