@@ -10,7 +10,7 @@ from tests.cli.conftest import PROMPT, SHAPE, exact
 from tests.support import command, in_new_process
 
 
-@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.sweep)])
 def test_a_new_process_gives_the_same_bits(generate, tiny, backend):
     flags = ("-p", PROMPT, "-n", 8, "-s", 7, "--ignore-eos", "--json", "--backend", backend)
     here = generate(*flags).record

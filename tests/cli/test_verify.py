@@ -42,6 +42,7 @@ def inject(monkeypatch):
     return put
 
 
+@pytest.mark.sweep
 def test_the_real_back_end_passes(cli, tiny):
     records = cli("verify", "-m", tiny(), *SHAPE, *SIZES, "--json").records
     results = {record["check"]: record["result"] for record in records}
@@ -50,6 +51,7 @@ def test_the_real_back_end_passes(cli, tiny):
     assert list(results.values()) == ["same"] * 15
 
 
+@pytest.mark.sweep
 def test_an_inexact_back_end_fails(load):
     @dataclass(frozen=True)
     class Inexact(CpuKernels):

@@ -58,7 +58,11 @@ def random_request(rng):
         (2, {"cells": 64, "batch_size": 16, "draft_ngram": True, "draft_min": 4}),
         (3, {"cells": 64, "draft": "twin", "draft_min": 3}),
         (4, {"draft": "twin"}),
-        (5, {"slots": 3, "cells": 101, "batch_size": 16, "draft": "stranger", "draft_min": 2}),
+        pytest.param(
+            5,
+            {"slots": 3, "cells": 101, "batch_size": 16, "draft": "stranger", "draft_min": 2},
+            marks=pytest.mark.sweep,
+        ),
     ],
 )
 def test_random_traffic_gives_every_request_its_solo_result(load, tiny, alone, seed, engine):
@@ -96,7 +100,7 @@ def test_random_traffic_gives_every_request_its_solo_result(load, tiny, alone, s
         assert 0 < kept < drafted
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.sweep)])
 def test_alone_or_among_63_others(load, backend):
     llm = load(slots=64, backend=backend)
     set_burst(llm.engine, 0)

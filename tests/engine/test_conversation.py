@@ -45,6 +45,7 @@ def test_a_real_chat_evaluates_only_what_is_new(smollm):
         assert outcome(reply) == cold(smollm, prompt, **options)
 
 
+@pytest.mark.sweep
 def test_a_reply_that_tokenizes_anew_is_reused_up_to_the_first_difference(load):
     llm = load(context=256)
     [[t], [h], [e], joined] = (
@@ -82,6 +83,7 @@ def test_old_turns_make_room_and_the_system_prompt_stays(load, caplog):
     assert len(chat.messages) < 33 and "dropped" in caplog.text
 
 
+@pytest.mark.sweep
 def test_with_context_shift_cells_move_and_with_one_layer_that_is_exact(tiny, tmp_path):
     llm, fresh = (jaxllm.load(tiny(layers=1), context=256) for _ in range(2))
     chat = llm.chat(system_prompt="Be kind.", context_shift=True, **SHORT)

@@ -180,6 +180,7 @@ def test_a_generation_in_one_compiled_loop_equals_the_engines(llm):
     )
 
 
+@pytest.mark.sweep
 def test_on_a_real_model_mirostat_settles_at_tau(smollm):
     options = {"mirostat": 2, "mirostat_tau": 3, "max_tokens": 250, "seed": 1, "ignore_eos": True}
     mus = np.array([chunk.mu for chunk in smollm.stream("A story:", temperature=1.3, **options)])
@@ -187,6 +188,7 @@ def test_on_a_real_model_mirostat_settles_at_tau(smollm):
     assert surprises[50:].mean() == pytest.approx(3, abs=0.2)
 
 
+@pytest.mark.sweep
 def test_on_a_real_model_json_follows_its_schema(smollm):
     schemas = [random_schema(seed) for seed in range(4)]
     requests = [{"prompt": "Describe a pet as JSON.", "json_schema": x} for x in schemas]

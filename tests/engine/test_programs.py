@@ -6,6 +6,7 @@ from jaxllm.engine.runner import programs
 from tests.support import outcome
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory maps is Linux's")
 def test_ever_new_transforms_do_not_use_up_the_memory_maps(llm, monkeypatch, tmp_path):
     def run():

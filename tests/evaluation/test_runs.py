@@ -40,7 +40,13 @@ def test_every_sample_is_its_own_and_is_what_generate_gives(sampled, llm):
 
 
 @pytest.mark.parametrize(
-    "flags", [("-np", 1), ("-np", 16), ("-md", "DRAFT", "--draft-min", 2)], ids=str
+    "flags",
+    [
+        pytest.param(("-np", 1), marks=pytest.mark.sweep),
+        pytest.param(("-np", 16), marks=pytest.mark.sweep),
+        ("-md", "DRAFT", "--draft-min", 2),
+    ],
+    ids=str,
 )
 def test_the_engine_s_shape_changes_no_byte(evaluate, sampled, tmp_path, tiny, flags):
     assert evaluate(tmp_path, *(tiny() if x == "DRAFT" else x for x in flags)).status == 0
@@ -162,6 +168,16 @@ def test_replay_checks_every_bit(sampled, tmp_path):
     assert "no field of the manifest" in result.out
     assert cli("eval", "replay", edited, "--item", lines[3]["id"], "-s", 2).status == 0
     assert "no record of item 'x'" in cli("eval", "replay", edited, "--item", "x").error
+
+
+def test_a_run_from_a_gpu_with_the_cpu_s_bits_resumes_and_replays_here(evaluate, sampled, tmp_path):
+    run = unfinished(sampled, tmp_path / "run")
+    manifest = json.loads((run / "manifest.json").read_text())
+    manifest["load"] |= {"backend": "gpu", "arithmetic": "portable"}
+    manifest["machine"]["device"] = "NVIDIA H100"
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    assert evaluate(run).status == 0 and same_results(run, sampled)
+    assert "12 of 12 records are the same" in cli("eval", "replay", run).out
 
 
 def test_compare_quotes_the_texts_where_they_part(sampled, tmp_path):

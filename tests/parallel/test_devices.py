@@ -13,7 +13,6 @@ from jaxllm.engine.engine import Engine
 from jaxllm.engine.prompts import for_prompts
 from jaxllm.kv.snapshot import CellLayout, Snapshot
 from jaxllm.models import sharding
-from tests.equality import assert_equal
 from tests.parallel import jobs
 from tests.support import random_tokens
 
@@ -37,7 +36,9 @@ def logits_and_shares(folder, devices, arguments):
     ("name", "arguments"),
     [
         ("mixtral", {"quantize": "q4_0"}),
-        ("llama-tied-biased", {"backend": "xla", "quantize": "q8_0"}),
+        pytest.param(
+            "llama-tied-biased", {"backend": "xla", "quantize": "q8_0"}, marks=pytest.mark.sweep
+        ),
     ],
 )
 def test_one_two_and_four_devices_give_the_same_bits(on_four_devices, tiny, name, arguments):
@@ -57,6 +58,7 @@ def drafted_through_a_file(folder, draft, path):
     return jobs.outcome(out), out.cached_tokens, out.timings["draft_n"]
 
 
+@pytest.mark.sweep
 def test_a_mesh_drafts_and_shares_prompt_caches(on_four_devices, tiny, load, tmp_path):
     path, first, prompt = tmp_path / "cache", jobs.PROMPTS[-1], jobs.PROMPTS[-1] + jobs.PROMPTS[0]
     load().generate(first, max_tokens=0, prompt_cache=path)
@@ -122,4 +124,5 @@ def test_cells_move_between_layouts_with_padding(groups, others, padding, count)
 
     (contents, old), (wanted, new) = laid_out(groups), laid_out(others)
     moved = Snapshot(contents, np.arange(count), np.arange(count), count).regrouped(old, new)
-    assert_equal(moved.contents, wanted, strict=True)
+    assert (moved.contents.shape, moved.contents.dtype) == (wanted.shape, wanted.dtype)
+    assert moved.contents.tolist() == wanted.tolist()

@@ -79,6 +79,7 @@ def test_health_is_ok_only_after_the_warm_up(llm, monkeypatch):
         eventually(lambda: server.get("/health").json() == {"status": "ok"})
 
 
+@pytest.mark.sweep
 def test_nothing_compiles_after_the_warm_up(llm, caplog):
     jax.clear_caches()
     with server_thread(lambda: llm) as server, caplog.at_level(logging.DEBUG, "jax._src.dispatch"):

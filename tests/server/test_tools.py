@@ -172,6 +172,7 @@ def test_calls_with_a_template_that_knows_no_tools(client):
     assert len(reply.choices[0].message.tool_calls) == 1
 
 
+@pytest.mark.sweep
 def test_calls_with_a_template_that_knows_tools(client, load_alike):
     with server_thread(lambda: load_alike(chat_template=TAGGED)) as server:
         check_calls(client.with_options(base_url=f"{server.url}/v1"))
