@@ -50,7 +50,12 @@ source_flags = Flags(
     ("-m --model", "model", str, "A hub name, a folder or a file.  [required]"),
     ("--tokenizer", "tokenizer", FILE, "A tokenizer that is kept elsewhere."),
     ("--params", "params", FILE, "Meta's params.json, if it is kept elsewhere."),
-    ("--quantize", "quantize", click.Choice(["q8_0", "q4_0"], False), "Quantize the weights."),
+    (
+        "--quantize",
+        "quantize",
+        click.Choice(["q8_0", "q4_0", "q4_k_m"], False),
+        "Quantize the weights; q4_k_m is only for random ones.",
+    ),
 )
 
 engine_flags = Flags(

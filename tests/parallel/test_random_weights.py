@@ -28,13 +28,33 @@ def test_a_shape_has_its_published_number_of_parameters(name, published):
     assert sum(map(math.prod, shapes.values())) == published
 
 
-@pytest.mark.parametrize("kind", [None, "q8_0", "q4_0"])
-def test_weights_are_of_a_trained_size(kind):
-    matrix = random_checkpoint(SHAPES / "tiny.json", kind).read("layers.1.up.weight")
+@pytest.mark.parametrize(
+    ("quantize", "name", "kind"),
+    [
+        (None, "up", None),
+        ("q8_0", "up", "q8_0"),
+        ("q4_0", "up", "q4_0"),
+        ("q4_k_m", "up", "q4_k"),
+        ("q4_k_m", "value", "q6_k"),
+    ],
+)
+def test_weights_are_of_a_trained_size(tmp_path, quantize, name, kind):
+    settings = json.loads((SHAPES / "tiny.json").read_text()) | {"hidden_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    matrix = random_checkpoint(tmp_path, quantize).read(f"layers.1.{name}.weight")
     if kind:
+        assert matrix.kind == kind
         matrix = expand(kind, {name: plane.T for name, plane in matrix.planes.items()})
     values = np.asarray(matrix, np.float32)
     assert abs(values.mean()) < 0.001 and 0.019 < values.std() < 0.021
+
+
+def test_q4_k_m_has_more_bits_in_the_head_and_in_half_of_the_layers():
+    kinds = random_checkpoint(SHAPES / "llama-3.1-8b.json", "q4_k_m").kinds
+    layers = [0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31]
+    wider = {f"layers.{index}.{name}.weight" for index in layers for name in ("value", "down")}
+    assert {name for name, kind in kinds.items() if kind == "q6_k"} == wider | {"head.weight"}
+    assert set(kinds.values()) == {"float32", "q4_k", "q6_k"}
 
 
 def test_operations_are_counted_as_torch_counts_them():

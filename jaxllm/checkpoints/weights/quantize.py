@@ -24,6 +24,7 @@ from jaxllm.checkpoints.weights.ggml_blocks import to_planes
 from jaxllm.errors import ModelError
 from jaxllm.files.disk import cache_folder, replacing
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
+from jaxllm.models.config import ModelConfig
 
 KINDS = ("q8_0", "q4_0")
 _CACHE_VERSION = 1
@@ -48,17 +49,23 @@ def quantize_matrix(matrix: np.ndarray, kind: str) -> Tensor:
     return by_row_chunks(kind, matrix.shape, convert)
 
 
-def quantized(model: StoredModel, kind: str) -> StoredModel:
-    cache = _Cache(model.files, kind)
+def chosen_kinds(config: ModelConfig, kind: str) -> dict[str, str]:
+    """The matrices that quantizing to `kind` changes, and what each becomes."""
     # Errors in the output matrix reach the logits undamped, so llama.cpp also gives it more bits.
-    output = "embedding.weight" if model.config.tied else "head.weight"
-    tensors = dict(model.tensors)
-    for name, spec in model.config.tensors().items():
-        wanted = spec.part == "panels" and spec.quantizable and tensors[name].kind in FLOATS
-        if wanted and spec.shape[-1] % FORMATS[kind].block == 0:
-            target = "q8_0" if name == output else kind
-            read = partial(cache.get, name, tensors[name], target)
-            tensors[name] = LazyTensor(target, spec.shape, read)
+    output = "embedding.weight" if config.tied else "head.weight"
+    return {
+        name: "q8_0" if name == output else kind
+        for name, spec in config.tensors().items()
+        if spec.part == "panels" and spec.quantizable and spec.shape[-1] % FORMATS[kind].block == 0
+    }
+
+
+def quantized(model: StoredModel, kind: str) -> StoredModel:
+    cache, tensors = _Cache(model.files, kind), dict(model.tensors)
+    for name, target in chosen_kinds(model.config, kind).items():
+        if (source := tensors[name]).kind in FLOATS:
+            read = partial(cache.get, name, source, target)
+            tensors[name] = LazyTensor(target, source.shape, read)
     if already := {tensor.kind for tensor in model.tensors.values()} - FLOATS.keys():
         kinds = ", ".join(sorted(already))
         logging.getLogger("jaxllm").warning("tensors that are already %s stay as they are", kinds)
