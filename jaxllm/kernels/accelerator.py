@@ -36,7 +36,7 @@ class AcceleratorKernels(XlaKernels):
                 continue
             standard = self.reference(trial.kernel), self.tolerance(trial.kernel, needs.cache_type)
             if fault := first_use.fault(trial, self, *standard):
-                message = f"the {self.name} kernel for {trial.kernel} {fault}; using xla for it"
+                message = f"the {self.platform} kernel for {trial.kernel} {fault}; using xla for it"
                 logging.getLogger("jaxllm").warning(message)
                 failed.add(trial.kernel)
         return replace(self, failed=frozenset(failed))

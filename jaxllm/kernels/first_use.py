@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxllm.kernels.cells import DTYPES, stored_size
+from jaxllm.kernels.cpu import CpuKernels
 from jaxllm.kernels.interface import AttentionParams, Kernels, Placement, Pool
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
@@ -49,7 +50,7 @@ def fault(trial: Trial, kernels: Kernels, reference: Kernels, tolerance: float) 
     except Exception as error:  # each compiler has errors of its own
         cause = str(error).strip().partition("\n")[0][:200]
         return f"does not compile or run here ({type(error).__name__}: {cause})"
-    device = jax.local_devices(backend="cpu")[0] if reference.name == "cpu" else None
+    device = jax.local_devices(backend="cpu")[0] if isinstance(reference, CpuKernels) else None
     with jax.default_device(device):
         expected = np.asarray(next(trial.run(reference, *arguments)))
     share = np.abs(whole - expected).max() / np.abs(expected).max()

@@ -79,7 +79,7 @@ def refuse(y):
 def test_a_product_that_fails_at_one_of_the_models_shapes_is_replaced(caplog, spoil, cause):
     wrong = Copy(spoil_product=lambda y, x: spoil(y) if x.shape[1] == 96 else y)
     checked = wrong.checked(NEEDS._replace(heads=frozenset()))
-    assert caplog.messages == [f"the copy kernel for bf16 weights {cause}; using xla for it"]
+    assert caplog.messages == [f"the cpu kernel for bf16 weights {cause}; using xla for it"]
     assert checked.replacements == f", xla {Copy.version} for bf16 weights"
 
 

@@ -5,10 +5,12 @@ products and attention to the tensor cores, and leaves the rest as it is.
 """
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -18,7 +20,7 @@ from jaxllm.kernels.accelerator import AcceleratorKernels
 from jaxllm.kernels.cpu import CpuKernels
 from jaxllm.kernels.cuda import attention, layout, linear, rows, tiles, trials
 from jaxllm.kernels.cuda.driver import Card, local_card
-from jaxllm.kernels.first_use import Trial
+from jaxllm.kernels.first_use import Trial, fault
 from jaxllm.kernels.interface import (
     AttentionParams,
     Count,
@@ -37,14 +39,14 @@ from jaxllm.kernels.quantized import Tensor
 from jaxllm.kernels.xla import XlaKernels
 
 SAMPLER = "the sampler"  # and the element-wise functions, which it shares with the layers
-_XLA_OPTIONS = {
-    # With its loops and branches in one CUDA graph, a program never waits for the host.
+_FLUSH = {"xla_gpu_ftz": True}  # subnormals, as the CPU does
+# With its loops and branches in one CUDA graph, a program never waits for the host.
+_ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": (
         "FUSION,DYNAMIC_SLICE_FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CONDITIONAL,WHILE"
     ),
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_enable_cub_radix_sort": False,  # a graph cannot hold it
-    "xla_gpu_ftz": True,  # the CPU flushes subnormals
 }
 
 
@@ -53,6 +55,7 @@ class CudaKernels(AcceleratorKernels):
     platform: str = "gpu"
     fast: bool = True
     card: Card = field(default_factory=local_card)
+    loops_in_graphs: bool = True
 
     @property
     def name(self) -> str:
@@ -67,11 +70,20 @@ class CudaKernels(AcceleratorKernels):
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        return _XLA_OPTIONS
+        return _FLUSH | _ONE_GRAPH if self.loops_in_graphs else _FLUSH
 
     @property
     def rows_at_once(self) -> bool:
         return SAMPLER not in self.failed
+
+    def checked(self, needs: Needs) -> Self:
+        checked = super().checked(needs)
+        plain = replace(checked, loops_in_graphs=False)
+        if problem := fault(Trial("graphs", trials.loop, (1,)), checked, plain, 0):
+            notice = f"a loop in a CUDA graph {problem}; the host will run loops, more slowly"
+            logging.getLogger("jaxllm").warning(notice)
+            return plain
+        return checked
 
     def trials(self, needs: Needs) -> Iterator[Trial]:
         yield from super().trials(needs)
@@ -80,24 +92,28 @@ class CudaKernels(AcceleratorKernels):
         yield Trial(SAMPLER, trials.sampler, (4, 1))
 
     def linear_sizes(self, kind: str, outputs: int, inputs: int) -> Iterable[int]:
-        # The CPU, as the reference, would take long over more.
-        sizes = (256, 64, 16, 4, 1)
+        sizes = (1024, 256, 64, 16, 4, 1)
         return {tiles.choose(self.card, self.fast, kind, n, outputs): n for n in sizes}.values()
 
     def attention_sizes(self, heads: Heads, cache_type: str) -> Iterable[int]:
         return 128, 64, 1
 
     def reference(self, kernel: str) -> Kernels:
-        return XlaKernels(self.platform) if self._on_tensor_cores(kernel) else CpuKernels()
+        return CpuKernels() if self._held_to_the_cpu(kernel) else XlaKernels(self.platform)
 
     def tolerance(self, kernel: str, cache_type: str) -> float:
-        if not self._on_tensor_cores(kernel):
+        if self._held_to_the_cpu(kernel):
             return 0
-        # xla multiplies f16 weights by float32 inputs, which here are rounded to f16.
-        return 2e-3 if kernel == "f16 weights" else super().tolerance(kernel, cache_type)
+        if not kernel.endswith("weights") or (self.fast and kernel == "bf16 weights"):
+            return super().tolerance(kernel, cache_type)
+        # xla rounds the inputs of these products to another type, or not at all.
+        return 2e-3 if kernel in ("f32 weights", "f16 weights") else 2e-2
 
-    def _on_tensor_cores(self, kernel: str) -> bool:
-        return self.fast and kernel in ("bf16 weights", "f16 weights", "attention")
+    def _held_to_the_cpu(self, kernel: str) -> bool:
+        """JAX_PLATFORMS may leave JAX with no CPU to compare with."""
+        platforms = jax.config.values["jax_platforms"] or "cpu"
+        on_tensor_cores = self.fast and kernel in ("bf16 weights", "f16 weights", "attention")
+        return "cpu" in platforms and not on_tensor_cores
 
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         if self._replaced(planes_of(tensor)[0]):

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.cells import cache_type_of, stored_size
 from jaxllm.kernels.cuda.driver import Card
-from jaxllm.kernels.cuda.launch import Launch, Output, ceil_div, run, template
+from jaxllm.kernels.cuda.launch import Buffer, Launch, ceil_div, run, template
 from jaxllm.kernels.cuda.tiles import TYPES
 from jaxllm.kernels.interface import AttentionParams, Placement, Pool
 
@@ -50,7 +50,7 @@ def attend(
     group = max(n for n in range(1, tile.rows + 1) if heads // kv_heads % n == 0)
     shape = template("Shape", TYPES[kind], head_dim, rope_dims, group)
 
-    results = [Output(q.shape), *(Output(x.shape, x.dtype, x) for x in (keys, values))]
+    results = [Buffer(q.shape), *(Buffer(x.shape, x.dtype, x) for x in (keys, values))]
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "rope": params.rope, **at._asdict()}
     arguments |= dict(zip(("out", "keys", "values"), results, strict=True))
     arguments |= {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "context": context}
@@ -67,7 +67,7 @@ def attend(
     shares = min(blocks, card.cores * tile.resident // (tokens * groups))
     part_bytes = 4 * (head_dim + 3)
     if decoding and shares > 1 and tokens * heads * blocks * part_bytes <= _MOST_PART_BYTES:
-        parts = Output((tokens * heads, blocks, part_bytes), jnp.uint8)
+        parts = Buffer((tokens * heads, blocks, part_bytes), jnp.uint8)
         launches += [attend_pass(x, (tokens, groups, shares), parts=parts) for x in tile.passes]
         join, threads = (
             template("Join", shape, tile.name.format(shape)),
@@ -92,7 +92,13 @@ def _tensor(card: Card, kind: str, head_dim: int, decoding: bool) -> QueryTile:
     name = template("TensorAttention", "{}", "BF16" if kind == "bf16" else "F16", rows, 4, 4)
     resident = 2 if head_dim <= 128 else 1
     return QueryTile(
-        "tensor_attention.cuh", name, rows, 256 // resident, shared_bytes(rows), resident, ("parts",)
+        "tensor_attention.cuh",
+        name,
+        rows,
+        256 // resident,
+        shared_bytes(rows),
+        resident,
+        ("parts",),
     )
 
 

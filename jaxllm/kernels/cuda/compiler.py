@@ -71,10 +71,9 @@ def cubin(source: str, architecture: int) -> bytes:
 
 def kept(recipe: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives, from beside JAX's compiled programs if it is there and whole."""
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    if folder is None or "://" in folder:
+    if not (folder := _folder()):
         return build()
-    path = Path(folder, "cuda", xxhash.xxh3_128_hexdigest(f"{headers_digest()} {recipe}".encode()))
+    path = folder / xxhash.xxh3_128_hexdigest(f"{headers_digest()} {recipe}".encode())
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
@@ -86,3 +85,8 @@ def kept(recipe: str, build: Callable[[], bytes]) -> bytes:
             Path(scratch, "code").write_bytes(xxhash.xxh3_64_digest(code) + code)
             Path(scratch, "code").replace(path)
     return code
+
+
+def _folder() -> Path | None:
+    programs = jax.config.values["jax_compilation_cache_dir"]
+    return Path(programs, "cuda") if programs and "://" not in programs else None

@@ -14,9 +14,14 @@ from jaxllm.kernels.cuda import compiler
 
 LAUNCHER = Path(__file__).with_name("liblauncher.so")
 OLDEST = 80  # Ampere: the first with bf16 tensor cores and asynchronous copies
-# Of CUdevice_attribute, and of CUfunction_attribute.
-_CORES, _MAJOR, _MINOR, _SHARED_MEMORY = 16, 75, 76, 81
-_DYNAMIC_SHARED_MEMORY = 8
+CONSTANTS = {  # of cuda.h
+    "DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": 16,
+    "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
+    "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    "DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 81,
+    "FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
+}
+*_PROPERTIES, _DYNAMIC_SHARED_MEMORY = CONSTANTS.values()
 _RESERVED = 1024  # bytes of shared memory that the driver takes for each block
 
 
@@ -36,7 +41,7 @@ class Card:
         self._devices = [self._get(c_int, "cuDeviceGet", ordinal) for ordinal in ordinals]
         self.cores, major, minor, self._shared_bytes = (
             self._get(c_int, "cuDeviceGetAttribute", attribute, self._devices[0]).value
-            for attribute in (_CORES, _MAJOR, _MINOR, _SHARED_MEMORY)
+            for attribute in _PROPERTIES
         )
         self.architecture = 10 * major + minor
 

@@ -27,7 +27,7 @@ ENTRY({entry}) {{
 
 
 @dataclass(eq=False)
-class Output:
+class Buffer:
     """Memory for kernels to write: a result or scratch space. It may take over an operand's."""
 
     shape: tuple[int, ...]
@@ -40,7 +40,7 @@ class Launch(NamedTuple):
     kernel: str  # a struct of that header, with its template arguments
     grid: tuple[int, ...]
     threads: int
-    # By field: an array, an Output or a number. One that is None stays zero, as a constant.
+    # By field: an array, a Buffer or a number. One that is None stays zero, as a constant.
     arguments: Mapping[str, Any]
     shared_bytes: int = 16
 
@@ -60,10 +60,10 @@ def template(name: str, *arguments: Any) -> str:
     return f"{name}<{', '.join(spelled)}>"
 
 
-def run(card: Card, launches: Sequence[Launch], results: Sequence[Output]) -> list[Array]:
+def run(card: Card, launches: Sequence[Launch], results: Sequence[Buffer]) -> list[Array]:
     """Runs the launches in order. Each but the first calls `await_previous_kernel` itself."""
     values = [x for launch in launches for x in launch.arguments.values() if x is not None]
-    outputs = {id(x): x for x in (*results, *values) if isinstance(x, Output)}
+    outputs = {id(x): x for x in (*results, *values) if isinstance(x, Buffer)}
     operands = {id(x): x for x in values if isinstance(x, jax.Array | np.ndarray | np.generic)}
     operands |= {-key: x.overwrites for key, x in outputs.items() if x.overwrites is not None}
     buffers = {key: index for index, key in enumerate([*operands, *outputs])}

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.cuda import tiles
 from jaxllm.kernels.cuda.driver import Card
-from jaxllm.kernels.cuda.launch import Launch, Output, ceil_div, run, template
+from jaxllm.kernels.cuda.launch import Buffer, Launch, ceil_div, run, template
 from jaxllm.kernels.cuda.layout import PANEL
 from jaxllm.kernels.cuda.rows import sum_bytes, sum_threads
 from jaxllm.kernels.interface import Activated, Inputs, Normed
@@ -35,10 +35,10 @@ def multiply(
     usual = tokens if stack == 1 else ceil_div(tokens, stack)
     tile = tiles.choose(card, fast, matrices[0].kind, usual, sum(m.outputs for m in matrices))
 
-    results = [Output((tokens, matrix.outputs)) for matrix in matrices]
+    results = [Buffer((tokens, matrix.outputs)) for matrix in matrices]
     row_tiles, steps = ceil_div(tokens, tile.rows), ceil_div(inputs, tile.depth)
     common: dict[str, Any] = {
-        "prepared": Output((row_tiles * steps, tile.input_bytes), jnp.uint8),
+        "prepared": Buffer((row_tiles * steps, tile.input_bytes), jnp.uint8),
         "bounds": bounds,
         "residual": residual,
         "matrices": stack,

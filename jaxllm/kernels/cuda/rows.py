@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.kernels.cuda.driver import Card
-from jaxllm.kernels.cuda.launch import Launch, Output, ceil_div, run, template
+from jaxllm.kernels.cuda.launch import Buffer, Launch, ceil_div, run, template
 from jaxllm.kernels.interface import Count
 
 # As in sampling.cuh.
@@ -66,7 +66,7 @@ def log_softmax(card: Card, x: Float[Array, "*rows n"]) -> Float[Array, "*rows n
 
 
 def _by_row(card: Card, name: str, x: Array, shape: tuple[int, ...], arguments: dict) -> Array:
-    out, size = Output(shape), x.shape[-1]
+    out, size = Buffer(shape), x.shape[-1]
     threads, arguments = sum_threads(size), arguments | {"x": x, "out": out, "size": size}
     kernel, grid = template(name, threads), (x.size // size,)
     launch = Launch("rows.cuh", kernel, grid, threads, arguments, sum_bytes(threads))
@@ -93,7 +93,7 @@ def elementwise(card: Card, function: str, count: Count | None = None, **operand
 def _elementwise(
     card: Card, operands: dict[str, Array], function: str, count: Count | None = None
 ) -> Array:
-    out = Output(jnp.broadcast_shapes(*(x.shape for x in operands.values())))
+    out = Buffer(jnp.broadcast_shapes(*(x.shape for x in operands.values())))
     size = math.prod(out.shape)
     arguments: dict[str, Any] = {"out": out, "size": size}
     if count is not None:
@@ -117,8 +117,8 @@ def shortest_prefix(
     weights: Int[Array, "*rows n"],
     target: Int[Array, "*rows"],
 ) -> Bool[Array, "*rows n"]:
-    keep = Output(scores.shape, jnp.bool_)
-    notes = Output((target.size, 4 * _PARTS * _DIGITS + 8), jnp.int32)
+    keep = Buffer(scores.shape, jnp.bool_)
+    notes = Buffer((target.size, 4 * _PARTS * _DIGITS + 8), jnp.int32)
     arguments = {"scores": scores, "weights": weights, "target": target, "size": scores.shape[-1]}
     arguments |= {"notes": notes, "keep": keep}
     grid, rounds = (target.size, _PARTS), (template("ShortestPrefix", i) for i in range(5))
@@ -130,8 +130,8 @@ def shortest_prefix(
 def gumbel_argmax(
     card: Card, logits: Float[Array, "*rows n"], key: UInt32[Array, "*rows 2"]
 ) -> Int[Array, "*rows"]:
-    token, rows = Output(logits.shape[:-1], jnp.int32), key.size // 2
-    heats = {"heats": Output((rows, _PARTS, 2))}
+    token, rows = Buffer(logits.shape[:-1], jnp.int32), key.size // 2
+    heats = {"heats": Buffer((rows, _PARTS, 2))}
     arguments = heats | {"logits": logits, "key": key, "size": logits.shape[-1]}
     launches = [
         Launch("sampling.cuh", "GumbelHeats", (rows, _PARTS), 256, arguments, 64),

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from jaxllm.kernels.first_use import Results, normal, random_weights
-from jaxllm.kernels.interface import Function, Kernels
+from jaxllm.kernels.interface import Activated, Function, Inputs, Kernels, Normed
+from jaxllm.kernels.matrix import Matrix
 
 
 def experts(kernels: Kernels, sizes: Sequence[int], kind: str) -> Results:
@@ -21,6 +22,33 @@ def experts(kernels: Kernels, sizes: Sequence[int], kind: str) -> Results:
     for tokens in sizes:
         own = np.maximum(bounds - (sizes[0] - tokens), 0).astype(np.int32)
         yield np.concatenate(jax.jit(kernels.linears)(x[-tokens:], stacks, own), 1)
+
+    # The reference would round these inputs otherwise, so the kernels are held to themselves.
+    def fusing_differs(x: Array, stacks: list[Matrix], bounds: Array) -> Array:
+        forms: list[Inputs] = [Normed(x, x[0], None, 1e-5), Activated("silu", x, x[::-1])]
+        return jnp.stack([
+            kernels.fused_linears(form, stacks[:1], bounds, x[:, :96])[0]
+            != x[:, :96] + kernels.linear(kernels.computed(form, bounds[-1]), stacks[0], bounds)
+            for form in forms
+        ])  # fmt: skip
+
+    if jax.jit(fusing_differs)(x, stacks, bounds.astype(np.int32)).any():
+        raise ArithmeticError("it rounds otherwise when fused with a norm or an activation")
+
+
+def loop(kernels: Kernels, sizes: Sequence[int]) -> Results:
+    """Kernels in a branch in a loop, as a burst has them."""
+
+    def turn(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        done, x = carry
+        token = kernels.gumbel_argmax(x, jnp.full(2, done, jnp.uint32))
+        return done + 1, lax.cond(done % 2, kernels.log_softmax, jnp.negative, x).at[token].set(0)
+
+    def run(x: Array, turns: Array) -> Array:
+        return lax.while_loop(lambda carry: carry[0] < turns, turn, (jnp.int32(0), x))[1][None]
+
+    compiled = jax.jit(run, compiler_options=kernels.compiler_options)
+    yield jnp.concatenate([compiled(normal(10_001), np.int32(turns)) for turns in (5, 2)], 1)
 
 
 def sampler(kernels: Kernels, sizes: Sequence[int]) -> Results:

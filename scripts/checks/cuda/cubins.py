@@ -36,7 +36,9 @@ def ints(*shape: int) -> jax.ShapeDtypeStruct:
 def trace_mlp(kernels: CudaKernels, kind: str, tokens: int) -> None:
     def matrix(outputs: int, inputs: int) -> Matrix:
         _, planes = kernels.panels(random_weights(kind, 32, inputs))
-        shapes = {k: floats(1, outputs // 32, *x.shape[2:], dtype=x.dtype) for k, x in planes.items()}
+        shapes = {
+            k: floats(1, outputs // 32, *x.shape[2:], dtype=x.dtype) for k, x in planes.items()
+        }
         return Matrix(shapes, kind, outputs)
 
     def mlp(x: Any, weight: Any, up: Matrix, down: Matrix, bounds: Any) -> Any:
