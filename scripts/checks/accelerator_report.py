@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import re
 from typing import Any, NamedTuple
 
 TARGET_SHAPE = "llama-3.1-8b"
@@ -13,7 +14,8 @@ RATES = {
     "prefill": "prefill_per_second",
     "batch": "batch_per_second",
 }
-BENCHMARKS = ("bf16", "q8_0", "inexact", "transformers")
+BENCHMARKS = ("bf16", "portable", "q8_0", "q4_k_m", "transformers", "inexact")
+_FELL_BACK = re.compile("using xla for it|using the slower xla|the host will run loops")
 _RELATIONS = {"at least": operator.ge, "over": operator.gt, "under": operator.lt}
 
 
@@ -43,7 +45,7 @@ def report(
     keys = dict.fromkeys(key for each in figures.values() for key in each)
     rows = [(key, *(each.get(key, "") for each in figures.values())) for key in keys]
     lines = {line for x in outcomes.values() for line in x.printed.splitlines()}
-    fallbacks = sorted(x for x in lines if x.startswith("jaxllm: ") and "using xla for it" in x)
+    fallbacks = sorted(x for x in lines if x.startswith("jaxllm: ") and _FELL_BACK.search(x))
     sections = [
         f"# {shape} on {machine}",
         "Random weights; a prompt of {prompt}; a batch of {batch} at a depth of {depth}.".format(
@@ -70,10 +72,15 @@ def _targets(figures: dict[str, dict[str, Any]]) -> list[tuple[str, float, str, 
     rated = RATED_TFLOPS.get(figures["bf16"].get("device", ""))
     peak = f"the rated {rated} TFLOP/s" if rated else "the measured matrix product"
     arithmetic = of("bf16", "prefill_tflops") / (rated or of("bf16", "matmul_tflops"))
-    quantized = of("q8_0", RATES["decode"]) / of("bf16", RATES["decode"])
+    q8, q4 = (
+        of(part, RATES["decode"]) / of("bf16", RATES["decode"]) for part in ("q8_0", "q4_k_m")
+    )
+    share = "share_of_copy_bandwidth"
     return [
-        ("bf16 decode to copy bandwidth", of("bf16", "share_of_copy_bandwidth"), "at least", 0.85),
-        ("Q8_0 decode to bf16", quantized, "at least", 1.6),
+        ("bf16 decode to copy bandwidth", of("bf16", share), "at least", 0.85),
+        ("portable decode to copy bandwidth", of("portable", share), "at least", 0.7),
+        ("Q8_0 decode to bf16", q8, "at least", 1.6),
+        ("Q4_K_M decode to bf16", q4, "at least", 2.3),
         (f"prefill to {peak}", arithmetic, "at least", 0.5),
         ("batch to one sequence", of("bf16", "batch_gain"), "at least", 35),
         *(

@@ -1,6 +1,6 @@
 """From source to a launch: on a real card, or through the real launcher to a mock driver."""
 
-import shutil
+import os
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -57,9 +57,8 @@ def test_a_kernel_that_was_never_loaded_is_an_error(monkeypatch):
 
 
 def test_the_launchers_structs_and_the_drivers_numbers_are_those_of_cuda_h():
-    nvcc = shutil.which("nvcc")
-    headers = Path(nvcc or "").resolve().parents[1] / "include"
-    if not nvcc or not (headers / "cuda.h").exists():
+    headers = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
+    if not (headers / "cuda.h").exists():
         pytest.skip("the CUDA toolkit's cuda.h is absent")
     fields = {"block": "blockDimX", "shared_bytes": "sharedMemBytes", "stream": "hStream"}
     fields |= {"attributes": "attrs", "attribute_count": "numAttrs"}

@@ -25,16 +25,15 @@ def headers_digest() -> str:
 
 @functools.cache
 def nvrtc() -> ctypes.CDLL:
-    """The newest that pip installed, or else the system's. Raises OSError if there is none."""
+    """That of JAX's CUDA release, from pip or else the system. Raises OSError if there is none."""
+    name = f"libnvrtc.so.{13 if importlib.util.find_spec('jax_cuda13_plugin') else 12}"
     package = importlib.util.find_spec("nvidia")
-    folders = package.submodule_search_locations or [] if package else []
-    found = [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.*")]
-    if not found:
-        return ctypes.CDLL("libnvrtc.so")
-    newest = max(found, key=lambda path: path.name)
-    for builtins in newest.parent.glob("libnvrtc-builtins.so.*"):  # which it opens by name alone
-        ctypes.CDLL(str(builtins), ctypes.RTLD_GLOBAL)
-    return ctypes.CDLL(str(newest))
+    for folder in (package and package.submodule_search_locations) or ():
+        for path in Path(folder).glob(f"*/lib/{name}"):
+            for builtins in path.parent.glob("libnvrtc-builtins.so.*"):  # it opens these by name
+                ctypes.CDLL(str(builtins), ctypes.RTLD_GLOBAL)
+            return ctypes.CDLL(str(path))
+    return ctypes.CDLL(name)
 
 
 def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:

@@ -17,7 +17,7 @@ using Kernel = {kernel};
 static_assert(Kernel::kThreads == {threads} && sizeof(Kernel::Shared) <= {shared_bytes});
 struct Words {{ Word at[{count}]; }};
 ENTRY({entry}) {{
-  let_next_kernel_start();
+  if ({followed}) let_next_kernel_start();  // only ever one of ours: XLA's would not wait
   Kernel op{{}};
 {assignments}
   op.run(*reinterpret_cast<Kernel::Shared*>(shared_memory));
@@ -49,10 +49,10 @@ class Launch(NamedTuple):
         """Its name in a profile."""
         return f"jaxllm_{self.kernel.partition('<')[0]}"
 
-    def source(self, fields: Sequence[str]) -> str:
+    def source(self, fields: Sequence[str], followed: bool) -> str:
         lines = (f"  set(op.{field}, words.at[{i}]);" for i, field in enumerate(fields))
         parts = {"entry": self.entry, "count": len(fields), "assignments": "\n".join(lines)}
-        return _SOURCE.format(**self._asdict(), **parts)
+        return _SOURCE.format(**self._asdict(), **parts, followed=int(followed))
 
 
 def template(name: str, *arguments: Any) -> str:
@@ -71,7 +71,8 @@ def run(card: Card, launches: Sequence[Launch], results: Sequence[Buffer]) -> li
     plan: list[int] = []
     for launch in launches:
         given = {field: x for field, x in launch.arguments.items() if x is not None}
-        key = card.load(launch.source(list(given)), launch.entry, launch.shared_bytes)
+        source = launch.source(list(given), followed=launch is not launches[-1])
+        key = card.load(source, launch.entry, launch.shared_bytes)
         early = bool(plan) and card.architecture >= 90
         plan += key, *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared_bytes, early
         plan.append(len(given))

@@ -69,6 +69,7 @@ inline int dot_bytes(unsigned a, unsigned b, int sum) {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 
+inline void fence_copies() {}
 inline void start_copy(void* to, const void* from) { copy_later(nullptr, to, from, 16); }
 
 struct alignas(8) Barrier {

@@ -58,15 +58,20 @@ DEVICE void start_copy(void* to, const void* from) {
 }
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Puts this thread's accesses to shared memory before those of later bulk copies.
+DEVICE void fence_copies() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // A barrier in shared memory. A phase ends when enough threads have arrived and copies have landed.
 struct alignas(8) Barrier {
   unsigned long long state;
 
   DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+    fence_copies();
   }
   DEVICE void arrive() {
     asm volatile("{.reg .b64 t; mbarrier.arrive.shared.b64 t, [%0];}" ::"r"(address()) : "memory");
@@ -108,7 +113,7 @@ DEVICE void load_matrices(unsigned (&x)[4], const void* row) {
 }
 
 #define MMA(shape, kind)                                                                  \
-  asm("mma.sync.aligned." shape " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
+  asm volatile("mma.sync.aligned." shape " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
       : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                                    \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 

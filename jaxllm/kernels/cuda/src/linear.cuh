@@ -169,6 +169,7 @@ struct Product : Linear, Launched<Tile::kThreads + 64, Resident> {
         fill(step, shared.stages[step % Stages], shared.filled[step % Stages]);
         shared.filled[step % Stages].arrive();
       }
+      await_copies();  // before Hopper they are this thread's own, and must not outlive it
     };
 
     if (warp() == kWarps) {  // the weights need not wait for Prepare
@@ -193,6 +194,7 @@ struct Product : Linear, Launched<Tile::kThreads + 64, Resident> {
         const Stage& stage = shared.stages[step % Stages];
         shared.filled[step % Stages].wait(step / Stages % 2);
         tile.add(stage.inputs, stage.weights, count(step), visit.end - top, shared.own);
+        if (!Tile::kLag) fence_copies();
         __syncwarp();
         // A tile with a lag is still reading this stage, and has just let go of the one before.
         if (lane() == 0 && step >= Tile::kLag) shared.emptied[(step - Tile::kLag) % Stages].arrive();
