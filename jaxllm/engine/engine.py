@@ -84,10 +84,10 @@ class Engine:
                     if sequence in endings:
                         self._finish(core, sequence, *endings[sequence])
             except BaseException as cause:
-                # The cache may have been given away in mid-step, so start again with a new one.
-                self._core = None
-                for sequence in list(self._sequences.values()):
-                    self._finish(core, sequence, "error", JaxllmError(f"a step failed: {cause!r}"))
+                # The cache may have been given away, or the plan be half made, so start afresh.
+                self._core, failed, self._sequences = None, self._sequences, {}
+                for output in failed:
+                    output.end("error", JaxllmError(f"a step failed: {cause!r}"))
                 raise
 
     def cancel(
@@ -172,12 +172,16 @@ class Engine:
                 try:
                     yield core
                 finally:
-                    # The garbage collector can close a stream in mid-step, so cancelling waits.
-                    while self._depth == 1 and self._cancelled:
-                        self._abandon(core, *self._cancelled.popleft())
-                    self._depth -= 1
+                    self._leave(core)
         finally:
             self._callers.pop()
+
+    def _leave(self, core: Core) -> None:
+        try:  # The garbage collector can close a stream in mid-step, so cancelling waits till here.
+            while self._depth == 1 and self._cancelled:
+                self._abandon(core, *self._cancelled.popleft())
+        finally:
+            self._depth -= 1
 
     def _abandon(self, core: Core, output: Output, error: JaxllmError | None, evict: bool) -> None:
         if sequence := self._sequences.get(output):
@@ -189,10 +193,15 @@ class Engine:
     def _finish(
         self, core: Core, sequence: Sequence, reason: str, error: JaxllmError | None
     ) -> None:
-        if sequence.request.save_end and sequence.row >= 0 and not error:
-            self._keep(core, sequence, sequence.continuation())
-        core.scheduler.finish(sequence, reason, error)
-        del self._sequences[sequence.output]
+        try:
+            if sequence.request.save_end and sequence.row >= 0 and not error:
+                self._keep(core, sequence, sequence.continuation())
+        except BaseException as cause:  # A snapshot takes long enough for a second Ctrl-C.
+            reason, error = "error", JaxllmError(f"saving failed: {cause!r}")
+            raise
+        finally:
+            core.scheduler.finish(sequence, reason, error)
+            del self._sequences[sequence.output]
 
     def _keep(self, core: Core, sequence: Sequence, progress: Request) -> None:
         if core.scheduler.table.lengths[sequence.row]:

@@ -47,6 +47,10 @@ class Output:
     def reach(self, phase: int) -> None:
         self.times += [time.perf_counter()] * (phase + 1 - len(self.times))
 
+    def end(self, reason: str, error: JaxllmError | None) -> None:
+        self.reach(FINISHED)
+        self.error, self.finish_reason = error, reason
+
     def score(self) -> Score:
         logprobs = [scored.logprob for scored in self.scores]
         tops = [scored.top for scored in self.scores]

@@ -9,6 +9,7 @@ import jax
 from jaxllm.engine.core import Core
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.inputs import InputProcessor
+from jaxllm.engine.interrupts import deferred_interrupt
 from jaxllm.engine.output import Output
 from jaxllm.engine.parallel import hosts
 from jaxllm.engine.request import Request
@@ -55,8 +56,9 @@ class Replicas(Engine):
         for number, engine in self.engines.items():
             if share := [x for x in range(len(requests)) if x // run % self._count == number]:
                 thread = stack.enter_context(ThreadPoolExecutor(1))
-                outputs = Engine.submit(engine, [requests[x] for x in share])  # hosts have agreed
-                stack.callback(engine.cancel, outputs)  # which lets the thread end
+                with deferred_interrupt():  # as in `submitted`; the hosts have agreed already
+                    outputs = Engine.submit(engine, [requests[x] for x in share])
+                    stack.callback(engine.cancel, outputs)  # which lets the thread end
                 for index, output in zip(share, outputs, strict=True):
                     futures[index] = thread.submit(engine.wait, output)
         return dict(sorted(futures.items()))

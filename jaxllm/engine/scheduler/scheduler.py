@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from jaxllm.engine.output import ADMITTED, FINISHED, PREFILLED
+from jaxllm.engine.output import ADMITTED, PREFILLED
 from jaxllm.engine.scheduler.lookahead import Lookahead, can_burst
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
 from jaxllm.engine.scheduler.table import Table
@@ -66,8 +66,7 @@ class Scheduler:
         else:
             self._release(sequence)
         self.lookahead.speculations.pop(sequence, None)
-        sequence.output.reach(FINISHED)
-        sequence.output.error, sequence.output.finish_reason = error, reason
+        sequence.output.end(reason, error)
 
     def free_cells(self, count: int) -> bool:
         """Evicts idle rows until `count` cells are free, and says whether they are."""
