@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm.engine.runner.runner import Runner
-from jaxllm.engine.scheduler.lookahead import LONGEST_BURST, SHORT_BURST
+from jaxllm.engine.scheduler.lookahead import LONGEST_BURST
 from tests.support import outcome, random_tokens, set_burst
 
 
@@ -69,9 +69,10 @@ def test_text_that_nobody_reads_yet_comes_in_longer_bursts(load, rounds, stop, d
 
 
 @pytest.mark.parametrize(
-    ("neighbour", "length"), [({"top_logprobs": 3}, 24), ({"regex": "[a-z ]{300}"}, SHORT_BURST)]
+    ("neighbour", "length"), [({"top_logprobs": 3}, 24), ({"regex": "[a-z ]{300}"}, 2)]
 )
 def test_a_neighbour_does_not_turn_bursts_off(load, rounds, neighbour, length):
+    """Nor does a grammar sit out more than every other round."""
     llm, plain = load(), {"prompt": [5, 6], "max_tokens": 25, "seed": 0, "ignore_eos": True}
     other = plain | {"prompt": [7, 8], "ignore_eos": "regex" not in neighbour} | neighbour
     together = llm.generate([other, plain])

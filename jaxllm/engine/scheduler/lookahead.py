@@ -7,7 +7,7 @@ from jaxllm.engine.sequence import Sequence
 
 PATIENCE = 3  # bursts are so many times as long when nobody waits for each token
 LONGEST_BURST = 16 * PATIENCE
-SHORT_BURST = 4  # beside sequences that get just one token from it
+SHORT_BURST = 2  # beside sequences that get just one token from it, and so go at half the pace
 
 _MEMORY = 0.8  # the weight of the past at each new draft
 _LONGEST_REST = 1024
