@@ -7,13 +7,13 @@ from collections.abc import Iterator
 class JaxllmError(Exception):
     """Base class; the command line prints these without a traceback."""
 
-
-class InputError(JaxllmError, ValueError):
-    """A prompt, option, grammar or template that cannot be used."""
-
     def __init__(self, message: str = "", field: str | None = None) -> None:
         super().__init__(message)
         self.field = field  # the option at fault, if it is one
+
+
+class InputError(JaxllmError, ValueError):
+    """A prompt, option, grammar or template that cannot be used."""
 
 
 class ModelError(JaxllmError):
@@ -30,9 +30,18 @@ class CacheFullError(JaxllmError):
 
 @contextlib.contextmanager
 def concerning(field: str) -> Iterator[None]:
-    """Names that option as the cause of any `InputError` raised inside."""
+    """Names that option as the cause of any of our errors raised inside."""
+    try:
+        yield
+    except JaxllmError as error:
+        error.field = field
+        raise
+
+
+@contextlib.contextmanager
+def located(where: str) -> Iterator[None]:
+    """Starts the message of any `InputError` raised inside with a file, a line or a label."""
     try:
         yield
     except InputError as error:
-        error.field = field
-        raise
+        raise InputError(f"{where}: {error}", error.field) from error.__cause__

@@ -66,6 +66,14 @@ def test_the_server_blames_the_field_that_set_the_option(body, field):
     assert caught.value.field == field
 
 
+def test_the_server_blames_a_grammar_that_the_model_could_never_finish(load, monkeypatch):
+    inputs, given = load().engine.inputs, given_options(Fields({"regex": "a"}))
+    monkeypatch.setattr(inputs.tokenizer, "end_tokens", frozenset())
+    with pytest.raises(Refusal, match="no end token") as caught, blaming_option(given):
+        inputs.request([5], Options.parse({"regex": "a"}))
+    assert (caught.value.status, caught.value.field) == (400, "regex")
+
+
 def python(code, folder=ROOT):
     return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True)
 

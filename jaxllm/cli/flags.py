@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxllm.cli import output
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, located
 
 if TYPE_CHECKING:
     from jaxllm.api import LLM
@@ -194,10 +194,8 @@ def request_options(values: Values) -> Values:
         options |= {"max_tokens": -1, "context_shift": False}
     if path := options.pop("preset", None):
         preset = read_toml(path)
-        try:
+        with located(path):
             Options.parse(preset)
-        except InputError as error:
-            raise InputError(f"{path}: {error}", error.field) from None
         options = merge(preset, options)
     Options.parse(options)
     return options

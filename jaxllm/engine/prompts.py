@@ -1,12 +1,13 @@
 """From prompts as callers give them, in text, token ids or dicts, to requests."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.request import Request
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, concerning, located
 from jaxllm.options import Options, merge, number
 from jaxllm.text.continuation import continuation_tokens
 
@@ -22,7 +23,8 @@ def parse_options(settings: Mapping[str, Any]) -> Options:
 def for_prompt(inputs: InputProcessor, prompt: Any, settings: Mapping[str, Any]) -> list[Request]:
     """One request for each sample."""
     settings = merge(settings)
-    samples = number("n", settings.get("n", 1), 1, MAX_SAMPLES)
+    with concerning("n"):
+        samples = number("n", settings.get("n", 1), 1, MAX_SAMPLES)
     tokens = encode(inputs, prompt, settings.get("chat", False), settings.get("system_prompt"))
     return with_samples(inputs.request(tokens, parse_options(settings)), samples)
 
@@ -39,13 +41,9 @@ def for_prompts(
     parse_options(shared)  # a fault here is no one prompt's
     requests = []
     for label, prompt in prompts.items():
-        try:
+        with located(label) if len(prompts) > 1 or isinstance(prompt, Mapping) else nullcontext():
             settings = merge(shared, prompt if isinstance(prompt, Mapping) else {"prompt": prompt})
             requests += for_prompt(inputs, settings.pop("prompt", None), settings)
-        except InputError as error:
-            if len(prompts) == 1 and not isinstance(prompt, Mapping):
-                raise
-            raise InputError(f"{label}: {error}") from error.__cause__
     return requests
 
 
@@ -53,10 +51,8 @@ def for_pairs(inputs: InputProcessor, pairs: Mapping[str, Any], top_logprobs: in
     """Checks every pair of a prompt and a continuation. An error names its key."""
     requests = []
     for label, pair in pairs.items():
-        try:
+        with located(label):
             requests.append(_for_pair(inputs, pair, top_logprobs))
-        except InputError as error:
-            raise InputError(f"{label}: {error}") from error.__cause__
     return requests
 
 
@@ -64,7 +60,7 @@ def encode(
     inputs: InputProcessor, prompt: Any, chat: Any = False, system_prompt: Any = None
 ) -> list[int]:
     if not isinstance(chat, bool):
-        raise InputError(f"chat must be true or false, not {chat!r:.40}")
+        raise InputError(f"chat must be true or false, not {chat!r:.40}", "chat")
     if prompt is None or (isinstance(prompt, str) and not prompt):
         raise InputError("the prompt is missing" if prompt is None else "the prompt is empty")
     if chat or system_prompt is not None:

@@ -27,9 +27,12 @@ def completions(
     llm: LLM, prompts: Iterable[tuple[list[int], Mapping[str, Any]]]
 ) -> Iterator[Completion]:
     """The completions of each prompt under its options, in order."""
-    samples = (for_prompt(llm.engine.inputs, x, merge(llm.defaults, own)) for x, own in prompts)
-    requests = (request for each in samples for request in each)
+    requests = (each for prompt in prompts for each in samples(llm, *prompt))
     return (output.completion() for output in _outputs(llm.engine, requests))
+
+
+def samples(llm: LLM, prompt: list[int], options: Mapping[str, Any]) -> list[Request]:
+    return for_prompt(llm.engine.inputs, prompt, merge(llm.defaults, options))
 
 
 def _outputs(engine: Engine, requests: Iterator[Request]) -> Iterator[Output]:

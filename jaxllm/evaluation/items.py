@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, located
 from jaxllm.evaluation.grading import right_answer
 from jaxllm.evaluation.task import Task, template_parts
 from jaxllm.files.records import read_records
@@ -42,10 +42,8 @@ def read_items(path: str | os.PathLike[str], task: Task, limit: int | None = Non
     copies = Counter[str]()
     for line, record in list(read_records(path, names).items())[:limit]:
         where = f"{path}, line {line}"
-        try:
+        with located(where):
             item = _item(task, _normal_fields(task, record), where)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
         copies[item.id] += 1
         if item.id in items and task.id:
             raise InputError(f"{where}: the id {item.id!r:.40} is also at {items[item.id].where}")

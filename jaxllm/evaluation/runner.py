@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.api import LLM
-from jaxllm.engine.prompts import for_prompt
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, located
 from jaxllm.evaluation import feeding
 from jaxllm.evaluation.grading import extract_answer, metrics
 from jaxllm.evaluation.items import Item, digest
@@ -51,13 +50,11 @@ class Evaluator:
     def check(self, units: Sequence[Unit]) -> None:
         """Refuses now what would fail in the middle of the run."""
         for unit in units:
-            try:
+            with located(unit.item.where):
                 if self.task.choices is None:
-                    for_prompt(self._inputs, self._prompt(unit), self.task.sampling)
+                    feeding.samples(self.llm, self._prompt(unit), self.task.sampling)
                 for pair in self._pairs(unit):
                     self._inputs.score(*pair)
-            except InputError as error:
-                raise InputError(f"{unit.item.where}: {error}") from None
 
     def records(self, units: Sequence[Unit]) -> Iterator[Record]:
         run = self._generate if self.task.choices is None else self._choose

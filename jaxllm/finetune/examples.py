@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxllm.api import LLM
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, located
 from jaxllm.files.disk import read_json_lines
 from jaxllm.text.prefix import common_prefix
 
@@ -32,15 +32,13 @@ def read_examples(path: str | os.PathLike[str], llm: LLM) -> list[list[Example]]
     """Each line's examples, none longer than the context."""
     lines, cut = [], []
     for number, record in read_json_lines(path).items():
-        try:
+        with located(f"{path}, line {number}"):
             if (record.get("messages") is None) == (record.get("text") is None):
                 raise InputError('a line needs either "messages" or "text"')
             is_chat = record.get("text") is None
             examples = _chat(record, llm) if is_chat else _text(record["text"], llm)
             if any(max(example.tokens) >= llm.model.config.vocab_size for example in examples):
                 raise InputError("it has a token that lies outside the model's vocabulary")
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
         if any(len(example.tokens) > llm.context for example in examples):
             cut.append(number)
         fitting = (Example(e.tokens[: llm.context], e.learned[: llm.context]) for e in examples)

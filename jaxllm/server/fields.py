@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
-from jaxllm.errors import InputError
+from jaxllm.errors import JaxllmError
 from jaxllm.options import GRAMMAR_KINDS, OPTIONS, number
 from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.settings import MAX_BODY_BYTES, MAX_NESTING
@@ -109,7 +109,7 @@ def blaming_option(given: list[Given]) -> Iterator[None]:
     """Refuses a bad option under the name of the field that set it."""
     try:
         yield
-    except InputError as error:
+    except JaxllmError as error:
         suspects = GRAMMAR_KINDS if error.field in GRAMMAR_KINDS else [error.field]
         fields = [error.field, *(x.field for x in given if x.option in suspects)]
         raise Refusal(str(error), fields[-1]) from None

@@ -20,8 +20,7 @@ class Refusal(JaxllmError):
     """An HTTP status, its cause, and the field of the request that is at fault."""
 
     def __init__(self, message: str, field: str | None = None, status: int = 400) -> None:
-        super().__init__(message if not field or field in message else f"{field}: {message}")
-        self.field = field
+        super().__init__(message if not field or field in message else f"{field}: {message}", field)
         self.status = status
 
     def to_json(self, path: str) -> dict[str, Any]:

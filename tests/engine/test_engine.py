@@ -1,11 +1,16 @@
 """The engine's boundary, called as its clients call it."""
 
+import signal
 from dataclasses import replace
 
 import jax
+import pytest
 
 import jaxllm
 from jaxllm import kernels, loading
+from jaxllm.engine.parallel.replicas import Replicas
+from jaxllm.engine.runner.cache import DeviceCache
+from jaxllm.engine.scheduler.scheduler import Scheduler
 from jaxllm.options import Options
 from tests.support import outcome, random_tokens, set_burst
 
@@ -58,3 +63,43 @@ def test_on_an_accelerator_the_pool_follows_the_free_memory(load, alone, monkeyp
     assert llm.engine.stats().cells == 16 * 64
     assert outcome(llm.generate([5], **OPTIONS | {"max_tokens": 1})[0]) == expected
     assert load(backend=backend, cells=101).engine.stats().cells == 101
+
+
+def test_ctrl_c_while_a_replica_is_allocated_leaves_no_request_behind(load):
+    engine = load().engine
+
+    def allocate():
+        signal.raise_signal(signal.SIGINT)
+        with engine.paused() as core:
+            return core
+
+    replicas = Replicas(engine.inputs, {0: allocate}, count=2)
+    with pytest.raises(KeyboardInterrupt):
+        list(replicas.run([request_for(engine, [5, 6])]))
+    stats = replicas.stats()
+    assert (stats.running, stats.waiting) == (0, 0)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Scheduler, "_admit"), (DeviceCache, "snapshot")])
+def test_a_second_ctrl_c_ends_the_request_and_spares_the_engine(load, monkeypatch, owner, name):
+    engine, original = load().engine, getattr(owner, name)
+
+    def interrupted(*arguments):
+        original(*arguments)
+        raise KeyboardInterrupt
+
+    [output] = engine.submit([replace(request_for(engine, [5, 6]), save_end=True)])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupted)
+        engine.step()
+        engine.cancel([output])
+    [later] = engine.submit([request_for(engine, [7, 8])])
+    engine.cancel([later])
+    assert output.finished and later.finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize("bad", [{"top_k": 0.5}, {"n": 0}, {"chat": 1}, {"logit_bias": {999: 1}}])
+def test_an_error_in_one_of_several_prompts_still_names_its_option(llm, bad):
+    with pytest.raises(jaxllm.InputError, match=r"^prompt 1: ") as caught:
+        llm.generate([[5], {"prompt": [6], **bad}])
+    assert [caught.value.field] == list(bad)
