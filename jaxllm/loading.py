@@ -18,7 +18,7 @@ from jaxllm.api import LLM
 from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, peft
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
 from jaxllm.engine.core import Core
-from jaxllm.engine.drafts.drafter import Drafter
+from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.drafts.model import ModelDrafter
 from jaxllm.engine.drafts.ngram import NgramDrafter
 from jaxllm.engine.engine import Engine

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxllm.api import LLM
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.core import Core
-from jaxllm.engine.drafts.drafter import Drafter
+from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.scheduler.lookahead import DraftLimits

@@ -14,11 +14,10 @@ from jaxllm.engine.parallel.hosts import exchange
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
 from jaxllm.models import sharding
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.config import DEFAULT_CONTEXT, ModelConfig
 from jaxllm.options import number
 from jaxllm.steps import bucket
 
-DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart
 _LARGEST_ADVISED = 256  # devices
 _USABLE = 0.9  # of a device's free memory; the rest is for programs and activations
@@ -96,7 +95,7 @@ class Capacity:
         advice = "quantize it" if weights > available else "choose a smaller context (-c)"
 
         def would_fit(devices: int) -> bool:
-            share = sharding.cache_share(config, devices) / sharding.cache_share(config, size)
+            share = sharding.head_groups(config, size) / sharding.head_groups(config, devices)
             return weights * size / devices + cache * share <= available
 
         larger = (n for n in range(size + 1, _LARGEST_ADVISED + 1) if sharding.divides(config, n))

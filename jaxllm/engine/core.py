@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxllm.engine.capacity import Capacity
-from jaxllm.engine.drafts.drafter import Drafter
+from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.runner.burst import burst_length
 from jaxllm.engine.runner.cache import DeviceCache

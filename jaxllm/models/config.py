@@ -9,6 +9,8 @@ from jaxllm.models import canonical
 from jaxllm.models.layers.kind import FeedForward, Mixer, SequenceState, Tensors, linear, norm
 from jaxllm.models.rope import Rope
 
+DEFAULT_CONTEXT = 8192  # at most, unless the user asks for more
+
 
 @dataclass(frozen=True)
 class Layer:

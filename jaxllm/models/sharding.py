@@ -45,13 +45,13 @@ def require_division(config: ModelConfig, count: int) -> None:
         )
 
 
-def cache_share(config: ModelConfig, devices: int) -> float:
-    """How much of the cache's pools each of that many devices holds."""
-    return 1 / _head_groups(config, devices)
+def head_groups(config: ModelConfig, devices: int) -> int:
+    """KV heads are split as far as they go evenly, which suits a draft model of any shape too."""
+    return math.gcd(devices, *(x.kv_heads for x in config.head_shapes))
 
 
 def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
-    return Mesh(np.array(devices).reshape(_head_groups(config, len(devices)), -1), AXES)
+    return Mesh(np.array(devices).reshape(head_groups(config, len(devices)), -1), AXES)
 
 
 def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Kernels:
@@ -151,11 +151,6 @@ def share_of_weights(config: ModelConfig, kernels: Kernels) -> float:
         return 1.0
     whole = 2 * sum(map(math.prod, config.tensor_shapes().values()))
     return bytes_on_each_device(abstract_model(config, kernels, "bf16", positions=0)) / whole
-
-
-def _head_groups(config: ModelConfig, devices: int) -> int:
-    """KV heads are split as far as they go evenly, which suits a draft model of any shape too."""
-    return math.gcd(devices, *(x.kv_heads for x in config.head_shapes))
 
 
 def _abstract(kernels: Kernels, part: Part, shape: tuple[int, ...], dtype: Any) -> Any:

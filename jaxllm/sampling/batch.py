@@ -23,9 +23,9 @@ from jaxllm.sampling.state import SamplerState, accept
 
 StepLogits = Float[Array, "outputs vocab"]
 # A token and the bits of its log-probability and mu, for one transfer; -1 where none was drawn.
-Results = Int[Array, "draws 3"]
+Drawn = Int[Array, "draws 3"]
 # The rows of the sequences that drew, their new states, and the results.
-RowUpdates = tuple[Int[Array, " sequences"], SamplerState, Results]
+RowUpdates = tuple[Int[Array, " sequences"], SamplerState, Drawn]
 
 _ROW, _AFTER = 0, 2  # columns of the table
 
@@ -45,7 +45,7 @@ class Draws(struct.PyTreeNode):
     kernels: SamplerKernels = struct.field(pytree_node=False)
     transforms: tuple[chain.Transform, ...] = struct.field(pytree_node=False)
 
-    def __call__(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Results]:
+    def __call__(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Drawn]:
         if not self.kernels.rows_at_once:
             return self._one_by_one(states, logits)
         if self.transforms:
@@ -56,12 +56,12 @@ class Draws(struct.PyTreeNode):
         # Inside a branch, XLA would copy the whole table of states in order to change it.
         return jax.tree.map(partial(_with_rows, rows), states, new), results
 
-    def _one_by_one(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Results]:
+    def _one_by_one(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Drawn]:
         """XLA sees the same shapes in any batch, and skips the padding."""
         lines, after = jnp.arange(len(self.table)), self.table[:, _AFTER]
         count = (self.table[:, _ROW] >= 0).sum()
 
-        def draw_next(carry: tuple[Array, SamplerState, Results]) -> tuple:
+        def draw_next(carry: tuple[Array, SamplerState, Drawn]) -> tuple:
             line, states, results = carry
             row = self.table[line, _ROW]
             state, result = self._draw(logits, line, _row(states, row))
@@ -91,7 +91,7 @@ class Draws(struct.PyTreeNode):
             state = jax.tree.map(partial(jnp.where, busy), new, state)
             return jnp.where(held, line + 1, done), state, result
 
-        def wave(carry: tuple[Array, SamplerState, Results]) -> tuple:
+        def wave(carry: tuple[Array, SamplerState, Drawn]) -> tuple:
             lines, own, results = carry
             following, own, drawn = jax.vmap(draw_next)(lines, own)
             return following, own, results.at[lines].set(drawn, mode="drop")
@@ -134,7 +134,7 @@ class Draws(struct.PyTreeNode):
     def _transform(self, which: Array, logits: Logits, state: SamplerState) -> Logits:
         return lax.switch(which, [lambda logits, _: logits, *self.transforms], logits, state)
 
-    def _no_results(self) -> Results:
+    def _no_results(self) -> Drawn:
         return jnp.full((len(self.table), 3), -1, jnp.int32)
 
 

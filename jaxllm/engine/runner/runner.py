@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxllm import steps
-from jaxllm.engine.drafts.drafter import Drafter
+from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.runner import logprobs
 from jaxllm.engine.runner.batches import Span, make_batch

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxllm.errors import ModelError
 from jaxllm.kernels.interface import Function
-from jaxllm.models.config import Layer, ModelConfig
+from jaxllm.models.config import DEFAULT_CONTEXT, Layer, ModelConfig
 from jaxllm.models.families.rope_scaling import ORIGINAL, Lengths, build_rope
 from jaxllm.models.families.settings import Settings, to_float32
 from jaxllm.models.layers.attention import Attention
@@ -17,7 +17,6 @@ from jaxllm.models.rope import Rope
 MOST_EXPERTS = 1024
 MOST_LAYERS = 1024
 LARGEST_HEAD = 4096
-DEFAULT_CONTEXT = 8192
 
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ACTIVATIONS: dict[str, Function] = {
