@@ -134,12 +134,12 @@ class CudaKernels(AcceleratorKernels):
         self, x: Inputs, matrices: Sequence[Matrix], bounds: Array, residual: Array | None = None
     ) -> list[Array]:
         """Neighbours of one kind share their launches."""
-        if self.failed:
+        if self.failed:  # xla fuses nothing, and the norm or the activation may be what failed
             x = self.computed(x, bounds[-1])
         results = []
         for kind, alike in itertools.groupby(matrices, lambda matrix: matrix.kind):
             if self._replaced(kind):
-                products = [XlaKernels.linear(self, x, matrix, bounds) for matrix in alike]
+                products = [XlaKernels.linear(self, x, m, bounds) for m in alike]  # type: ignore[arg-type]
                 results += products if residual is None else [residual + y for y in products]
             else:
                 results += linear.multiply(self.card, self.fast, x, list(alike), bounds, residual)

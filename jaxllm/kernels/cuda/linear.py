@@ -44,7 +44,7 @@ def multiply(
         "matrices": stack,
         "inputs": inputs,
     }
-    weights = {}
+    weights: dict[str, Any] = {}
     for place, matrix, out in zip(_PLACES[: len(matrices)], matrices, results, strict=True):
         chex.assert_shape(list(matrix.planes.values()), (stack, None, None, PANEL))
         common |= {f"{place}.out": out, f"{place}.outputs": matrix.outputs}
@@ -67,7 +67,8 @@ def multiply(
 
 def _prepare(tile: tiles.Tile, x: Inputs, tokens: int, inputs: int, common: dict) -> Launch:
     function, threads, shared_bytes = "identity", 128, sum_bytes(64)
-    parts, own = ceil_div(inputs, 8 * threads), {"x": x}
+    parts = ceil_div(inputs, 8 * threads)
+    own: dict[str, Any] = {"x": x}
     if isinstance(x, Activated):
         function, own = x.function, {"x": x.x, "factor": x.factor}
     elif isinstance(x, Normed):

@@ -21,7 +21,7 @@ def experts(kernels: Kernels, sizes: Sequence[int], kind: str) -> Results:
     stacks = [kernels.pack(random_weights(kind, 4, outputs, 512)) for outputs in (96, 40)]
     for tokens in sizes:
         own = np.maximum(bounds - (sizes[0] - tokens), 0).astype(np.int32)
-        yield np.concatenate(jax.jit(kernels.linears)(x[-tokens:], stacks, own), 1)
+        yield jnp.concatenate(jax.jit(kernels.linears)(x[-tokens:], stacks, own), 1)
 
     # The reference would round these inputs otherwise, so the kernels are held to themselves.
     def fusing_differs(x: Array, stacks: list[Matrix], bounds: Array) -> Array:

@@ -99,9 +99,7 @@ def check(layers: int | None, kind: str, fast: bool, batch: int, count: int) -> 
         return sorted(set(operations) - {"parameter", "get-tuple-element", "bitcast"})
 
     name = f"{kind}, {'fast' if fast else 'portable'}, batch {batch}, {count} devices"
-    print(
-        f"{name}: {len(outermost)} outer thunks, {memory.temp_size_in_bytes >> 20} MiB of temporaries"
-    )
+    print(f"{name}: {outermost}, {memory.temp_size_in_bytes >> 20} MiB of temporaries")
     if count == 1 and outermost != ["CommandBuffer"]:
         yield f"{name} is not one command buffer, but {outermost}"
     if made([pool]) or memory.alias_size_in_bytes < sharding.bytes_on_each_device(cache):
