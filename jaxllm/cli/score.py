@@ -1,6 +1,7 @@
 """jaxllm score"""
 
 import json
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,10 +50,10 @@ def command(
     llm = flags.load(values, slots=1 if prompts is None else 8)
     pairs = {label: merge(shared, pair) for label, pair in pairs.items()}
     outputs = llm.engine.run(for_pairs(llm.engine.inputs, pairs, top_logprobs))
-    scores = (each.check().score() for each in outputs)
     quiet = True if prompts is None else None
-    with tqdm(scores, total=len(pairs), unit="pair", leave=False, disable=quiet) as bar:
-        for score in bar:
+    bar = tqdm(outputs, total=len(pairs), unit="pair", leave=False, disable=quiet)
+    with closing(outputs), bar:
+        for score in (each.check().score() for each in bar):
             with bar.external_write_mode():
                 if as_json or prompts is not None:
                     output.write_json(score.to_json())
