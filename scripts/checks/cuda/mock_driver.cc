@@ -15,7 +15,9 @@
 
 #include "launcher.cc"
 
-struct Index { unsigned x, y, z; };
+struct Index {
+  unsigned x, y, z;
+};
 using Offer = unsigned[8];
 
 extern "C" {
@@ -54,9 +56,15 @@ int threads, finished, status;
 std::vector<std::unordered_map<int, int>> cards;  // their attributes
 
 Fiber& self() { return fibers[threadIdx.x]; }
-void give_way() { if (!_setjmp(self().place)) _longjmp(scheduler, 1); }
-void wake(std::vector<int>& waiting) { ready.insert(ready.end(), waiting.begin(), waiting.end()), waiting.clear(); }
-void catch_up(Later& later) { for (auto& act : std::exchange(later, {})) act(); }
+void give_way() {
+  if (!_setjmp(self().place)) _longjmp(scheduler, 1);
+}
+void wake(std::vector<int>& waiting) {
+  ready.insert(ready.end(), waiting.begin(), waiting.end()), waiting.clear();
+}
+void catch_up(Later& later) {
+  for (auto& act : std::exchange(later, {})) act();
+}
 
 void meet(std::vector<int>& waiting, int count) {
   waiting.push_back(threadIdx.x);
@@ -70,7 +78,12 @@ void start_fibers() {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {new char[64 << 10], 0, 64 << 10};
-    makecontext(&context, [] { for (;;) give_way(), body(), ++finished; }, 0);
+    makecontext(
+        &context,
+        [] {
+          for (;;) give_way(), body(), ++finished;
+        },
+        0);
     if (!_setjmp(scheduler)) setcontext(&context);
   }
 }
@@ -125,11 +138,14 @@ void wait_at(void* barrier, int parity) {
 void copy_later(void* barrier, void* to, const void* from, int bytes) {
   if ((uintptr_t(to) | uintptr_t(from) | bytes) % 16) status = kLaunchFailed;
   std::memset(to, 0xff, bytes);
-  (barrier ? meetings[barrier].started : self().copies).push_back([=] { std::memcpy(to, from, bytes); });
+  (barrier ? meetings[barrier].started : self().copies).push_back([=] {
+    std::memcpy(to, from, bytes);
+  });
 }
 void await_copies() { catch_up(self().copies); }
 
-void multiply_later(void (*multiply)(float*, const void*, const void*), float* c, const void* a, const void* b) {
+void multiply_later(void (*multiply)(float*, const void*, const void*), float* c, const void* a,
+                    const void* b) {
   self().products.push_back([=] { multiply(c, a, b); });
 }
 void close_group_products() { self().batches.push_back(std::exchange(self().products, {})); }
@@ -141,7 +157,8 @@ void await_products(int running) {
 // The driver's own functions.
 
 int add_card(int cores, int architecture, int shared_bytes) {
-  cards.push_back({{16, cores}, {75, architecture / 10}, {76, architecture % 10}, {81, shared_bytes}});
+  cards.push_back(
+      {{16, cores}, {75, architecture / 10}, {76, architecture % 10}, {81, shared_bytes}});
   return cards.size() - 1;
 }
 
@@ -155,9 +172,11 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 }
 
 // The image is the library's length in 8 bytes, then the library. An empty one never runs.
-int cuLibraryLoadData(void** library, const int64_t* image, void*, void*, unsigned, void*, void*, unsigned) {
+int cuLibraryLoadData(void** library, const int64_t* image, void*, void*, unsigned, void*, void*,
+                      unsigned) {
   if (*image == 0) return *library = nullptr, kSuccess;
-  FILE* file = std::tmpfile();  // left open, as the loader would take its reused name for a known one
+  FILE* file =
+      std::tmpfile();  // left open, as the loader would take its reused name for a known one
   std::fwrite(image + 1, 1, *image, file), std::fflush(file);
   *library = dlopen(("/proc/self/fd/" + std::to_string(fileno(file))).c_str(), RTLD_NOW);
   return *library ? kSuccess : kInvalidImage;
@@ -182,7 +201,8 @@ int cuLaunchKernelEx(const jaxllm::Config* config, Kernel* kernel, void** parame
   static const bool started = (start_fibers(), true);
   gridDim = {config->grid[0], config->grid[1], config->grid[2]}, threads = config->block[0];
   const bool fits = gridDim.x * gridDim.y * gridDim.z > 0 && gridDim.y < 65536 && gridDim.z < 65536;
-  if (!started || !fits || threads > kernel->threads || int(config->shared_bytes) > kernel->shared_limit)
+  if (!started || !fits || threads > kernel->threads ||
+      int(config->shared_bytes) > kernel->shared_limit)
     return kInvalidValue;
   std::mt19937 random(1);
   body = [&] { kernel->run(parameters[0]); }, status = kSuccess;
@@ -197,8 +217,12 @@ int cuLaunchKernelEx(const jaxllm::Config* config, Kernel* kernel, void** parame
 XLA_FFI_Error* jaxllm_launch_on_host(XLA_FFI_CallFrame* frame) {
   namespace ffi = xla::ffi;
   static const auto* handler =
-      ffi::Ffi::Bind().Attr<ffi::Span<const int64_t>>("plan").RemainingArgs().RemainingRets()
-          .To([](ffi::Span<const int64_t> plan, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+      ffi::Ffi::Bind()
+          .Attr<ffi::Span<const int64_t>>("plan")
+          .RemainingArgs()
+          .RemainingRets()
+          .To([](ffi::Span<const int64_t> plan, ffi::RemainingArgs operands,
+                 ffi::RemainingRets results) {
             for (size_t r = 0; r < results.size(); ++r) {
               const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(r);
               bool aliased = false;
@@ -207,7 +231,8 @@ XLA_FFI_Error* jaxllm_launch_on_host(XLA_FFI_CallFrame* frame) {
               if (!aliased) std::memset(result.untyped_data(), 0xff, result.size_bytes());
             }
             return jaxllm::launch(nullptr, plan, operands, results);
-          }).release();
+          })
+          .release();
   return handler->Call(frame);
 }
 

@@ -90,7 +90,8 @@ struct Queries {
   static DEVICE void in_batches(const Load& load, const Store& store) {
     _Pragma("unroll 1") for (int first = threadIdx.x; first < Count; first += Batch * Threads) {
       decltype(load(0)) loaded[Batch];
-      UNROLL for (int i = 0; i < Batch; ++i) loaded[i] = load(lesser(first + i * Threads, Count - 1));
+      UNROLL for (int i = 0; i < Batch; ++i)
+        loaded[i] = load(lesser(first + i * Threads, Count - 1));
       UNROLL for (int i = 0; i < Batch; ++i)
         if (first + i * Threads < Count) store(first + i * Threads, loaded[i]);
     }

@@ -61,7 +61,8 @@ struct Shape {
   static DEVICE void store(T* head, const float* x) {
     constexpr int kTurns = (kDim + 31) / 32;
     float values[kTurns];
-    UNROLL for (int t = 0; t < kTurns; ++t) values[t] = 32 * t + lane() < kDim ? x[32 * t + lane()] : 0.f;
+    UNROLL for (int t = 0; t < kTurns; ++t)
+      values[t] = 32 * t + lane() < kDim ? x[32 * t + lane()] : 0.f;
     UNROLL for (int t = 0; t < kTurns; ++t) {
       const int at = 32 * t + lane();
       if constexpr (kCoded) {

@@ -51,7 +51,8 @@ struct ChainAttention {
     _Pragma("unroll 8") for (int key = 0; key < lesser(kKeys, tile.last + 1 - start); ++key)
       UNROLL for (int d = 0; d < kDims; ++d)
         UNROLL for (int r = 0; r < Own; ++r)
-          mixed[r][d] = fmaf(shared.weights[top + r][key], shared.block[key][32 * d + lane()], mixed[r][d]);
+          mixed[r][d] =
+              fmaf(shared.weights[top + r][key], shared.block[key][32 * d + lane()], mixed[r][d]);
     UNROLL for (int r = 0; r < Own; ++r) {
       if (P == Pass::walk) {
         running[r].add(peaks[r], totals[r]);
@@ -67,14 +68,16 @@ struct ChainAttention {
 
   // Leaves the block's weights in shared memory, and gives each row's peak so far and their sum.
   template <Pass P>
-  DEVICE void weigh(const Queries<S>& tile, Shared& shared, int start, float* peaks, float* totals) {
+  DEVICE void weigh(const Queries<S>& tile, Shared& shared, int start, float* peaks,
+                    float* totals) {
     constexpr int kStep = S::kDim % 4 ? 1 : 4;
     using Run = Pack<float, kStep>;
     const Attention<S>& op = tile.op;
     const int top = warp() * Own;
     float scores[Own][2] = {};
     _Pragma("unroll 8") for (int at = 0; at < S::kDim; at += kStep) {
-      const Run keys[] = {read<Run>(&shared.block[lane()][at]), read<Run>(&shared.block[32 + lane()][at])};
+      const Run keys[] = {read<Run>(&shared.block[lane()][at]),
+                          read<Run>(&shared.block[32 + lane()][at])};
       UNROLL for (int r = 0; r < Own; ++r) {
         const Run query = read<Run>(&shared.queries[top + r][at]);
         UNROLL for (int i = 0; i < 2 * kStep; ++i)

@@ -23,7 +23,8 @@ struct DenseTile {
     constexpr int kBytes = sizeof(Swizzled<kPanel>);
     const int run = Panels == 1 ? count : 1;  // slices that lie together here too
     for (int s = 0; s < count; s += run)
-      filled.copy(to.slices[s].pieces[panel * kPanel], matrix.low + (first + s) * kBytes, run * kBytes);
+      filled.copy(to.slices[s].pieces[panel * kPanel], matrix.low + (first + s) * kBytes,
+                  run * kBytes);
   }
 };
 
@@ -57,7 +58,9 @@ struct ChainTile : DenseTile<T, Rows, Panels, Slices> {
     };
     // A lone chain must have its loads far ahead. Many chains would overflow the code cache.
     if constexpr (kOwn * Panels <= 2) {
-      up_to<Slices>(count, [&](int slice) { UNROLL for (int i = 0; i < 8; ++i) add_piece(slice, i); });
+      up_to<Slices>(count, [&](int slice) {
+        UNROLL for (int i = 0; i < 8; ++i) add_piece(slice, i);
+      });
     } else {
       _Pragma("unroll 2") for (int i = 0; i < 8 * count; ++i) add_piece(i / 8, i % 8);
     }
@@ -75,7 +78,7 @@ struct ChainTile : DenseTile<T, Rows, Panels, Slices> {
 template <class T, int Rows, int Panels, int Slices>
 struct TensorTile : DenseTile<T, Rows, Panels, Slices> {
   using Base = DenseTile<T, Rows, Panels, Slices>;
-  static constexpr bool kBrain = kSame<T, BF16>;
+  static constexpr bool kBf16 = kSame<T, BF16>;
   static constexpr int kThreads = 2 * greater(Rows, 64), kColumns = Panels * kPanel;
   static constexpr int kLag = __CUDA_ARCH__ == 900, kAlignment = 1024;
   struct Inputs { Swizzled<Rows> slices[Slices]; };
@@ -96,7 +99,8 @@ struct TensorTile : DenseTile<T, Rows, Panels, Slices> {
       const Piece* inputs = x.slices[s].pieces[0] + warp() / 4 * 64 * 8;
       open_group_products();
       UNROLL for (int piece = 0; piece < 8; piece += 2)
-        start_group_product<kBrain, kColumns>(sums, inputs + piece, weights.slices[s].pieces[0] + piece);
+        start_group_product<kBf16, kColumns>(sums, inputs + piece,
+                                              weights.slices[s].pieces[0] + piece);
       close_group_products();
       await_group_products<1>(sums);
     } while (Slices > 1 && ++s < count);
@@ -109,8 +113,8 @@ struct TensorTile : DenseTile<T, Rows, Panels, Slices> {
         UNROLL for (int column = 0; column < kColumns; column += 16) {
           const int output = column + lane() / 16 * 8 + lane() % 8;
           load_matrices(b, &weights.slices[s].at(output, piece + lane() / 8 % 2));
-          multiply_halves<kBrain>(sums + column / 2, a, b[0], b[1]);
-          multiply_halves<kBrain>(sums + column / 2 + 4, a, b[2], b[3]);
+          multiply_halves<kBf16>(sums + column / 2, a, b[0], b[1]);
+          multiply_halves<kBf16>(sums + column / 2 + 4, a, b[2], b[3]);
         }
       }
 #endif
@@ -121,6 +125,7 @@ struct TensorTile : DenseTile<T, Rows, Panels, Slices> {
     await_group_products<0>(sums);
 #endif
     UNROLL for (int half = 0; half < 2; ++half)
-      sink.put_pairs<kColumns / 8>(16 * warp() + 8 * half + lane() / 4, lane() % 4 * 2, sums + 2 * half);
+      sink.put_pairs<kColumns / 8>(16 * warp() + 8 * half + lane() / 4, lane() % 4 * 2,
+                                   sums + 2 * half);
   }
 };

@@ -5,7 +5,8 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ENTRY(name) \
-  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident) name(Words words)
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident) \
+      name(Words words)
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -108,7 +109,8 @@ template <bool Transposed = false>
 DEVICE void load_matrices(unsigned (&x)[4], const void* row) {
 #define LOAD(how)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(row)) : "memory")
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                        \
+               : "r"(shared_address(row)) : "memory")
   if constexpr (Transposed) LOAD(".trans"); else LOAD("");
 }
 
@@ -118,9 +120,9 @@ DEVICE void load_matrices(unsigned (&x)[4], const void* row) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // A warp's c += a * b, 16 by 8. Lane 4g + q holds rows g and g + 8, columns 2q and 2q + 1.
-template <bool Brain>
+template <bool Bf16>
 DEVICE void multiply_halves(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  if constexpr (Brain) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  if constexpr (Bf16) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   else MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
 }
 DEVICE void multiply_bytes(int* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
@@ -149,10 +151,10 @@ DEVICE void multiply_bytes(int* c, const unsigned (&a)[4], unsigned b0, unsigned
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" N##n  \
                "}, %0, %1, 1, 1, 1, 0, 0;" : "+l"(first), "+l"(second), C##n(0) :: "memory")
 #define WGMMA_IF(n)                                \
-  if constexpr (N == n && Brain) WGMMA(n, "bf16"); \
-  if constexpr (N == n && !Brain) WGMMA(n, "f16")
+  if constexpr (N == n && Bf16) WGMMA(n, "bf16"); \
+  if constexpr (N == n && !Bf16) WGMMA(n, "f16")
 
-template <bool Brain, int N>
+template <bool Bf16, int N>
 DEVICE void start_group_product(float (&c)[N / 2], const void* a, const void* b) {
   constexpr unsigned long long kSwizzled = 1ull << 62 | (1024ull / 16) << 32 | 1 << 16;
   unsigned long long first = kSwizzled | shared_address(a) % (1 << 18) / 16;
@@ -160,7 +162,9 @@ DEVICE void start_group_product(float (&c)[N / 2], const void* a, const void* b)
   WGMMA_IF(32); WGMMA_IF(64); WGMMA_IF(128); WGMMA_IF(256);
 }
 DEVICE void open_group_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void close_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void close_group_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 // Waits for all but the latest `Running` closed batches.
 template <int Running, int Size>
 DEVICE void await_group_products(float (&c)[Size]) {

@@ -57,7 +57,8 @@ struct Sink {
         if (residual) old[i] = read<Pair>(residual + at + 8 * (first + i));
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
         const float a = sums[4 * (first + i)], b = sums[4 * (first + i) + 1];
-        write(out + at + 8 * (first + i), residual ? Pair{old[i][0] + a, old[i][1] + b} : Pair{a, b});
+        write(out + at + 8 * (first + i),
+              residual ? Pair{old[i][0] + a, old[i][1] + b} : Pair{a, b});
       }
     }
   }
@@ -162,7 +163,9 @@ struct Product : Linear, Launched<Tile::kThreads + 64, Resident> {
     __syncthreads();
 
     const int slices = ceil_div(inputs, Tile::kSlice), steps = ceil_div(slices, Tile::kSlices);
-    const auto count = [&](int step) { return lesser(slices - step * Tile::kSlices, Tile::kSlices); };
+    const auto count = [&](int step) {
+      return lesser(slices - step * Tile::kSlices, Tile::kSlices);
+    };
     const auto produce = [&](const auto& fill) {
       for (int step = 0; step < steps; ++step) {
         if (step >= Stages) shared.emptied[step % Stages].wait((step / Stages - 1) % 2);
@@ -176,8 +179,8 @@ struct Product : Linear, Launched<Tile::kThreads + 64, Resident> {
       const int panels = ceil_div(matrix.outputs, kPanel);
       produce([&](int step, Stage& stage, Barrier& filled) {
         UNROLL for (int p = 0; p < Tile::kPanels; ++p) {
-          const Size panel = Size(visit.matrix) * panels + lesser(group * Tile::kPanels + p, panels - 1);
-          const Size slice = panel * slices + step * Tile::kSlices;
+          const int panel = lesser(group * Tile::kPanels + p, panels - 1);
+          const Size slice = (Size(visit.matrix) * panels + panel) * slices + step * Tile::kSlices;
           Tile::fetch(filled, stage.weights, p, matrix, slice, count(step));
         }
       });
@@ -197,7 +200,8 @@ struct Product : Linear, Launched<Tile::kThreads + 64, Resident> {
         if (!Tile::kLag) fence_copies();
         __syncwarp();
         // A tile with a lag is still reading this stage, and has just let go of the one before.
-        if (lane() == 0 && step >= Tile::kLag) shared.emptied[(step - Tile::kLag) % Stages].arrive();
+        if (lane() == 0 && step >= Tile::kLag)
+          shared.emptied[(step - Tile::kLag) % Stages].arrive();
       } while (++step < steps);
       const Size corner = Size(top) * matrix.outputs + group * kColumns;
       tile.finish({matrix.out + corner, residual ? residual + corner : nullptr, matrix.outputs,

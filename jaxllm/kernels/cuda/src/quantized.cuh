@@ -65,7 +65,8 @@ struct alignas(16) PackedPanel {
   DEVICE float step(int block, int group, int output) const {
     const float d = widen(at<F16>(kD, block / F::kSpan, output));
     if constexpr (!F::kHasScales) return d;
-    return d * value_of(kRounderBits + at<signed char>(kScales, block * F::kGroups + group, output));
+    const int scale = at<signed char>(kScales, block * F::kGroups + group, output);
+    return d * value_of(kRounderBits + scale);
   }
   DEVICE float offset(int block, int output) const {
     return widen(at<F16>(kDmin, block / F::kSpan, output)) *
@@ -175,7 +176,8 @@ struct IntegerTile : QuantizedTile<F, Rows, Panels, Blocks> {
       UNROLL for (int o = 0; o < 4; ++o) {
         const int output = 8 * o + g;
         UNROLL for (int half = 0; half < 2; ++half)
-          codes[o / 2][2 * half + o % 2] = w.codes(block, half, output, q, w.low(block, half, output)[q]);
+          codes[o / 2][2 * half + o % 2] =
+              w.codes(block, half, output, q, w.low(block, half, output)[q]);
         UNROLL for (int i = 0; i < F::kGroups; ++i) steps[o][i] = w.step(block, i, output);
         if constexpr (F::kHasMins) offsets[o] = w.offset(block, output);
       }
@@ -200,7 +202,8 @@ struct IntegerTile : QuantizedTile<F, Rows, Panels, Blocks> {
   }
 
   DEVICE void finish(const Sink& sink) {
-    const int row = warp() / Panels * Own + lane() % 4 * 2, column = warp() % Panels * kPanel + lane() / 4;
+    const int row = warp() / Panels * Own + lane() % 4 * 2;
+    const int column = warp() % Panels * kPanel + lane() / 4;
     UNROLL for (int eight = 0; eight < Own / 8; ++eight)
       UNROLL for (int i = 0; i < 8; ++i)
         sink.put(row + 8 * eight + i % 2, column + i / 2 * 8, sums[eight][i / 2][i % 2]);

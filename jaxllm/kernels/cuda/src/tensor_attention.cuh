@@ -9,7 +9,7 @@
 template <class S, class T, int Rows, int Warps, int kBatch>
 struct TensorAttention {
   static_assert(S::kWide == 8 && Rows <= 16 * Warps);
-  static constexpr bool kBrain = kSame<T, BF16>;
+  static constexpr bool kBf16 = kSame<T, BF16>;
   static constexpr int kSplit = S::kDim > 128 ? 2 : 1, kThreads = 32 * Warps * kSplit;
   static constexpr int kPieces = S::kDim / 8, kOwn = kPieces / kSplit;
   static_assert(kOwn % 2 == 0);
@@ -24,7 +24,8 @@ struct TensorAttention {
 
     DEVICE void add(float new_peak, float new_total) {
       const float highest = fmaxf(peak, new_peak);
-      old_share = approximate_exp2(peak - highest), new_share = approximate_exp2(new_peak - highest);
+      old_share = approximate_exp2(peak - highest);
+      new_share = approximate_exp2(new_peak - highest);
       total = mix(total, new_total), peak = highest;
     }
     DEVICE float mix(float sum, float part) const { return fmaf(sum, old_share, part * new_share); }
@@ -78,8 +79,8 @@ struct TensorAttention {
       UNROLL for (int k = 0; k < kKeys / 16; ++k) {
         unsigned b[4];
         load_matrices<true>(b, &shared.values[16 * k + lane() % 16][at + lane() / 16]);
-        multiply_halves<kBrain>(mixed, weights[k], b[0], b[1]);
-        multiply_halves<kBrain>(mixed + 4, weights[k], b[2], b[3]);
+        multiply_halves<kBf16>(mixed, weights[k], b[0], b[1]);
+        multiply_halves<kBf16>(mixed + 4, weights[k], b[2], b[3]);
       }
       UNROLL for (int i = 0; i < 8; ++i) {
         float& sum = sums[piece + i / 4][i % 4];
@@ -99,8 +100,8 @@ struct TensorAttention {
       load_matrices(a, &shared.queries[top() + lane() % 16][piece + lane() / 16]);
       UNROLL for (int n = 0; n < kKeys / 8; n += 2) {
         load_matrices(b, &shared.keys[8 * (n + lane() / 16) + lane() % 8][piece + lane() / 8 % 2]);
-        multiply_halves<kBrain>(scores[n], a, b[0], b[1]);
-        multiply_halves<kBrain>(scores[n + 1], a, b[2], b[3]);
+        multiply_halves<kBf16>(scores[n], a, b[0], b[1]);
+        multiply_halves<kBf16>(scores[n + 1], a, b[2], b[3]);
       }
     }
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -130,8 +131,9 @@ struct TensorAttention {
       if (row(half) >= tile.rows) continue;
       float* out = tile.op.out + Size(tile.query(row(half))) * S::kDim + lane() % 4 * 2;
       UNROLL for (int piece = 0; piece < kOwn; ++piece)
-        write(out + 8 * (first_piece() + piece), Pack<float, 2>{running[half].mean(sums[piece][2 * half]),
-                                              running[half].mean(sums[piece][2 * half + 1])});
+        write(out + 8 * (first_piece() + piece),
+              Pack<float, 2>{running[half].mean(sums[piece][2 * half]),
+                             running[half].mean(sums[piece][2 * half + 1])});
     }
   }
 };
