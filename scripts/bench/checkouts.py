@@ -11,7 +11,9 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -31,12 +33,8 @@ for seed, length, new, n in map(json.loads, sys.stdin):
 """
 
 
-@click.command(help=__doc__)
-@click.argument("other", type=click.Path(exists=True, file_okay=False, resolve_path=True))
-@click.option("-m", "model", required=True)
-@click.option("--quantize", default="")
-@click.option("-r", "rounds", default=15)
-def main(other: str, model: str, quantize: str, rounds: int) -> None:
+def ratios(other: str, model: str, quantize: str, rounds: int) -> Iterator[tuple[str, float]]:
+    """The other checkout's time over this one's, in each round of one pair of processes."""
     workers = [
         subprocess.Popen(
             [sys.executable, "-c", _WORKER, model, quantize],
@@ -55,17 +53,28 @@ def main(other: str, model: str, quantize: str, rounds: int) -> None:
         return json.loads(worker.stdout.readline())
 
     for name, work in WORKS.items():
-        ratios = []
         for seed in range(rounds + 1):
             order = 1 if seed % 2 else -1
             ours, theirs = [ask(worker, seed, *work) for worker in workers[::order]][::order]
             if ours[1] != theirs[1]:
                 raise click.ClickException(f"the two checkouts give other results for {name}")
-            ratios.append(theirs[0] / ours[0])
-        low, median, high = statistics.quantiles(ratios[1:], n=4)  # the first round compiles
-        click.echo(f"{name}: {median:.3f} times as fast (quartiles {low:.3f} and {high:.3f})")
+            if seed:  # the first round compiles
+                yield name, theirs[0] / ours[0]
     for worker in workers:
         worker.communicate()
+
+
+@click.command(help=__doc__)
+@click.argument("other", type=click.Path(exists=True, file_okay=False, resolve_path=True))
+@click.option("-m", "model", required=True)
+@click.option("--quantize", default="")
+@click.option("-r", "rounds", default=6, help="For each pair of processes.")
+@click.option("--pairs", default=5, help="Where its memory lands moves a process by a few percent.")
+def main(pairs: int, **settings: Any) -> None:
+    found = [each for _ in range(pairs) for each in ratios(**settings)]
+    for work in WORKS:
+        low, median, high = statistics.quantiles([x for name, x in found if name == work], n=4)
+        click.echo(f"{work}: {median:.3f} times as fast (quartiles {low:.3f} and {high:.3f})")
 
 
 if __name__ == "__main__":

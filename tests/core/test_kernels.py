@@ -111,7 +111,7 @@ def test_rounding_to_int8_does_not_hide_a_bad_input(bad):
     tensor, _ = random_weights("q8_0", 32, 64)
     x = normal(1, 64)
     x[0, 37] = bad
-    assert np.isnan(on_cpu(lambda k: k.linear(x, k.pack(tensor), np.array([0, 1], np.int32)))).all()
+    assert on_cpu(lambda k: np.isnan(k.linear(x, k.pack(tensor), np.array([0, 1], np.int32)))).all()
 
 
 @pytest.mark.parametrize(
@@ -205,9 +205,13 @@ def test_the_cache_rounds_as_numpy_does(dtype):
     x = np.resize(x, (1, -(-len(x) // 16), 16))
     zero, pool = np.zeros((1, 1), np.int32), np.zeros(x.shape, PLAIN[dtype])
     at = Placement(zero, zero, zero[0], zero[0], np.int32(1))
-    out, stored, _ = on_cpu(
-        lambda k: k.attention(0 * x, x, x, pool, pool, at, AttentionParams(x[0, :, :0], 1))
-    )
+
+    def attend(kernels):
+        params = AttentionParams(x[0, :, :0], 1)
+        out, stored, _ = kernels.attention(0 * x, x, x, pool, pool, at, params)
+        return np.where(np.isnan(out), 0, out), np.isnan(out), stored  # from a key that overflows
+
+    out, _, stored = on_cpu(attend)
     with np.errstate(over="ignore"):
         assert stored.tobytes() == x.astype(PLAIN[dtype]).tobytes()
     whole = np.isfinite(stored.astype(np.float32)).all(-1)

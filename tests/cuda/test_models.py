@@ -8,7 +8,7 @@ import pytest
 import jaxllm
 from jaxllm.kernels.cuda import CudaKernels
 from tests.core.test_released_bits import DIAGONAL, MODELS, RECORD, bits, checkpoint
-from tests.cuda.support import cuda, sweep
+from tests.cuda.support import cuda
 from tests.tiers import tiered
 
 PROMPTS = [list(range(3, 30, 3)), [7, 5]]
@@ -43,12 +43,13 @@ def test_a_portable_model_has_the_cpus_released_fingerprint_and_logits(case):
     )
 
 
-@pytest.mark.parametrize("case", tiered(DIAGONAL, DIAGONAL[3:4]))
+@pytest.mark.parametrize("case", tiered(DIAGONAL, DIAGONAL[:1]))
 def test_a_portable_model_generates_the_cpus_tokens_and_logprobs(case):
     assert generate(load(case, cuda())) == on_the_cpu(generate, case)
 
 
-@pytest.mark.parametrize("case", ["mixtral bfloat16 f16", sweep("gemma2 float16 q8_0")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", ["mixtral bfloat16 f16", "gemma2 float16 q8_0"])
 def test_a_fast_model_is_close_and_the_same_alone_in_a_batch_and_in_chunks(case):
     def score(llm):
         return llm.score([(PROMPTS[0], [9, 8, 7])])[0].logprobs

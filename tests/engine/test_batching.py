@@ -54,7 +54,7 @@ def random_request(rng):
     ("seed", "engine"),
     [
         (0, {}),
-        (1, {"cells": 64, "batch_size": 3}),
+        pytest.param(1, {"cells": 64, "batch_size": 3}, marks=pytest.mark.sweep),
         (2, {"cells": 64, "batch_size": 16, "draft_ngram": True, "draft_min": 4}),
         (3, {"cells": 64, "draft": "twin", "draft_min": 3}),
         (4, {"draft": "twin"}),

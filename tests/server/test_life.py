@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import httpx
 import jax
+import pytest
 
 import jaxllm.cli
 from jaxllm.engine.runner.runner import Runner

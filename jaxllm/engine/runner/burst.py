@@ -51,7 +51,8 @@ def decode_burst(
 
     def one_round(carry: tuple) -> tuple:
         done, tokens, cache, states, results = carry
-        active = goes_on | (done == 0)
+        # A lone sequence never rests. Knowing that, XLA reads its settings once for all rounds.
+        active = goes_on | (done == 0) if len(goes_on) > 1 else jnp.array([True])
         seq, outputs = jnp.where(active, batch.seq, -1), jnp.where(active, batch.outputs, -1)
         cache, out = steps.step(model, cache, steps.Batch(tokens, seq, outputs))
         table = jnp.where(active[:, None], draws.table, -1)
