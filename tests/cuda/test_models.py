@@ -49,6 +49,21 @@ def test_a_portable_model_generates_the_cpus_tokens_and_logprobs(case):
 
 
 @pytest.mark.sweep
+def test_a_prompt_cache_moves_between_the_cpu_and_a_portable_gpu(tmp_path):
+    def continued(llm, name, prompt):
+        cache = jaxllm.PromptCache(tmp_path / name, save_all=True)
+        [out] = llm.generate([prompt], max_tokens=2, seed=7, prompt_cache=cache)
+        return out.cached_tokens, out.tokens, out.logprobs
+
+    case, head, whole = DIAGONAL[0], PROMPTS[0][:5], PROMPTS[0]
+    continued(load(case, cuda()), "from the gpu", head)
+    on_the_cpu(lambda llm: continued(llm, "from the cpu", head), case)
+    cold = on_the_cpu(lambda llm: continued(llm, "new", whole), case)
+    assert continued(load(case, cuda()), "from the cpu", whole) == (5, *cold[1:])
+    assert on_the_cpu(lambda llm: continued(llm, "from the gpu", whole), case) == (5, *cold[1:])
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", ["mixtral bfloat16 f16", "gemma2 float16 q8_0"])
 def test_a_fast_model_is_close_and_the_same_alone_in_a_batch_and_in_chunks(case):
     def score(llm):

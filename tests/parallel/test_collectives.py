@@ -13,6 +13,7 @@ from jaxllm import steps
 from jaxllm.kernels import CpuKernels, XlaKernels
 from jaxllm.kernels.interface import Heads, Needs
 from jaxllm.kernels.sharded import AXES, ShardedKernels
+from tests.cuda.support import cuda
 from tests.equality import assert_equal
 from tests.kernel_support import normal, prefill, random_model
 from tests.tpu.support import TPU
@@ -59,6 +60,17 @@ def tpu_logits(devices):
 @pytest.mark.sweep
 def test_the_tpus_kernels_give_the_same_bits_on_two_devices(on_four_devices):
     assert_equal(on_four_devices(tpu_logits, 2), on_four_devices(tpu_logits, 1))
+
+
+def cuda_logits(devices, fast):
+    kernels = on_mesh(cuda(fast), devices) if devices > 1 else cuda(fast)
+    return prefill(random_model(kernels, **SHAPE), [5, 6, 7, 8])[1]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("fast", [False, True])
+def test_the_cuda_kernels_give_the_same_bits_on_two_devices(on_four_devices, fast):
+    assert_equal(on_four_devices(cuda_logits, 2, fast), on_four_devices(cuda_logits, 1, fast))
 
 
 def sampler_operations(kernels, x, key):
