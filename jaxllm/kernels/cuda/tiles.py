@@ -57,15 +57,15 @@ def choose(card: Card, fast: bool, kind: str, tokens: int, outputs: int) -> Tile
         return chain(kind, rows, 1, 4, rows)
     if tokens <= 16:
         return chain(kind, 16, 1, 2, 4)
-    panels = widest(64, 4)
-    return chain(kind, 64, panels, 1, 4 if panels > 1 else 8)
+    return chain(kind, 64, widest(64, 4), 1, 8)
 
 
 def chain(kind: str, rows: int, panels: int, slices: int, warps: int) -> Tile:
     name = template("ChainTile", TYPES[kind], rows, panels, slices, warps)
     depth = slices * (32 if kind == "f32" else 64)
     sizes = 4 * rows * depth, 128 * PANEL * panels * slices
-    return Tile("dense.cuh", name, rows, panels, depth, warps, *sizes, 4 if rows == 1 else 2)
+    resident = 4 if rows == 1 else 2 if panels < 4 else 1
+    return Tile("dense.cuh", name, rows, panels, depth, warps, *sizes, resident)
 
 
 def tensor(kind: str, rows: int, panels: int, slices: int) -> Tile:
