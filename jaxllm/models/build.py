@@ -52,9 +52,9 @@ def assemble(
         *path, role, leaf = name.split(".")
         owner = layers[int(path[1])] if path else outer
         owner[role] = Weights(tensor) if leaf == "weight" else owner[role]._replace(bias=tensor)
-    embeddings = outer["embedding"], outer.get("positions")
-    last = outer["final_norm"], outer.get("head")
-    return Model(*embeddings, layers, *last, tuple(ropes), config, kernels)
+    embeddings = outer.pop("embedding"), outer.pop("positions", None)
+    last = outer.pop("final_norm"), outer.pop("head", None)
+    return Model(*embeddings, layers, *last, tuple(ropes), config, kernels, outer)
 
 
 def _overlapped(place: Callable[[Any], Any], tensors: Iterable[Any]) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 OF_THE_MODEL = (
     *("vocab_size", "hidden_size", "trained_context", "norm_eps", "tied", "norm"),
-    *("learned_positions", "embedding_scale", "logit_cap"),
+    *("learned_positions", "embedding_scale", "logit_cap", "logit_scale"),
 )
 # Written once for the whole model, if the layers that have them agree.
 _SHARED = (
@@ -18,10 +18,11 @@ _SHARED = (
 # Left out while they have these values.
 _DEFAULTS = {
     **dict.fromkeys(("attention_cap", "logit_cap", "window", "divisors")),
-    **dict.fromkeys(("tied", "learned_positions", "post_norms"), False),
+    **dict.fromkeys(("tied", "learned_positions", "post_norms", "parallel", "scaled"), False),
     **dict.fromkeys(("qk_norm", "qkv_bias", "output_bias", "mlp_bias"), False),
-    **dict.fromkeys(("gated", "renormalize"), True),
+    **dict.fromkeys(("gated", "renormalize", "pre_norms"), True),
     **{"norm": "rms", "activation": "silu", "embedding_scale": 1.0, "magnitude": 1.0},
+    **{"logit_scale": 1.0, "multiplier": 1.0},
 }
 
 

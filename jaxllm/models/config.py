@@ -2,33 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, cast
 
 from jaxllm.kernels.interface import Heads
 from jaxllm.models import canonical
 from jaxllm.models.layers.kind import FeedForward, Mixer, SequenceState, Tensors, linear, norm
+from jaxllm.models.layers.layer import Layer
+from jaxllm.models.layers.layer_inputs import LayerInputs
 from jaxllm.models.rope import Rope
 
+__all__ = ["DEFAULT_CONTEXT", "Layer", "ModelConfig"]
+
 DEFAULT_CONTEXT = 8192  # at most, unless the user asks for more
-
-
-@dataclass(frozen=True)
-class Layer:
-    """Each half reads the residual stream through a norm, and adds its output to it."""
-
-    mixer: Mixer
-    ffn: FeedForward
-    post_norms: bool = False  # each output passes through a norm too
-
-    def tensors(self, hidden: int, norm_bias: bool) -> Tensors:
-        tensors = norm("attention_norm", hidden, norm_bias) | self.mixer.tensors(hidden)
-        tensors |= norm("mlp_norm", hidden, norm_bias) | self.ffn.tensors(hidden)
-        for name in ("attention_post_norm", "mlp_post_norm") if self.post_norms else ():
-            tensors |= norm(name, hidden, norm_bias)
-        return tensors
-
-    def canonical(self) -> dict[str, Any]:
-        return self.mixer.canonical() | self.ffn.canonical() | {"post_norms": self.post_norms}
 
 
 @dataclass(frozen=True)
@@ -44,16 +29,36 @@ class ModelConfig:
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     unused: tuple[FeedForward, ...] = ()  # in no layer, but in the model's released fingerprint
+    logit_scale: float = 1.0
+    layer_inputs: LayerInputs | None = None
+
+    @property
+    def mixers(self) -> dict[int, Mixer]:
+        """By layer, for the layers that have one."""
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer}
+
+    def owners(self, sort: type[Heads | SequenceState]) -> dict[int, Mixer]:
+        """By layer, the mixers that write the cache's pools, or its states, in the cache's order.
+
+        A mixer with a `source` owns nothing: it reads that layer's pool, through the same window.
+        """
+        mixers = self.mixers.items()
+        return {i: x for i, x in mixers if x.source is None and isinstance(x.state, sort)}
 
     @property
     def has_sequence_state(self) -> bool:
         """If so, a sequence can only grow: it cannot be cut back or shifted, or lend a prefix."""
-        return any(isinstance(layer.mixer.state, SequenceState) for layer in self.layers)
+        return bool(self.owners(SequenceState))
 
     @property
     def cell_heads(self) -> list[Heads]:
-        """Of each layer that keeps cells, in the order of the cache's pools."""
-        return [x.mixer.state for x in self.layers if isinstance(x.mixer.state, Heads)]
+        """Of each of the cache's pools."""
+        return [cast(Heads, mixer.state) for mixer in self.owners(Heads).values()]
+
+    @property
+    def cell_windows(self) -> list[int | None]:
+        """How far back each of the cache's pools is read."""
+        return [mixer.window for mixer in self.owners(Heads).values()]
 
     @property
     def head_shapes(self) -> frozenset[Heads]:
@@ -61,8 +66,8 @@ class ModelConfig:
 
     @property
     def ropes(self) -> list[Rope | None]:
-        """Each one once."""
-        return list(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+        """Each one once. None stands for the layers that have none."""
+        return list(dict.fromkeys(layer.mixer and layer.mixer.rope for layer in self.layers))
 
     def tensors(self) -> Tensors:
         """Norm weights are plain factors: a family that stores `w - 1` adds the one on reading."""
@@ -70,6 +75,8 @@ class ModelConfig:
         tensors = linear("embedding", self.vocab_size, hidden)
         if self.learned_positions:
             tensors |= linear("positions", self.trained_context, hidden, quantizable=False)
+        if self.layer_inputs:
+            tensors |= self.layer_inputs.tensors(self.vocab_size, hidden, len(self.layers))
         for index, layer in enumerate(self.layers):
             own = layer.tensors(hidden, norm_bias)
             tensors |= {f"layers.{index}.{name}": spec for name, spec in own.items()}
@@ -86,7 +93,7 @@ class ModelConfig:
             for name, spec in self.tensors().items()
             if name.startswith("layers.") and spec.part == "panels"
         )
-        mixing = sum(layer.mixer.multiplications(tokens) for layer in self.layers)
+        mixing = sum(mixer.multiplications(tokens) for mixer in self.mixers.values())
         return 2 * (tokens * weights + mixing + self.vocab_size * self.hidden_size)
 
     def canonical(self) -> str:

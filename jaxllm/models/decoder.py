@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import Count, Heads, LayerKernels, Placement
+from jaxllm.kernels.interface.layers import Inputs
 from jaxllm.kv.cache import KVCache
 from jaxllm.models.config import Layer
+from jaxllm.models.layers.kind import Mixer, SequenceState
 from jaxllm.models.layers.ops import Hidden, LayerWeights, MixerOps, Ops
 from jaxllm.models.model import Model
 
@@ -29,21 +31,30 @@ def hidden_states(
         pos = at.pos[at.seq, at.column]
         x += kernels.look_up(model.position_embedding.weight, pos, config.hidden_size)
 
+    inputs: list[Any] = [None] * len(config.layers)
+    if config.layer_inputs:
+        ops = Ops(kernels, config.norm_eps, jnp.stack([0, at.real]))
+        inputs = list(jnp.unstack(config.layer_inputs.apply(ops, model.others, tokens, x), axis=1))
+
     ropes = dict(zip(config.ropes, model.ropes, strict=True))
-    pools, states = list(zip(cache.keys, cache.values, strict=True)), list(cache.states)
-    for layer, weights in zip(config.layers, model.layers, strict=True):
-        # Each layer takes its state from the front of a queue, and puts the new one at the back.
-        queue: list[Any] = pools if isinstance(layer.mixer.state, Heads) else states
-        static = layer, kernels, config.norm_eps
-        x, state = _layer(*static, weights, ropes[layer.mixer.rope], at, x, queue.pop(0))
-        queue.append(state)
-    keys, values = tuple(k for k, _ in pools), tuple(v for _, v in pools)
-    return x, cache.replace(keys=keys, values=values, states=tuple(states))
+    pooled, recurrent = config.owners(Heads), config.owners(SequenceState)
+    held: dict[int, Any] = dict(zip(recurrent, cache.states, strict=True))
+    held |= zip(pooled, zip(cache.keys, cache.values, strict=True), strict=True)
+    for index, (layer, weights) in enumerate(zip(config.layers, model.layers, strict=True)):
+        mixer, static = layer.mixer, (layer, kernels, config.norm_eps)
+        owner = mixer.source if mixer and mixer.source is not None else index
+        given = weights, ropes[mixer and mixer.rope], at, inputs[index]
+        x, held[owner] = run_layer(*static, *given, x, held.get(owner))
+    keys, values = (tuple(held[index][half] for index in pooled) for half in (0, 1))
+    return x, cache.replace(keys=keys, values=values, states=tuple(held[i] for i in recurrent))
 
 
 def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"]:
     ops = Ops(model.kernels, model.config.norm_eps, jnp.stack([0, count]))
-    scores = ops.linear(ops.normed(x, model.final_norm), model.head or model.embedding)
+    normed: Inputs = ops.normed(x, model.final_norm)
+    if model.config.logit_scale != 1:  # here it has far fewer values to multiply
+        normed = ops.multiply_add(ops.computed(normed), model.config.logit_scale, 0.0)
+    scores = ops.linear(normed, model.head or model.embedding)
     if cap := model.config.logit_cap:
         return ops.activate("tanh", scores * (1 / cap), jnp.full_like(scores, cap))
     return scores
@@ -51,21 +62,28 @@ def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"
 
 # Jitted so that equal layers are traced once.
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _layer(
+def run_layer(
     layer: Layer,
     kernels: LayerKernels,
     norm_eps: float,
     weights: LayerWeights,
     rope: Float[Array, "positions rope_dims"],
     at: Placement,
+    layer_input: Float[Array, "tokens size"] | None,
     x: Hidden,
     state: Any,
 ) -> tuple[Hidden, Any]:
-    ops = MixerOps(kernels, norm_eps, jnp.stack([0, at.real]), at, rope)
-    with jax.named_scope(type(layer.mixer).__name__.lower()):
-        y, state = layer.mixer.apply(ops, weights, ops.normed(x, weights["attention_norm"]), state)
-        x = ops.add(x, y, weights.get("attention_post_norm"))
-    with jax.named_scope(type(layer.ffn).__name__.lower()):
-        y = layer.ffn.apply(ops, weights, ops.normed(x, weights["mlp_norm"]))
-        x = ops.add(x, y, weights.get("mlp_post_norm"))
+    ops = MixerOps(kernels, norm_eps, jnp.stack([0, at.real]), at, rope, layer_input=layer_input)
+    entered = x
+    for kind, norm, post_norm in layer.blocks:
+        with jax.named_scope(type(kind).__name__.lower()):
+            stream = entered if layer.parallel else x
+            inputs = ops.normed(stream, weights[norm]) if norm else stream
+            if isinstance(kind, Mixer):
+                y, state = kind.apply(ops, weights, inputs, state)
+            else:
+                y = kind.apply(ops, weights, inputs)
+            x = ops.add(x, y, weights[post_norm] if post_norm else None, layer.multiplier)
+    if layer.scaled:
+        x = ops.multiply_add(x, weights["scalar"].weight, 0.0)
     return x, state

@@ -24,6 +24,7 @@ class Model(struct.PyTreeNode):
     ropes: tuple[Float[Array, "positions _"], ...]  # a table for each of `config.ropes`
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False)
+    others: LayerWeights = struct.field(default_factory=dict)  # any more, outside the layers
 
     @property
     def positions(self) -> int:
@@ -38,10 +39,11 @@ class Model(struct.PyTreeNode):
     def bytes_read(self, tokens: int) -> float:
         """Of the weights, by one step: an embedding that is only looked up does not count."""
         specs = self.config.tensors()
+        owners = {"": self.others} | {f"layers.{i}.": x for i, x in enumerate(self.layers)}
         return _bytes(self.head or self.embedding) + sum(
-            _bytes(weights) * (1 - (1 - specs[f"layers.{index}.{name}.weight"].share) ** tokens)
-            for index, layer in enumerate(self.layers)
-            for name, weights in layer.items()
+            _bytes(weights) * (1 - (1 - specs[f"{prefix}{name}.weight"].share) ** tokens)
+            for prefix, owner in owners.items()
+            for name, weights in owner.items()
         )
 
     def new_cache(
@@ -67,9 +69,8 @@ class Model(struct.PyTreeNode):
 
         keys, values = (tuple(pool(*x[1:]) for x in self.config.cell_heads) for _ in "kv")
         states = tuple(
-            jnp.zeros((sequences, *layer.mixer.state.shape), jnp.float32, device=whole)
-            for layer in self.config.layers
-            if isinstance(layer.mixer.state, SequenceState)
+            jnp.zeros((sequences, *mixer.state.shape), jnp.float32, device=whole)
+            for mixer in self.config.owners(SequenceState).values()
         )
         lengths = jnp.zeros_like(rows.prefix) if states else None
         return rows.replace(keys=keys, values=values, states=states, state_lengths=lengths)

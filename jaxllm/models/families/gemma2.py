@@ -44,7 +44,7 @@ def config(
     mixers = [replace(x, rope=local_rope) if local_rope and x.window else x for x in mixers]
     return decoder(
         settings,
-        [Layer(mixer, mlp(settings, "hidden_activation"), post_norms=True) for mixer in mixers],
+        [Layer(mixer, mlp(settings, "hidden_activation"), norms="both") for mixer in mixers],
         embedding_scale=to_float32(settings.size("hidden_size") ** 0.5),
         logit_cap=settings.optional_number("final_logit_softcapping"),
     )

@@ -40,6 +40,8 @@ class SequenceState(NamedTuple):
 
 
 class LayerKind(ABC):
+    normed_input = True  # if not, `apply` gets the stream itself, whatever the layer's norms
+
     @abstractmethod
     def tensors(self, hidden: int) -> Tensors: ...
 
@@ -49,9 +51,11 @@ class LayerKind(ABC):
 
 
 class Mixer(LayerKind):
-    """The half of a layer in which a token sees those before it."""
+    """The block of a layer in which a token sees those before it."""
 
     rope: Rope | None = None  # whose table `ops.rope` is
+    window: int | None = None  # a token sees this many tokens of its row, itself included
+    source: int | None = None  # an earlier layer whose cells it reads, as it keeps none itself
 
     @property
     @abstractmethod
@@ -70,7 +74,7 @@ class Mixer(LayerKind):
 
 
 class FeedForward(LayerKind):
-    """The half of a layer that treats each token by itself."""
+    """A block that treats each token by itself."""
 
     @abstractmethod
     def apply(self, ops: Ops, weights: LayerWeights, x: Inputs) -> Hidden | Projected: ...

@@ -1,11 +1,12 @@
 """The kernels as a layer calls them: bound to one model and one run of tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import AttentionParams, Count, Function, LayerKernels, Placement
@@ -37,6 +38,7 @@ class Ops:
     kernels: LayerKernels
     norm_eps: float
     bounds: Int[Array, " _"]  # where each matrix of a stack starts among the tokens, then their end
+    layer_input: Float[Array, "tokens size"] | None = field(default=None, kw_only=True)
 
     @property
     def real(self) -> Count:
@@ -67,12 +69,19 @@ class Ops:
 
         return list(map(finish, multiply(x, *(weights.weight for weights in several)), several))
 
-    def add(self, residual: Hidden, y: Hidden | Projected, post_norm: Weights | None) -> Hidden:
+    def add(
+        self,
+        residual: Hidden,
+        y: Hidden | Projected,
+        post_norm: Weights | None = None,
+        multiplier: float = 1.0,
+    ) -> Hidden:
         if isinstance(y, Projected):
-            if y.weights.bias is None and not y.weights.adapter and not post_norm:
+            if y.weights.bias is None and not (y.weights.adapter or post_norm or multiplier != 1):
                 return self.kernels.fused_linears(y.x, [y.weights.weight], self.bounds, residual)[0]
             y = self.linear(*y)
-        return residual + (self.norm(y, post_norm) if post_norm else y)
+        y = self.norm(y, post_norm) if post_norm else y
+        return residual + y if multiplier == 1 else self.multiply_add(y, multiplier, residual)
 
     def norm(self, x: Array, weights: Weights) -> Array:
         return self.kernels.norm(x, weights.weight, weights.bias, self.norm_eps, self.real)
@@ -83,7 +92,7 @@ class Ops:
     def log_softmax(self, x: Array) -> Array:
         return self.kernels.log_softmax(x)
 
-    def multiply_add(self, a: Array, b: Array, c: Array) -> Array:
+    def multiply_add(self, a: Array, b: ArrayLike, c: ArrayLike) -> Array:
         return self.kernels.multiply_add(a, b, c)
 
 
