@@ -218,6 +218,9 @@ class ShardedKernels(Kernels):
     def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
         return _on_each(self.mesh, self.inner.multiply_add)(a, b, c)
 
+    def weighted_sum(self, x: Array, rows: Array, shares: Array, count: Count) -> Array:
+        return _on_each(self.mesh, self.inner.weighted_sum)(x, rows, shares, count)
+
     def divide(self, a: ArrayLike, b: ArrayLike) -> Array:
         return _on_each(self.mesh, self.inner.divide)(a, b)
 

@@ -1,5 +1,6 @@
 """Every back end against NumPy in float64, and every instruction set against the others."""
 
+import math
 import threading
 import time
 
@@ -238,14 +239,26 @@ def test_norm(layer_norm):
         ("tanh", np.tanh),
         ("silu", lambda x: x / (1 + np.exp(-x))),
         ("gelu_tanh", lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))),
+        ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("softplus", lambda x: np.logaddexp(x, 0)),
+        ("relu2", lambda x: np.maximum(x, 0) ** 2),
+        ("gelu", lambda x: x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2))),
+        ("quick_gelu", lambda x: x / (1 + np.exp(-1.702 * x))),
     ],
 )
 def test_functions(name, exact):
     x = np.linspace(-80, 80, 20_001, dtype=np.float32)
     x = np.exp(x) if name == "log" else x
     for result in both(lambda k: k.apply(name, x, np.full_like(x, 2))):
-        slack = 0 if name == "exp" else 3e-6
+        slack = 0 if name in ("exp", "sigmoid", "softplus") else 3e-6
         np.testing.assert_allclose(result, 2 * exact(x.astype(float)), rtol=5e-7, atol=slack)
+
+
+def test_weighted_sum():
+    x, rows, shares = normal(12, 37), np.int32([[4, 0, 9], [11, 4, 2], [1, 1, 1]]), normal(3, 3)
+    expected = np.einsum("tcs,tc->ts", x[rows].astype(float), shares) * [[1], [1], [0]]
+    for result in both(lambda k: jax.jit(k.weighted_sum)(x, rows, shares, np.int32(2))):
+        np.testing.assert_allclose(result, expected, atol=1e-6)
 
 
 def test_sums_and_log_softmax():

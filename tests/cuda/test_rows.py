@@ -29,12 +29,17 @@ def test_norms(shape):
         assert_cpu_bits(lambda k, b=offsets: k.norm(x, weight, b, 1e-5, np.int32(2)))
 
 
-@pytest.mark.parametrize("function", get_args(Function))
+@pytest.mark.parametrize("function", [*get_args(Function)[:5], *map(sweep, get_args(Function)[5:])])
 def test_functions(function):
     x = np.concatenate([EDGES, 10 * normal(588)]).reshape(4, -1)
     x = np.abs(x) if function == "log" else x
     assert_cpu_bits(lambda k: k.apply(function, x, normal(*x.shape), np.int32(3)))
     assert_cpu_bits(lambda k: k.apply(function, x[0]))
+
+
+def test_weighted_sum():
+    x, rows, shares = normal(9, 300), np.int32([[4, 0, 8], [7, 4, 2], [1, 1, 1]]), normal(3, 3)
+    assert_cpu_bits(lambda k: k.weighted_sum(x, rows, shares, np.int32(2)))
 
 
 def test_products_divisions_and_roots():

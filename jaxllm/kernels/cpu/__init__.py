@@ -142,6 +142,10 @@ class CpuKernels(Kernels):
         operands = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in (a, b, c)))
         return self._call("multiply_add", _floats(*operands[0].shape), *operands)
 
+    def weighted_sum(self, x: Array, rows: Array, shares: Array, count: Count) -> Array:
+        chex.assert_type([x, rows, shares], [jnp.float32, jnp.int32, jnp.float32])
+        return self._call("weighted_sum", _floats(len(rows), x.shape[1]), x, rows, shares, count)
+
     def total(self, x: Array) -> Array:
         return self._call("total", _floats(), x.astype(jnp.float32))
 

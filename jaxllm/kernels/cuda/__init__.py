@@ -20,6 +20,7 @@ from jaxllm.kernels.accelerator import AcceleratorKernels
 from jaxllm.kernels.cpu import CpuKernels
 from jaxllm.kernels.cuda import attention, layout, linear, rows, tiles, trials
 from jaxllm.kernels.cuda.driver import Card, local_card
+from jaxllm.kernels.cuda.rows import weighted_sum
 from jaxllm.kernels.first_use import Trial, fault
 from jaxllm.kernels.interface import (
     AttentionParams,
@@ -181,6 +182,11 @@ class CudaKernels(AcceleratorKernels):
         if SAMPLER in self.failed:
             return super().multiply_add(a, b, c)
         return rows.elementwise(self.card, "identity", x=a, factor=b, addend=c)
+
+    def weighted_sum(self, x: Array, rows: Array, shares: Array, count: Count) -> Array:
+        if SAMPLER in self.failed:
+            return super().weighted_sum(x, rows, shares, count)
+        return weighted_sum(self.card, x, rows, shares, jnp.int32(count))
 
     def divide(self, a: ArrayLike, b: ArrayLike) -> Array:
         if SAMPLER in self.failed:

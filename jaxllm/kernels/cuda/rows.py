@@ -73,6 +73,20 @@ def _by_row(card: Card, name: str, x: Array, shape: tuple[int, ...], arguments: 
     return run(card, [launch], [out])[0]
 
 
+def weighted_sum(
+    card: Card,
+    x: Float[Array, "rows size"],
+    rows: Int[Array, "tokens terms"],
+    shares: Float[Array, "tokens terms"],
+    count: Count,
+) -> Float[Array, "tokens size"]:
+    (tokens, terms), size = rows.shape, x.shape[1]
+    out = Buffer((tokens, size))
+    arguments = {"x": x, "rows": rows, "shares": shares, "count": count, "out": out, "size": size}
+    kernel, grid = template("WeightedSum", terms), (tokens, ceil_div(size, 256))
+    return run(card, [Launch("rows.cuh", kernel, grid, 256, arguments)], [out])[0]
+
+
 def elementwise(card: Card, function: str, count: Count | None = None, **operands: Any) -> Array:
     """The operands are x, and any of factor, addend and divisor. They broadcast."""
     given = {name: jnp.asarray(x, jnp.float32) for name, x in operands.items() if x is not None}

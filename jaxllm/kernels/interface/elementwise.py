@@ -6,7 +6,10 @@ from typing import Literal
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-Function = Literal["exp", "log", "tanh", "silu", "gelu_tanh"]
+# relu2 is the square of ReLU, and quick_gelu is `x * sigmoid(1.702 * x)`.
+Function = Literal[
+    "exp", "log", "tanh", "silu", "gelu_tanh", "sigmoid", "softplus", "relu2", "gelu", "quick_gelu"
+]
 Count = Int[Array, ""]
 
 

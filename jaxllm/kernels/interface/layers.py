@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.interface.elementwise import Count, Elementwise, Function
@@ -92,6 +93,19 @@ class LayerKernels(Elementwise):
     ) -> list[Float[Array, "tokens _"]]:
         """`linear` with each of up to three matrices, which a back end may do at once."""
         return [self.linear(x, matrix, bounds) for matrix in matrices]
+
+    def weighted_sum(
+        self,
+        x: Float[Array, "rows size"],
+        rows: Int[Array, "tokens terms"],
+        shares: Float[Array, "tokens terms"],
+        count: Count,
+    ) -> Float[Array, "tokens size"]:
+        """For each token, its rows of x times their shares, added in order by `multiply_add`."""
+        out = jnp.zeros((len(rows), x.shape[1]), jnp.float32)
+        for row, share in zip(rows.T, shares.T, strict=True):
+            out = self.multiply_add(x[row], share[:, None], out)
+        return jnp.where(jnp.arange(len(rows))[:, None] < count, out, 0)
 
     @abstractmethod
     def attention(

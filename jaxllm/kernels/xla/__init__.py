@@ -38,6 +38,11 @@ FUNCTIONS: dict[Function, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
     "silu": jax.nn.silu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
 }
 _PANEL_WIDTHS = {"gpu": 128, "tpu": 256}  # what their matrix units take at once
 _OUTPUTS_AT_ONCE = 1024  # on an accelerator

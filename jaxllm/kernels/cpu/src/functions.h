@@ -38,6 +38,30 @@ INLINE Floats silu(Floats x) { return x / (1.f + exp(-x)); }
 INLINE Floats gelu_tanh(Floats x) {
   return x / (1.f + exp(-1.5957691216f * x * fma(x * x, splat(0.044715f), splat(1.f))));
 }
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+INLINE Floats quick_gelu(Floats x) { return x / (1.f + exp(-1.702f * x)); }
+INLINE Floats relu2(Floats x) { return x < 0.f ? Floats{} : x * x; }
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// log(1 + e) is 2 atanh(e / (2 + e)), whose series keeps the digits of a small e.
+INLINE Floats softplus(Floats x) {
+  const Floats e = exp(-magnitude(x)), s = e / (2.f + e), square = s * s;
+  Floats series = splat(2.f / 13);
+  for (float term : {2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f})
+    series = fma(series, square, splat(term));
+  return fma(series, s, larger(x, Floats{}));
+}
+
+// The normal tail is exp(-x^2 / 2) times a smooth function of t, fitted here to within 5e-8.
+INLINE Floats gelu(Floats x) {
+  const Floats t = 1.f / fma(magnitude(x), splat(0.35f), splat(1.f));
+  Floats fit = splat(-0.029552175f);
+  for (float term : {0.14589079f, -0.2595445f, 0.16337602f, -0.025868922f, 0.1066133f, 0.1195703f,
+                     0.13989554f, 0.13961962f})
+    fit = fma(fit, t, splat(term));
+  const Floats tail = fit * t * exp(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
 
 // Folds the upper half of the lanes onto the lower until one is left.
 template <class Combine>
@@ -66,7 +90,7 @@ inline float largest(const float* x, int64_t size) {
 INLINE float largest_magnitude(const float* x, int64_t size) {
   Floats peaks = {}, poison = {};
   for_vectors(size, [&](int64_t i, int n) INLINE_LAMBDA {
-    peaks = larger(peaks, (Floats)((Words)load(x + i, n) & 0x7fffffff));
+    peaks = larger(peaks, magnitude(load(x + i, n)));
     poison += load(x + i, n) * 0.f;
   });
   return any(poison != poison) ? NAN : largest_lane(peaks);

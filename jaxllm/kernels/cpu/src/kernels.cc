@@ -8,7 +8,9 @@
 
 namespace jaxllm {
 
-const Kernels INSTRUCTION_SET = {linear, attention,   norm,            apply,        multiply_add,
-                                 total,  log_softmax, shortest_prefix, gumbel_argmax};
+const Kernels INSTRUCTION_SET = {
+    linear, attention, norm, apply, multiply_add, weighted_sum,
+    total, log_softmax, shortest_prefix, gumbel_argmax,
+};
 
 }  // namespace jaxllm

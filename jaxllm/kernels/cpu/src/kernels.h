@@ -55,7 +55,17 @@ struct Norm {
   float eps;
 };
 
-enum class Function : int32_t { exp, log, tanh, silu, gelu_tanh };
+struct WeightedSum {
+  const float* x;       // [rows][size]
+  const int32_t* rows;  // [tokens][terms]
+  const float* shares;  // like rows
+  float* out;           // [tokens][size]
+  int64_t tokens, terms, size;
+};
+
+enum class Function : int32_t {
+  exp, log, tanh, silu, gelu_tanh, sigmoid, softplus, relu2, gelu, quick_gelu
+};
 
 struct Kernels {
   void (*linear)(const Linear&);
@@ -64,6 +74,7 @@ struct Kernels {
   // out = function(x) * factor, where factor may be null.
   void (*apply)(Function, const float* x, const float* factor, float* out, int64_t n);
   void (*multiply_add)(const float* a, const float* b, const float* c, float* out, int64_t n);
+  void (*weighted_sum)(const WeightedSum&);
   float (*total)(const float* x, int64_t n);
   void (*log_softmax)(const float* x, float* out, int64_t n);
   void (*shortest_prefix)(const float* scores, const int32_t* weights, int32_t target, bool* keep,

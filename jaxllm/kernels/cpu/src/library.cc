@@ -100,6 +100,15 @@ ffi::Error multiply_add(int32_t isa, Buffer a, Buffer b, Buffer c, Result out) {
   });
 }
 
+ffi::Error weighted_sum(int32_t isa, Buffer x, Buffer rows, Buffer shares, Buffer count,
+                        Result out) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    clear_padding(*out, *data<int32_t>(count));
+    kernels.weighted_sum({data(x), data<int32_t>(rows), data(shares), data(*out),
+                          *data<int32_t>(count), dim(rows, 1), dim(x, 1)});
+  });
+}
+
 ffi::Error total(int32_t isa, Buffer x, Result out) {
   return with_kernels(isa, [&](const Kernels& kernels) {
     *data(*out) = kernels.total(data(x), size(x));
@@ -167,6 +176,7 @@ HANDLER(attention, 11, 3,
 HANDLER(norm, 4, 1, .Attr<float>("eps"))
 HANDLER(apply, 3, 1, .Attr<int32_t>("function"))
 HANDLER(multiply_add, 3, 1, )
+HANDLER(weighted_sum, 4, 1, )
 HANDLER(total, 1, 1, )
 HANDLER(log_softmax, 1, 1, )
 HANDLER(shortest_prefix, 3, 1, )

@@ -50,12 +50,30 @@ void apply(Function function, const float* x, const float* factor, float* out, i
     case Function::tanh: return apply_function<tanh>(x, factor, out, size);
     case Function::silu: return apply_function<silu>(x, factor, out, size);
     case Function::gelu_tanh: return apply_function<gelu_tanh>(x, factor, out, size);
+    case Function::sigmoid: return apply_function<sigmoid>(x, factor, out, size);
+    case Function::softplus: return apply_function<softplus>(x, factor, out, size);
+    case Function::relu2: return apply_function<relu2>(x, factor, out, size);
+    case Function::gelu: return apply_function<gelu>(x, factor, out, size);
+    case Function::quick_gelu: return apply_function<quick_gelu>(x, factor, out, size);
   }
 }
 
 void multiply_add(const float* a, const float* b, const float* c, float* out, int64_t size) {
   for_vectors(size, [&](int64_t i, int n) {
     store(out + i, fma(load(a + i, n), load(b + i, n), load(c + i, n)), n);
+  });
+}
+
+void weighted_sum(const WeightedSum& op) {
+  const int64_t step = ceil_div(4 * kGrain, op.terms * op.size);
+  parallel_for(ceil_div(op.tokens, step), [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin * step; token < std::min(end * step, op.tokens); ++token)
+      for_vectors(op.size, [&](int64_t i, int n) INLINE_LAMBDA {
+        Floats sum = {};
+        for (int64_t term = token * op.terms; term < (token + 1) * op.terms; ++term)
+          sum = fma(load(op.x + op.rows[term] * op.size + i, n), splat(op.shares[term]), sum);
+        store(op.out + token * op.size + i, sum, n);
+      });
   });
 }
 

@@ -30,7 +30,27 @@ DEVICE float exact_log(float x) {
 
 DEVICE float exact_tanh(float x) { return 1.f - 2.f / (exact_exp(x + x) + 1.f); }
 
-enum class Function { identity, exp, log, tanh, silu, gelu_tanh, sqrt };
+DEVICE float magnitude(float x) { return __uint_as_float(__float_as_uint(x) & 0x7fffffff); }
+
+DEVICE float exact_softplus(float x) {
+  const float e = exact_exp(-magnitude(x)), s = e / (2.f + e), square = s * s;
+  float series = fmaf(fmaf(fmaf(2.f / 13, square, 2.f / 11), square, 2.f / 9), square, 2.f / 7);
+  series = fmaf(fmaf(fmaf(series, square, 2.f / 5), square, 2.f / 3), square, 2.f);
+  return fmaf(series, s, x > 0.f ? x : 0.f);
+}
+
+DEVICE float exact_gelu(float x) {
+  const float t = 1.f / fmaf(magnitude(x), 0.35f, 1.f);
+  float fit = fmaf(fmaf(fmaf(-0.029552175f, t, 0.14589079f), t, -0.2595445f), t, 0.16337602f);
+  fit = fmaf(fmaf(fmaf(fit, t, -0.025868922f), t, 0.1066133f), t, 0.1195703f);
+  fit = fmaf(fmaf(fit, t, 0.13989554f), t, 0.13961962f);
+  const float tail = fit * t * exact_exp(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+enum class Function {
+  identity, exp, log, tanh, silu, gelu_tanh, sigmoid, softplus, relu2, gelu, quick_gelu, sqrt
+};
 
 template <Function F>
 DEVICE float apply(float x) {
@@ -40,6 +60,11 @@ DEVICE float apply(float x) {
   if constexpr (F == Function::silu) return x / (1.f + exact_exp(-x));
   if constexpr (F == Function::gelu_tanh)
     return x / (1.f + exact_exp(-1.5957691216f * x * fmaf(x * x, 0.044715f, 1.f)));
+  if constexpr (F == Function::sigmoid) return 1.f / (1.f + exact_exp(-x));
+  if constexpr (F == Function::softplus) return exact_softplus(x);
+  if constexpr (F == Function::relu2) return x < 0.f ? 0.f : x * x;
+  if constexpr (F == Function::gelu) return exact_gelu(x);
+  if constexpr (F == Function::quick_gelu) return x / (1.f + exact_exp(-1.702f * x));
   if constexpr (F == Function::sqrt) return sqrtf(x);
   return x;
 }

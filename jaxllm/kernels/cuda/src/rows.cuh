@@ -94,6 +94,28 @@ struct LogSoftmax : Launched<Threads> {
   }
 };
 
+// Block (token, part of its values): the token's rows of x times their shares, added in order.
+template <int Terms>
+struct WeightedSum : Launched<256> {
+  const float *x, *shares;
+  const int *rows, *count;
+  float* out;
+  int size;
+
+  DEVICE void run(Shared&) const {
+    const int token = blockIdx.x, i = blockIdx.y * kThreads + threadIdx.x;
+    if (i >= size) return;
+    float sum = 0.f;
+    if (token < *count) {
+      _Pragma("unroll 16") for (int term = 0; term < Terms; ++term) {
+        const Size at = Size(token) * Terms + term;
+        sum = fmaf(x[Size(rows[at]) * size + i], shares[at], sum);
+      }
+    }
+    out[Size(token) * size + i] = sum;
+  }
+};
+
 // An operand of element-wise work. Each of its values may serve `repeat` results in a row.
 struct Operand {
   const float* values;
