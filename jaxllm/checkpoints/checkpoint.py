@@ -85,6 +85,9 @@ class Inventory:
         self._unused.discard(name)
         return self._tensors[name]
 
+    def discard(self, unwanted: Callable[[str], bool]) -> None:
+        self._unused -= set(filter(unwanted, self._unused))
+
     def refuse_leftovers(self, harmless: Callable[[str], bool]) -> None:
         """A weight that nothing reads means that the model computes something else."""
         for name in sorted(self._unused):

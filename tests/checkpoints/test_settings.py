@@ -67,7 +67,7 @@ def test_the_context_picks_longropes_factors(settings_of, context, last):
         ({"rope_parameters": {"rope_type": "spiral"}}, "unknown rope type 'spiral'"),
         ({"rope_scaling": {"type": "spiral"}}, "unknown rope type 'spiral'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "cannot be exact"),
-        ({"rope_parameters": {"mrope_section": [2, 3, 3]}}, "mrope_section"),
+        ({"rope_parameters": {"alpha": 1000.0}}, "alpha"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lack factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "relu"}, "activation 'relu'"),

@@ -18,6 +18,7 @@ from jaxllm.text.tokenizer import Tokenizer
 TRACES = ()
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+_TOWERS = ("v.", "a.", "mm.")  # vision, audio, and their projectors
 _SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
@@ -43,10 +44,11 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     settings = translate(metadata, gguf, inventory)
     settings["model_type"] = model_type
     config = model_config(settings, context)
-    if gguf.names.rope_pairs and settings["rope_scaling"]["partial_rotary_factor"] != 1:
+    rope = settings.get("rope_scaling") or {}
+    if gguf.names.rope_pairs and rope.get("partial_rotary_factor", 1) != 1:
         raise ModelError(f"{gguf.architecture} models must rotate the whole of each head")
     tensors = find_tensors(config, gguf.names, inventory)
-    inventory.refuse_leftovers(lambda name: name.removesuffix(".weight").endswith("attn_rot_embd"))
+    inventory.refuse_leftovers(lambda name: name.startswith(_TOWERS) or "attn_rot_embd" in name)
     given = {name: metadata.get(f"general.sampling.{x}") for name, x in _SAMPLING.items()}
     advice, tokenizer = usable_recommendations(given), partial(build_tokenizer, metadata, path)
     model = StoredModel(settings, config, tensors, files.paths, tokenizer, advice)

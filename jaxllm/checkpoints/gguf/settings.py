@@ -8,19 +8,25 @@ import numpy as np
 from jaxllm.checkpoints.checkpoint import Inventory
 from jaxllm.checkpoints.weights import FLOATS
 from jaxllm.errors import ModelError
-from jaxllm.models.families.common import LARGEST_HEAD
+from jaxllm.models.families.common import LARGEST_HEAD, depth
 from jaxllm.models.families.family import FAMILIES, Gguf
 from jaxllm.models.families.settings import Settings
 
 _ZERO_IS_OFF = ("sliding_window", "num_experts", "num_experts_per_tok", "final_logit_softcapping")
 _YARN = {
-    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.attn_factor": "attn_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
 # The tensors' shapes say the same, or the mathematics does not depend on it.
 _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
+_REDUNDANT |= {"rope.dimension_sections"}
+_TOWERS = ("vision.", "audio.", "mm.")  # of a multimodal model, which text never passes through
+# The settings that a file may give as a list, with a zero for each layer that has no use for it.
+_PER_LAYER = ("num_attention_heads", "num_key_value_heads")
+_PER_LAYER += ("intermediate_size", "moe_intermediate_size", "num_experts_per_tok")
+_STILL = 1e29  # a rope frequency that is divided by more is meant to be zero
 
 
 def family_of(metadata: Mapping[str, Any]) -> tuple[str, Gguf]:
@@ -42,7 +48,9 @@ def family_of(metadata: Mapping[str, Any]) -> tuple[str, Gguf]:
 def translate(metadata: Mapping[str, Any], gguf: Gguf, tensors: Inventory) -> dict[str, Any]:
     prefix = f"{gguf.architecture}."
     unread = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+    unread = {k: v for k, v in (gguf.omitted(unread) | unread).items() if not k.startswith(_TOWERS)}
     values = {name: unread.pop(key) for key, name in gguf.keys.items() if key in unread}
+    values |= _per_layer(Settings(values))
     values |= {name: None for name in _ZERO_IS_OFF if values.get(name) == 0}
     values["vocab_size"] = tensors.take("token_embd.weight").shape[0]
     values["tie_word_embeddings"] = "output.weight" not in tensors
@@ -53,6 +61,20 @@ def translate(metadata: Mapping[str, Any], gguf: Gguf, tensors: Inventory) -> di
     # A zero or false is how GGUF turns a feature off.
     if unknown := [key for key, value in unread.items() if value and key not in _REDUNDANT]:
         raise ModelError(f"the model's setting {prefix + unknown[0]!r} is not supported")
+    return values
+
+
+def _per_layer(given: Settings) -> dict[str, Any]:
+    """Lists become each one's largest value, and a `per_layer_config` for the other layers."""
+    values: dict[str, Any] = {}
+    for name in _PER_LAYER:
+        if isinstance(given.values.get(name), list):
+            sizes = given.items(name, depth(given))
+            values[name] = max(sizes) or None
+            for index, size in enumerate(sizes):
+                if size != max(sizes):
+                    changes = values.setdefault("per_layer_config", {}).setdefault(str(index), {})
+                    changes[name] = size or None
     return values
 
 
@@ -79,6 +101,9 @@ def _rope(unread: dict[str, Any], tensors: Inventory, given: Settings) -> dict[s
 
     if "rope_freqs.weight" in tensors:  # Llama 3's scaling: a longrope with one set of factors
         short = long = _factors(tensors, "rope_freqs.weight", dims)
+        turning = short.count(1)
+        if factor == 1 and dims == head_dim and min(short[turning:], default=0) > _STILL:
+            return {"rope_type": "proportional", "partial_rotary_factor": 2 * turning / dims}
     elif "rope_factors_long.weight" in tensors:
         short = _factors(tensors, "rope_factors_short.weight", dims)
         long = _factors(tensors, "rope_factors_long.weight", dims)
@@ -86,15 +111,26 @@ def _rope(unread: dict[str, Any], tensors: Inventory, given: Settings) -> dict[s
         return rope
     else:
         if kind == "yarn":
-            rope |= {name: unread.pop(key) for key, name in _YARN.items() if key in unread}
-            if unread.pop("rope.scaling.yarn_ext_factor", 1) != 1:
-                raise ModelError("a yarn_ext_factor other than 1 is not supported")
+            rope |= _yarn(unread)
         return rope | {"rope_type": kind, "factor": factor}
     if kind not in ("none", "longrope") and factor != 1:
         raise ModelError(f"{kind!r} rope scaling on top of stored rope factors is not supported")
     magnitude = unread.pop("rope.scaling.attn_factor", 1.0)
     factors = {"short_factor": short, "long_factor": long, "attention_factor": magnitude}
     return rope | factors | {"rope_type": "longrope"}
+
+
+def _yarn(unread: dict[str, Any]) -> dict[str, Any]:
+    rope = {name: unread.pop(key) for key, name in _YARN.items() if key in unread}
+    if unread.pop("rope.scaling.yarn_ext_factor", 1) != 1:
+        raise ModelError("a yarn_ext_factor other than 1 is not supported")
+    # llama.cpp's converter writes either of two settings here. `attention_factor` is the whole
+    # magnitude, which YaRN never lowers. `attn_factor` multiplies it, and is used to lower it.
+    if (key := "rope.scaling.yarn_attn_factor") in unread:
+        value = Settings({key: unread.pop(key)}).number(key)
+        name = "attn_factor" if value < 1 else "attention_factor"
+        rope[name] = value * Settings(rope).number("attn_factor", 1.0)
+    return rope
 
 
 def _factors(tensors: Inventory, name: str, dims: int) -> list[float]:

@@ -28,7 +28,6 @@ __all__ = ["FAMILIES", "model_config", "text_settings"]
 # Each of these changes the mathematics, when set, in a way that the decoder does not have.
 _UNSUPPORTED = (
     "add_cross_attention",
-    "per_layer_config",
     "rope_interleaved",
     "scale_attn_by_inverse_layer_idx",
     "use_bidirectional_attention",
@@ -37,11 +36,11 @@ _UNSUPPORTED = (
 
 def text_settings(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's settings, which a multimodal model keeps one level down."""
-    for family in FAMILIES.values():
-        if family.multimodal_type and family.multimodal_type == values.get("model_type"):
-            text = Settings(values).section("text_config").given
-            return {**values, **text, "model_type": family.model_type}
-    return values
+    kind = values.get("model_type")
+    if not (inside := [name for name, x in FAMILIES.items() if kind and x.multimodal_type == kind]):
+        return values
+    text = Settings(values).section("text_config")
+    return {**values, **text.given, "model_type": text.text("model_type", inside[0])}
 
 
 def model_config(values: Mapping[str, Any], context: int | None = None) -> ModelConfig:
@@ -54,8 +53,11 @@ def model_config(values: Mapping[str, Any], context: int | None = None) -> Model
         method = given.section("quantization_config").text("quant_method", "bitsandbytes")
         raise ModelError(f"weights quantized with {method!r} are not supported; use a GGUF file")
     for name in _UNSUPPORTED:
-        if values.get(name):
+        if values.get(name) and values[name] != "vision":  # which only images would meet
             raise ModelError(f"the model's setting {name} is not supported")
+    for changes in given.layers().values():
+        if unknown := changes.given.keys() - set(family.per_layer):
+            raise ModelError(f"the model's {min(unknown)} cannot differ from layer to layer")
     if not given.flag("is_causal", True):
         raise ModelError("the model's attention is not causal, so it cannot generate text")
     return family.config(Settings({**family.defaults, **values}), context)

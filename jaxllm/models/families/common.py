@@ -17,11 +17,14 @@ from jaxllm.models.rope import Rope
 MOST_EXPERTS = 1024
 MOST_LAYERS = 1024
 LARGEST_HEAD = 4096
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ACTIVATIONS: dict[str, Function] = {
     "silu": "silu",
     "swish": "silu",
+    "relu2": "relu2",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -44,6 +47,16 @@ def depth(settings: Settings) -> int:
     return settings.size("num_hidden_layers", most=MOST_LAYERS)
 
 
+def attention(settings: Settings, context: int | None, **changes: Any) -> Attention:
+    heads, head_dim = settings.size("num_attention_heads"), _head_dim(settings)
+    kv_heads = settings.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ModelError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly")
+    if "rope" not in changes:
+        changes["rope"] = rope(settings, context)
+    return replace(Attention(heads, kv_heads, head_dim, to_float32(head_dim**-0.5)), **changes)
+
+
 def attentions(
     settings: Settings,
     context: int | None,
@@ -51,23 +64,25 @@ def attentions(
     **changes: Any,
 ) -> list[Attention]:
     """One for each layer. If any slides, `layer_types` says which, or failing that `slides`."""
-    heads, head_dim = settings.size("num_attention_heads"), _head_dim(settings)
-    kv_heads = settings.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise ModelError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly")
-    full = Attention(heads, kv_heads, head_dim, to_float32(head_dim**-0.5), rope(settings, context))
-    full = replace(full, **changes)
+    full = attention(settings, context, **changes)
     if not slides:
         return [full] * depth(settings)
-    sliding = [slides(index) for index in range(depth(settings))]
-    if "layer_types" in settings:
-        types = settings.items("layer_types", len(sliding))
-        for kind in types:
-            if kind not in ("full_attention", "sliding_attention"):
-                raise ModelError(f"the layer type {kind!r} is not supported")
-        sliding = [kind == "sliding_attention" for kind in types]
-    window = settings.size("sliding_window", most=2**30) if "sliding_window" in settings else None
-    return [replace(full, window=window) if each else full for each in sliding]
+    local = replace(full, window=window(settings))
+    return [local if x == SLIDING else full for x in attention_types(settings, slides)]
+
+
+def attention_types(settings: Settings, slides: Callable[[int], bool]) -> list[str]:
+    if "layer_types" not in settings:
+        return [SLIDING if slides(index) else FULL for index in range(depth(settings))]
+    types = settings.items("layer_types", depth(settings))
+    for kind in types:
+        if kind not in (FULL, SLIDING):
+            raise ModelError(f"the layer type {kind!r} is not supported")
+    return types
+
+
+def window(settings: Settings) -> int | None:
+    return settings.size("sliding_window", most=2**30) if "sliding_window" in settings else None
 
 
 def biases(settings: Settings) -> dict[str, Any]:
@@ -86,15 +101,16 @@ def experts(settings: Settings, each: Mlp, renormalize: bool = True) -> Experts:
     return Experts(count, settings.size("num_experts_per_tok", most=count), each, renormalize)
 
 
-def rope(settings: Settings, context: int | None, layer_type: str = "full_attention") -> Rope:
+def rope(settings: Settings, context: int | None, layer_type: str = FULL) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, and 5's `rope_parameters`."""
     modern = settings.section("rope_parameters")
-    per_type = "full_attention" in modern or "sliding_attention" in modern
+    per_type = FULL in modern or SLIDING in modern
     values = (modern.section(layer_type) if per_type else modern).values
-    if layer_type == "sliding_attention":
-        values = {"rope_theta": settings.number("rope_local_base_freq"), **values}
+    theta = settings.number("rope_theta", 10_000)
+    if layer_type == SLIDING:
+        values = {"rope_theta": settings.number("rope_local_base_freq", theta), **values}
     else:
-        values = {"rope_theta": settings.number("rope_theta", 10_000), **values}
+        values = {"rope_theta": theta, **values}
         if scaling := settings.section("rope_scaling").values:  # it wins where a file has both
             values = {key: values[key] for key in _UNSCALED if key in values} | scaling
     if "partial_rotary_factor" in settings:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.families.conversions import Conversion
 from jaxllm.models.families.settings import Settings
 
 
@@ -12,8 +13,8 @@ from jaxllm.models.families.settings import Settings
 class TensorNames:
     """Tables from a file's names to the decoder's, without the layer's number, weight or bias.
 
-    A tensor that holds several of the decoder's lists them in the order of its rows. Where two
-    entries give the same tensor, a file may have either.
+    A tensor that holds several of the decoder's lists them in the order of its rows; those that
+    a layer lacks are passed over. Where two entries give the same tensor, a file may have either.
     """
 
     layers: str  # what stands before a layer's number
@@ -23,6 +24,11 @@ class TensorNames:
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     norms_less_one: bool = False  # a norm's factor is stored as `w - 1`
     rope_pairs: bool = False  # Q and K are stored for a rope that rotates (2j, 2j + 1)
+    # By entry, in place of `transposed` and `norms_less_one`, and before a fused tensor is split.
+    # By (entry, one of the decoder's names), a conversion takes that part out of the whole.
+    convert: Mapping[str | tuple[str, str], Conversion] = field(default_factory=dict)
+    # Whether a tensor may be left unread, from its name in the file, less any `model.` before it.
+    unused: Callable[[str, ModelConfig], bool] = lambda name, config: False
 
     def also(self, others: Mapping[str, str], **changes: Any) -> "TensorNames":
         """With more entries in `others`, which override any of the same name."""
@@ -94,6 +100,8 @@ class Gguf:
     # Settings that have no key, from those that have and from the names of the file's tensors.
     implied: Callable[[Settings, Container[str]], dict[str, Any]] = lambda given, tensors: {}
     marker: str | None = None  # a key that tells this family from others of its architecture
+    # The keys that some converters leave out, from those that the file has.
+    omitted: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda keys: {}
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,7 @@ class Family:
     names: TensorNames = HUGGING_FACE
     gguf: Gguf | None = None
     multimodal_type: str | None = None  # of a model that holds this one as its `text_config`
+    per_layer: tuple[str, ...] = ()  # the settings that it reads through `Settings.layer`
 
 
 FAMILIES: dict[str, Family] = {}

@@ -19,7 +19,9 @@ def _mixtral(settings: Settings, context: int | None) -> ModelConfig:
 
 
 _GGUF = Gguf("llama", family.WINDOW_KEYS, GGUF_NAMES, marker="attention.sliding_window")
-register(Family("mistral", config, {"sliding_window": 4096}, gguf=_GGUF))
+register(
+    Family("mistral", config, {"sliding_window": 4096}, gguf=_GGUF, multimodal_type="mistral3")
+)
 
 _EXPERTS = {"w1": "gate", "w3": "up", "w2": "down"}
 _NAMES = family.HUGGING_FACE.also(

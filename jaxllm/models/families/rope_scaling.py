@@ -63,7 +63,15 @@ def _yarn(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
     magnitude = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         magnitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    magnitude *= settings.number("attn_factor", 1.0)  # vLLM's, which transformers passes over
     return divisors, settings.number("attention_factor", magnitude)
+
+
+def _proportional(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
+    """The frequencies are those of the whole head, and the slow ones stand still."""
+    pairs = rope.dims // 2
+    turning = min(int(pairs * settings.number("partial_rotary_factor", 1.0) + 1e-3), pairs)
+    return [settings.number("factor", 1.0)] * turning + [math.inf] * (pairs - turning), 1.0
 
 
 def _longrope(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
@@ -76,12 +84,14 @@ def _longrope(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
 
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL}
+_COMMON |= {"mrope_section", "mrope_interleaved"}  # for text, all of an image's axes move together
 _YARN = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 _KINDS: dict[str, tuple[Callable[[Settings, Rope, Lengths], Scaling], set[str]]] = {
     "default": (_plain, set()),
     "linear": (_linear, set()),
     "llama3": (_llama3, {"low_freq_factor", "high_freq_factor"}),
-    "yarn": (_yarn, _YARN | {"finetuned"}),
+    "yarn": (_yarn, _YARN | {"finetuned", "attn_factor"}),
+    "proportional": (_proportional, set()),
     "longrope": (_longrope, {"attention_factor", "short_factor", "long_factor"}),
 }
 
@@ -102,7 +112,8 @@ def build_rope(settings: Settings, head_dim: int, lengths: Lengths) -> Rope:
     if unknown := settings.values.keys() - understood - _COMMON:
         raise ModelError(f"the setting {min(unknown)!r} of {kind} rope is not supported")
 
-    dims = int(head_dim * settings.number("partial_rotary_factor", 1.0) + 1e-3)
+    share = 1 if kind == "proportional" else settings.number("partial_rotary_factor", 1.0)
+    dims = int(head_dim * share + 1e-3)
     rope = Rope(dims, settings.number("rope_theta"))
     if dims % 2 or not 0 < dims <= head_dim:
         raise ModelError(f"rope cannot rotate {dims} of a head's {head_dim} values in pairs")

@@ -66,6 +66,18 @@ class Settings:
             self._refuse(name, value, "a table of settings")
         return Settings(value)
 
+    def layers(self) -> dict[int, "Settings"]:
+        """What `per_layer_config` changes, by layer."""
+        changes = self.section("per_layer_config")
+        if not all(str(index).isdecimal() and len(str(index)) < 9 for index in changes.values):
+            self._refuse("per_layer_config", changes.given, "a table by layer number")
+        return {int(index): changes.section(index) for index in changes.values}
+
+    def layer(self, index: int) -> "Settings":
+        """The settings as they are for one layer."""
+        own = self.layers().get(index)
+        return Settings({**self.given, **own.given}) if own else self
+
     def _get(self, name: str, default: Any) -> Any:
         if name not in self and default is None:
             raise ModelError(f"the model's settings lack {name}")
