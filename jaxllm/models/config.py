@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from jaxllm.kernels.interface import Heads
 from jaxllm.models import canonical
@@ -42,8 +42,15 @@ class ModelConfig:
 
         A mixer with a `source` owns nothing: it reads that layer's pool, through the same window.
         """
+        sorts = Heads if sort is Heads else SequenceState | list
         mixers = self.mixers.items()
-        return {i: x for i, x in mixers if x.source is None and isinstance(x.state, sort)}
+        return {i: x for i, x in mixers if x.source is None and isinstance(x.state, sorts)}
+
+    @property
+    def sequence_states(self) -> list[SequenceState]:
+        """Of each of the cache's states. A layer may have several."""
+        declared: list[Any] = [mixer.state for mixer in self.owners(SequenceState).values()]
+        return [x for own in declared for x in (own if isinstance(own, list) else [own])]
 
     @property
     def has_sequence_state(self) -> bool:

@@ -38,7 +38,11 @@ def hidden_states(
 
     ropes = dict(zip(config.ropes, model.ropes, strict=True))
     pooled, recurrent = config.owners(Heads), config.owners(SequenceState)
-    held: dict[int, Any] = dict(zip(recurrent, cache.states, strict=True))
+    states = iter(cache.states)
+    held: dict[int, Any] = {
+        index: [next(states) for _ in x.state] if isinstance(x.state, list) else next(states)
+        for index, x in recurrent.items()
+    }
     held |= zip(pooled, zip(cache.keys, cache.values, strict=True), strict=True)
     for index, (layer, weights) in enumerate(zip(config.layers, model.layers, strict=True)):
         mixer, static = layer.mixer, (layer, kernels, config.norm_eps)
@@ -46,7 +50,8 @@ def hidden_states(
         given = weights, ropes[mixer and mixer.rope], at, inputs[index]
         x, held[owner] = run_layer(*static, *given, x, held.get(owner))
     keys, values = (tuple(held[index][half] for index in pooled) for half in (0, 1))
-    return x, cache.replace(keys=keys, values=values, states=tuple(held[i] for i in recurrent))
+    updated = tuple(jax.tree.leaves([held[index] for index in recurrent]))
+    return x, cache.replace(keys=keys, values=values, states=updated)
 
 
 def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"]:

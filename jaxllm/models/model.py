@@ -11,7 +11,6 @@ from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kv.cache import KVCache, checked_cache_type
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.layers.kind import SequenceState
 from jaxllm.models.layers.ops import LayerWeights, Weights
 
 
@@ -69,8 +68,8 @@ class Model(struct.PyTreeNode):
 
         keys, values = (tuple(pool(*x[1:]) for x in self.config.cell_heads) for _ in "kv")
         states = tuple(
-            jnp.zeros((sequences, *mixer.state.shape), jnp.float32, device=whole)
-            for mixer in self.config.owners(SequenceState).values()
+            jnp.zeros((sequences, *shape), jnp.float32, device=kernels.sharding(part))
+            for shape, part in self.config.sequence_states
         )
         lengths = jnp.zeros_like(rows.prefix) if states else None
         return rows.replace(keys=keys, values=values, states=states, state_lengths=lengths)

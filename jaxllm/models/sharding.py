@@ -46,8 +46,9 @@ def require_division(config: ModelConfig, count: int) -> None:
 
 
 def head_groups(config: ModelConfig, devices: int) -> int:
-    """KV heads are split as far as they go evenly, which suits a draft model of any shape too."""
-    return math.gcd(devices, *(x.kv_heads for x in config.head_shapes))
+    """Heads are split as far as they go evenly, which suits a draft model of any shape too."""
+    recurrent = (shape[0] for shape, part in config.sequence_states if part == "heads")
+    return math.gcd(devices, *(x.kv_heads for x in config.head_shapes), *recurrent)
 
 
 def make_mesh(config: ModelConfig, devices: Sequence[Any]) -> Mesh:
@@ -125,7 +126,8 @@ def abstract_cache(model: Model, sequences: int = 1, **settings: Any) -> KVCache
 
     cache = jax.eval_shape(lambda: model.new_cache(sequences, **settings))
     keys, values = abstract("heads", (cache.keys, cache.values))
-    return abstract("whole", cache).replace(keys=keys, values=values)
+    states = tuple(map(abstract, (x.part for x in model.config.sequence_states), cache.states))
+    return abstract("whole", cache).replace(keys=keys, values=values, states=states)
 
 
 def cache_bytes(

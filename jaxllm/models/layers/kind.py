@@ -37,6 +37,7 @@ class SequenceState(NamedTuple):
     """A float32 array for each sequence, as of its last token. It starts as zeros."""
 
     shape: tuple[int, ...]
+    part: Part = "whole"  # or "heads", to split its first axis over a mesh
 
 
 class LayerKind(ABC):
@@ -59,8 +60,11 @@ class Mixer(LayerKind):
 
     @property
     @abstractmethod
-    def state(self) -> Heads | SequenceState:
-        """What the cache keeps for it: a cell of keys and values for each token, or one array."""
+    def state(self) -> Heads | SequenceState | list[SequenceState]:
+        """What the cache keeps for it: keys and values for each token, or arrays for each sequence.
+
+        `apply` takes and returns a pair of pools, one array, or a list of arrays to match.
+        """
 
     @abstractmethod
     def apply(
