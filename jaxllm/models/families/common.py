@@ -95,10 +95,10 @@ def mlp(settings: Settings, activation: str = "hidden_act", **changes: Any) -> M
     return Mlp(settings.size("intermediate_size"), _ACTIVATIONS[function], **changes)
 
 
-def experts(settings: Settings, each: Mlp, renormalize: bool = True) -> Experts:
+def experts(settings: Settings, each: Mlp, **changes: Any) -> Experts:
     name = "num_experts" if "num_experts" in settings else "num_local_experts"
     count = settings.size(name, most=MOST_EXPERTS)
-    return Experts(count, settings.size("num_experts_per_tok", most=count), each, renormalize)
+    return Experts(count, settings.size("num_experts_per_tok", most=count), each, **changes)
 
 
 def rope(settings: Settings, context: int | None, layer_type: str = FULL) -> Rope:

@@ -9,6 +9,7 @@ from jaxllm.models.families.common import attentions, biases, decoder, depth, ex
 from jaxllm.models.families.family import EXPERT_KEYS, GGUF_KEYS, Family, Gguf, register
 from jaxllm.models.families.qwen2 import DEFAULTS, slides
 from jaxllm.models.families.settings import Settings
+from jaxllm.models.layers.router import Router
 
 
 def _config(settings: Settings, context: int | None) -> ModelConfig:
@@ -20,7 +21,7 @@ def _moe(settings: Settings, context: int | None) -> ModelConfig:
     config = _config(Settings(settings.values | {"max_window_layers": 0}), context)
     dense = mlp(settings)
     each = replace(dense, size=settings.size("moe_intermediate_size"))
-    sparse = experts(settings, each, renormalize=settings.flag("norm_topk_prob"))
+    sparse = experts(settings, each, router=Router(renormalize=settings.flag("norm_topk_prob")))
     step, plain = settings.size("decoder_sparse_step", 1), settings.items("mlp_only_layers")
     layers = tuple(
         layer if index in plain or (index + 1) % step else replace(layer, ffn=sparse)
