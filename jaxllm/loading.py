@@ -133,13 +133,12 @@ def load(
         target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"
     guide = small and _build(*both[1], capacity.context, progress)[0]
     backend_used = target.kernels.name, target.kernels.revision
-    identity = Identity(digest, checkpoint.tokenizer.identity, cache_type, *backend_used)
+    text = checkpoint.tokenizer
+    identity = Identity(digest, text.identity, cache_type, *backend_used, text.former_identity)
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
-    template = chat_template or checkpoint.tokenizer.chat_template
+    template = chat_template or text.chat_template
     _, layout = sharding.cell_layouts(target, cache_type)
-    inputs = InputProcessor(
-        name, config, checkpoint.tokenizer, template, identity, capacity.context, layout
-    )
+    inputs = InputProcessor(name, config, text, template, identity, capacity.context, layout)
     drafts = DraftLimits(draft_min, draft_max, small.nbytes / checkpoint.nbytes if small else 0)
 
     def allocate(target: Model, guide: Model | None = None) -> Core:

@@ -62,8 +62,9 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
+    leading_bytes(path)
     with parsing(path, "JSON"):
-        values = json.loads(read_text(path))
+        values = json.loads(path.read_bytes())
     if not isinstance(values, dict):
         raise ModelError(f"{path} does not hold a JSON object")
     return values

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Identity:
     cache_type: str
     backend: str
     revision: str  # of the back end's arithmetic
+    former_tokenizer: str | None = field(default=None, compare=False)  # before it was corrected
 
     def to_json(self) -> dict[str, str]:
         return {name: getattr(self, name) for name in _IDENTITY_FIELDS}
@@ -169,8 +170,10 @@ def _check_identity(path: Path, stored: dict[str, str], model: str, identity: Id
     on_accelerator = identity.backend in ("gpu", "tpu")
     if stored["backend"] == "gpu" or (stored["backend"] == "xla" and on_accelerator):
         del differences["backend"]
-    for field, difference in differences.items():
-        if stored[field] != getattr(identity, field):
+    if stored["tokenizer"] == identity.former_tokenizer:
+        del differences["tokenizer"]
+    for name, difference in differences.items():
+        if stored[name] != getattr(identity, name):
             raise CacheFileError(f"{path} was made {difference}; name another file")
 
 

@@ -28,7 +28,8 @@ class Tokenizer:
     """A model's vocabulary, end tokens and chat template. Safe to share between threads.
 
     Takes over `backend` and turns off its truncation and padding. `special_tokens` holds the
-    variables that chat templates read, such as `bos_token`.
+    variables that chat templates read, such as `bos_token`. `former_identity` is what earlier
+    releases made of the same files, if they left something out.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Tokenizer:
         end_tokens: Iterable[int],
         special_tokens: Mapping[str, str] = {},
         chat_template: str | None = None,
+        former_identity: str | None = None,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -45,6 +47,7 @@ class Tokenizer:
         self.end_tokens = frozenset(end_tokens)
         self.special_tokens = dict(special_tokens)
         self.chat_template = chat_template
+        self.former_identity = former_identity
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._piece_bytes = _piece_reader(backend)
         self.vocab_size: int = max(

@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import safetensors.numpy
 
 from jaxllm import CacheFileError
 from jaxllm.files import prompt_cache
+from tests.checkpoints.helpers import edit_json
 from tests.cli.conftest import PROMPT, exact
 
 WRITER = """
@@ -85,6 +87,17 @@ def test_cells_from_other_arithmetic_are_evaluated_afresh(generate, path):
     assert "evaluating afresh" in result.err
     assert exact(result.record) == exact(generate("-p", PROMPT, "--json").record)
     assert prompt_cache.read(path).identity == state.identity
+
+
+def test_a_file_from_before_a_tokenizer_was_corrected_is_evaluated_afresh(
+    generate, path, tiny, tmp_path
+):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    added = {"320": {"content": "<|tool|>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    result = generate("--json", "--prompt-cache", path, "-m", folder)
+    assert "evaluating afresh" in result.err
+    assert exact(result.record) == exact(generate("-p", PROMPT, "--json").record)
 
 
 @pytest.mark.parametrize(("made_on", "read_on"), [("xla", "gpu"), ("gpu", "cpu"), ("gpu", "xla")])

@@ -2,31 +2,48 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from jaxllm.checkpoints.reading import parsing
-from jaxllm.checkpoints.tokenizers import TURN_ENDS, vocabularies
+from jaxllm.checkpoints.tokenizers import splittings, vocabularies
+from jaxllm.checkpoints.tokenizers.end_tokens import CONTROL_ENDS, DOCUMENT_ENDS, turn_ends
 from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
 from jaxllm.errors import ModelError
 from jaxllm.models.families.settings import Settings
 from jaxllm.text.tokenizer import Tokenizer
 
-_SPLITTINGS = {
-    **dict.fromkeys(("gpt-2", "phi-2"), vocabularies.GPT2),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), vocabularies.LLAMA3),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), vocabularies.LLAMA3._replace(whole_words=False)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), vocabularies.QWEN2),
-    "smollm": vocabularies.SMOLLM,
-    **dict.fromkeys(("tekken", "pixtral"), vocabularies.TEKKEN),
-    "gpt-4o": vocabularies.GPT4O,
+# llama.cpp's names for pre-tokenizers. Those of the first table start a text with BOS by default.
+_WITH_BOS = {
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": splittings.LLAMA3,
+    "tekken pixtral": splittings.TEKKEN,
+}
+_WITHOUT_BOS = {
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum trillion granite-docling": splittings.GPT2,
+    "olmo mpt": splittings.GPT_NEOX,
+    "smollm starcoder refact minerva-7b": splittings.STARCODER,
+    "command-r": splittings.STARCODER._replace(composes=True),
+    "falcon": splittings.FALCON,
+    "glm4 glm5": splittings.LLAMA3,
+    "dbrx smaug-bpe chatglm-bpe": splittings.LLAMA3._replace(whole_words=False),
+    "qwen2 deepseek-r1-qwen": splittings.QWEN2,
+    "megrez kormo": splittings.QWEN2._replace(composes=False),
+    "qwen35": splittings.QWEN35._replace(composes=False),
+    "gpt-4o llama4 kanana2": splittings.GPT4O,
+    "deepseek-llm": splittings.DEEPSEEK_LLM,
+    "deepseek-coder": splittings.DEEPSEEK_CODER,
+    "deepseek-v3 joyai-llm": splittings.DEEPSEEK_V3,
+}
+PRE_TOKENIZERS = {
+    name: (splitting, names in _WITH_BOS)
+    for names, splitting in (_WITH_BOS | _WITHOUT_BOS).items()
+    for name in names.split()
 }
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")
-# Ends only as control tokens: "</s>" is an HTML tag to Qwen and Gemma.
-_CONTROL_ENDS = ("</s>", "<eos>")
+_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "bert": {"bos": 101, "eos": 102}, "t5": {"eos": 1}}
 _ADVICE = "name the original tokenizer with --tokenizer"
 
 
@@ -39,15 +56,16 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
         raise ModelError(f"{path} has no tokenizer; {_ADVICE}")
     with parsing(path, "as a tokenizer"):
         pieces, model = given.items("tokens"), given.text("model")
-        ids = {"bos": 1, "eos": 2} if model == "llama" else {}
+        ids = dict(_DEFAULT_IDS.get(model, {}))
         for name in (*_SPECIAL.values(), "eot", "eom"):
             # Converters write "none" as -1, in an unsigned field.
             if 0 <= (id := given.values.get(f"{name}_token_id", -1)) < len(pieces):
                 ids[name] = id
         ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
-        ends |= {pieces.index(text) for text in (*TURN_ENDS, *_DOCUMENT_ENDS) if text in pieces}
+        known = set(pieces)
+        ends |= {pieces.index(x) for x in (*turn_ends(known), *DOCUMENT_ENDS) if x in known}
         types = given.items("token_type") or [PieceType.NORMAL] * len(pieces)
-        candidates = (pieces.index(text) for text in _CONTROL_ENDS if text in pieces)
+        candidates = (pieces.index(text) for text in CONTROL_ENDS if text in known)
         ends |= {id for id in candidates if types[id] == PieceType.CONTROL}
         for id in ends:  # older converters mark some of them as text
             types[id] = PieceType.CONTROL
@@ -55,8 +73,10 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
         backend, adds_bos = _backend(given, model, pieces, types)
         if model == "llama" and metadata.get("general.architecture") == "phi3":
             _swallow_spaces_after_roles(backend)
-        first = ids.get("bos") if given.flag("add_bos_token", adds_bos) else None
-        last = ids.get("eos") if given.flag("add_eos_token") else None
+        # The first files of Gemma 4 say no, although the model cannot do without.
+        adds_bos = given.flag("add_bos_token", adds_bos) or model == "gemma4"
+        first = ids.get("bos") if adds_bos else None
+        last = ids.get("eos") if given.flag("add_eos_token", model in ("bert", "t5")) else None
         vocabularies.wrap_texts(backend, first, last)
         return Tokenizer(
             backend,
@@ -70,25 +90,38 @@ def _backend(
     given: Settings, model: str, pieces: list[str], types: list[int]
 ) -> tuple[tokenizers.Tokenizer, bool]:
     """The back end, and whether its kind starts a text with BOS unless told otherwise."""
-    if model == "llama":
-        scores = given.items("scores") or [0.0] * len(pieces)
-        space_prefix = given.flag("add_space_prefix", True)
-        return vocabularies.sentencepiece(pieces, types, scores, space_prefix=space_prefix), True
-    if model != "gpt2":
-        raise ModelError(f"the tokenizer type {model!r} is not supported; {_ADVICE}")
+    scores = given.items("scores") or [0.0] * len(pieces)
+    merges = [(a, b) for a, b in (merge.split(" ") for merge in given.items("merges"))]
+    prefix = given.flag("add_space_prefix", model != "gemma4")
+    sentencepiece = partial(vocabularies.sentencepiece, pieces, types, scores, space_prefix=prefix)
+    match model:
+        case "gpt2":
+            splitting, adds_bos = _splitting(given)
+            return vocabularies.byte_level_bpe(pieces, types, merges, splitting), adds_bos
+        case "llama":
+            return sentencepiece(), True
+        case "gemma4":
+            return sentencepiece(merges=merges), True
+        case "t5":
+            characters = bytes(x % 256 for x in given.items("precompiled_charsmap"))
+            cleanup = vocabularies.cleanup_steps(characters, given.flag("remove_extra_whitespaces"))
+            return sentencepiece(unigram=True, cleanup=cleanup), False
+        case "bert":
+            return vocabularies.word_piece(pieces, types, "[UNK]"), True
+    raise ModelError(f"the tokenizer type {model!r} is not supported; {_ADVICE}")
+
+
+def _splitting(given: Settings) -> tuple[splittings.Splitting, bool]:
     name = given.text("pre", "default")
     if name == "default":
         logging.getLogger("jaxllm").warning(
             "the GGUF file does not say how to split text, so GPT-2's way is assumed; %s", _ADVICE
         )
         name = "gpt-2"
-    if name not in _SPLITTINGS:
+    if name not in PRE_TOKENIZERS:
         raise ModelError(f"the pre-tokenizer {name!r} is not supported; {_ADVICE}")
-    merges = [(a, b) for a, b in (merge.split(" ") for merge in given.items("merges"))]
-    splitting = _SPLITTINGS[name]
-    adds_bos = splitting in (vocabularies.LLAMA3, vocabularies.TEKKEN)
-    splitting = splitting._replace(composes=given.flag("normalizer.nfc", splitting.composes))
-    return vocabularies.byte_level_bpe(pieces, types, merges, splitting), adds_bos
+    splitting, adds_bos = PRE_TOKENIZERS[name]
+    return splitting._replace(composes=given.flag("normalizer.nfc", splitting.composes)), adds_bos
 
 
 def _swallow_spaces_after_roles(backend: tokenizers.Tokenizer) -> None:

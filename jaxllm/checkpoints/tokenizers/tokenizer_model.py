@@ -3,13 +3,9 @@
 import base64
 import re
 from pathlib import Path
-from typing import Any
-
-from tokenizers import Regex, normalizers
 
 from jaxllm.checkpoints.reading import leading_bytes, parsing, read_text
-from jaxllm.checkpoints.tokenizers import vocabularies
-from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
+from jaxllm.checkpoints.tokenizers import splittings, vocabularies
 from jaxllm.text.tokenizer import Tokenizer
 
 _LLAMA2_TEMPLATE = """\
@@ -61,26 +57,12 @@ def read_tokenizer_model(path: Path) -> Tokenizer:
 
 def _tiktoken(text: str) -> Tokenizer:
     rows = (line.split() for line in text.splitlines() if line)
-    ranked = sorted((int(rank), base64.b64decode(token, validate=True)) for token, rank in rows)
-    if [rank for rank, _ in ranked] != list(range(len(ranked))):
-        raise ValueError("its ranks have gaps or repeats")
-    # Byte-level BPE spells each invisible byte as a character from U+0100 on.
-    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
-    pieces = [token.decode("latin-1").translate(spelling) for _, token in ranked]
-    scores = {piece: -rank for rank, piece in enumerate(pieces)}
-    if len(scores) < len(pieces) or sum(len(piece) == 1 for piece in pieces) < 256:
-        raise ValueError("it repeats a token or lacks a byte")
-    backend = vocabularies.byte_level_bpe(
-        pieces + _LLAMA3_SPECIAL,
-        [PieceType.NORMAL] * len(pieces) + [PieceType.CONTROL] * len(_LLAMA3_SPECIAL),
-        vocabularies.implied_merges(scores, scores),
-        vocabularies.LLAMA3,
-    )
-    vocabularies.wrap_texts(backend, first=len(pieces))
+    ranked = [(int(rank), base64.b64decode(token, validate=True)) for token, rank in rows]
+    backend = vocabularies.tiktoken(ranked, splittings.LLAMA3, after=_LLAMA3_SPECIAL)
+    vocabularies.wrap_texts(backend, first=len(ranked))
     return Tokenizer(
         backend,
-        end_tokens=[len(pieces) + _LLAMA3_SPECIAL.index(end) for end in _LLAMA3_ENDS],
+        end_tokens=[len(ranked) + _LLAMA3_SPECIAL.index(end) for end in _LLAMA3_ENDS],
         special_tokens={"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"},
         chat_template=_LLAMA3_TEMPLATE,
     )
@@ -98,11 +80,9 @@ def _sentencepiece(data: bytes) -> Tokenizer:
         raise ValueError("only BPE and unigram models are supported")
     if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
         raise ValueError("its way of marking spaces is not supported")
-    cleanup: list[Any] = []
-    if normalizer.precompiled_charsmap:
-        cleanup.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
-    if normalizer.remove_extra_whitespaces:
-        cleanup.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    cleanup = vocabularies.cleanup_steps(
+        normalizer.precompiled_charsmap, normalizer.remove_extra_whitespaces
+    )
     backend = vocabularies.sentencepiece(
         [piece.piece for piece in model.pieces],
         [piece.type for piece in model.pieces],

@@ -1,11 +1,13 @@
 """Tokenizer back ends built from a bare list of pieces."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from jaxllm.checkpoints.tokenizers.splittings import Splitting
 
 SPACE = "\u2581"
 
@@ -19,39 +21,6 @@ class PieceType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
-
-
-class Splitting(NamedTuple):
-    """How byte-level BPE cuts text into the words inside which it merges."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is in the vocabulary skips merging
-    composes: bool = False  # text is first normalized to NFC
-
-
-def _modern_pattern(digits: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _cased_pattern(suffix: str, digits: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return words + "|" + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-GPT2 = Splitting((_GPT2_PATTERN,))
-SMOLLM = Splitting((r"\p{N}", _GPT2_PATTERN))
-LLAMA3 = Splitting((_modern_pattern(r"\p{N}{1,3}"),), whole_words=True)
-QWEN2 = Splitting((_modern_pattern(r"\p{N}"),), composes=True)
-TEKKEN = Splitting((_cased_pattern("", r"\p{N}"),), whole_words=True)
-GPT4O = Splitting((_cased_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),))
 
 
 def implied_merges(scores: Mapping[str, float], parts: Container[str]) -> list[tuple[str, str]]:
@@ -74,17 +43,63 @@ def byte_level_bpe(
     types: Sequence[int],
     merges: list[tuple[str, str]],
     splitting: Splitting,
+    space_prefix: bool = False,
 ) -> tokenizers.Tokenizer:
     model = models.BPE(_ids(pieces), merges, ignore_merges=splitting.whole_words)
     backend = tokenizers.Tokenizer(model)
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    if space_prefix:  # unless the text starts with one
+        splits.insert(0, pre_tokenizers.Metaspace(" ", split=False))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     backend.decoder = decoders.ByteLevel()
     _add_whole_pieces(backend, pieces, types, normalized=False)
     return backend
+
+
+def tiktoken(
+    ranked: Iterable[tuple[int, bytes]],
+    splitting: Splitting,
+    before: Sequence[str] = (),
+    after: Sequence[str] = (),
+) -> tokenizers.Tokenizer:
+    """Tokens that merge in the order of their ranks, between two lists of control tokens."""
+    ranked = sorted(ranked)
+    if [rank for rank, _ in ranked] != list(range(len(ranked))):
+        raise ValueError("its ranks have gaps or repeats")
+    # Byte-level BPE spells each invisible byte as a character from U+0100 on.
+    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    spelling = {byte: 0x100 + index for index, byte in enumerate(invisible)}
+    pieces = [token.decode("latin-1").translate(spelling) for _, token in ranked]
+    scores = {piece: -rank for rank, piece in enumerate(pieces)}
+    if len(scores) < len(pieces) or sum(len(piece) == 1 for piece in pieces) < 256:
+        raise ValueError("it repeats a token or lacks a byte")
+    control, normal = [PieceType.CONTROL], [PieceType.NORMAL]
+    types = control * len(before) + normal * len(pieces) + control * len(after)
+    merges = implied_merges(scores, scores)
+    return byte_level_bpe([*before, *pieces, *after], types, merges, splitting)
+
+
+def word_piece(pieces: Sequence[str], types: Sequence[int], unknown: str) -> tokenizers.Tokenizer:
+    """BERT's, spelled as GGUF does: a mark starts each word, and none goes on with one."""
+    model = models.WordPiece(_ids(pieces), unk_token=unknown, continuing_subword_prefix="")
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer()
+    words = [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace(SPACE, split=False)]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(words)
+    backend.decoder = decoders.Replace(SPACE, " ")
+    _add_whole_pieces(backend, pieces, types, normalized=False)
+    return backend
+
+
+def cleanup_steps(character_map: bytes, collapse_spaces: bool) -> list[Any]:
+    """SentencePiece's normalizers."""
+    steps: list[Any] = [normalizers.Precompiled(character_map)] if character_map else []
+    if collapse_spaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    return steps
 
 
 def sentencepiece(
@@ -95,8 +110,9 @@ def sentencepiece(
     space_prefix: bool,
     unigram: bool = False,
     cleanup: Sequence[Any] = (),
+    merges: list[tuple[str, str]] | None = None,
 ) -> tokenizers.Tokenizer:
-    """`cleanup` are normalizers that run before spaces are marked."""
+    """`cleanup` are normalizers that run before spaces are marked. Scores imply `merges`."""
     unknown = types.index(PieceType.UNKNOWN) if PieceType.UNKNOWN in types else None
     has_bytes = PieceType.BYTE in types
     model: models.Model
@@ -106,7 +122,7 @@ def sentencepiece(
         rows = zip(pieces, types, scores, strict=True)
         normal = {piece: score for piece, kind, score in rows if kind == PieceType.NORMAL}
         fallback: dict[str, Any] = {} if unknown is None else {"unk_token": pieces[unknown]}
-        merges = implied_merges(normal, normal)
+        merges = merges or implied_merges(normal, normal)
         model = models.BPE(_ids(pieces), merges, fuse_unk=True, byte_fallback=has_bytes, **fallback)
     backend = tokenizers.Tokenizer(model)
     prefix = [normalizers.Prepend(SPACE)] if space_prefix else []
