@@ -1,8 +1,10 @@
 import functools
 import gc
+import multiprocessing
 import os
 import signal
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 # Tests check the CPU unless told otherwise, and so never wake an accelerator's runtime by chance.
@@ -20,6 +22,7 @@ from jaxllm import loading
 from jaxllm.engine.runner.programs import count_maps
 from jaxllm.kernels.cpu import library
 from tests import tiny_models
+from tests.parallel import jobs
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -89,3 +92,25 @@ def load(tiny):
 @pytest.fixture(scope="session")
 def smollm():
     return jaxllm.load(SMOLLM, context=512, progress=False)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    module = pytest.importorskip("llama_cpp", reason="llama-cpp-python is in the bench extra")
+    # Its own logger fails on messages that llama.cpp cuts inside a character.
+    silence = module.llama_log_callback(lambda *_: None)
+    module.llama_log_set(silence, None)
+    yield module  # this frame keeps the callback alive
+
+
+def _start_with_four_devices():
+    jax.config.update("jax_num_cpu_devices", 4)
+    jobs.be_thrifty()
+
+
+@pytest.fixture(scope="session")
+def on_four_devices():
+    """Calls a function in a process of its own, since JAX fixes its devices when it starts."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, _start_with_four_devices) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result(600)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tokenizers
 
+from tests.families.catalog import CATALOG
+
 VOCAB_SIZE = 320
 SPECIAL_TOKENS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS, IM_START, IM_END = range(4)
@@ -93,7 +95,7 @@ _VARIANTS = {
     ),
     "gpt2": ("gpt2", {}),
 }
-NAMES = tuple(_VARIANTS)
+NAMES = tuple(_VARIANTS)  # the newer families are in `CATALOG`
 
 
 def save(name, folder, *, layers=2, seed=0, dtype="float32", **config_overrides):
@@ -102,7 +104,7 @@ def save(name, folder, *, layers=2, seed=0, dtype="float32", **config_overrides)
     import transformers
 
     transformers.logging.disable_progress_bar()
-    family, settings = _VARIANTS[name]
+    family, settings = _VARIANTS.get(name) or (CATALOG[name].model_type, CATALOG[name].settings)
     settings = {
         **(_GPT2_SHAPE if family == "gpt2" else _SHAPE),
         "num_hidden_layers": layers,
@@ -113,20 +115,49 @@ def save(name, folder, *, layers=2, seed=0, dtype="float32", **config_overrides)
         **copy.deepcopy(settings),
         **config_overrides,
     }
-    config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(seed)
+    model = _older(family, settings, seed) if name in NAMES else _newer(name, settings, seed)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def _older(family, settings, seed):
+    """Stored samples depend on these very weights."""
+    import torch
+
+    model, generator = build(family, settings), torch.Generator().manual_seed(seed)
     for key, parameter in model.named_parameters():
         # Outputs of about unit size, so that every weight, norm and bias moves the logits.
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
-            parameter.data = noise * 1.2 * config.hidden_size**-0.5
+            parameter.data = noise * 1.2 * model.config.hidden_size**-0.5
         else:
             is_factor = key.endswith("weight") and not family.startswith("gemma")
             parameter.data = 0.2 * noise + is_factor
-    model.to(getattr(torch, dtype)).save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder
+    return model
+
+
+def _newer(name, settings, seed):
+    """Vectors stay near where transformers starts them, be that zero, one or a range of decays."""
+    import torch
+
+    torch.manual_seed(seed)
+    model = build(CATALOG[name].model_type, settings, CATALOG[name].towers)
+    for tensor in filter(torch.is_floating_point, model.state_dict().values()):
+        noise = torch.randn(tensor.shape)
+        is_matrix = tensor.ndim > 1
+        tensor.copy_(noise * 1.2 * tensor.shape[-1] ** -0.5 if is_matrix else tensor + 0.2 * noise)
+    return model
+
+
+def build(model_type, settings, towers=None):
+    import transformers
+
+    if towers is None:
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+        return transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(model_type, text_config=settings, **towers)
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def save_tokenizer(folder):

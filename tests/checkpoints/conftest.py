@@ -25,15 +25,6 @@ def saved(tmp_path_factory):
     return save
 
 
-@pytest.fixture(scope="session")
-def llama_cpp():
-    module = pytest.importorskip("llama_cpp", reason="llama-cpp-python is in the bench extra")
-    # Its own logger fails on messages that llama.cpp cuts inside a character.
-    silence = module.llama_log_callback(lambda *_: None)
-    module.llama_log_set(silence, None)
-    yield module  # this frame keeps the callback alive
-
-
 @pytest.fixture
 def folder(saved, tmp_path):
     """A tiny Llama that a test may damage."""

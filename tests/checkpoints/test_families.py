@@ -25,9 +25,13 @@ def logits(source, tokens=TOKENS):
 
 def reference_logits(source, tokens=TOKENS):
     # Only eager attention applies Gemma's soft cap.
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager"
+    multimodal = hasattr(transformers.AutoConfig.from_pretrained(source), "text_config")
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
     )
+    model = auto.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         return model(torch.tensor(tokens)[None]).logits[0].numpy()
 

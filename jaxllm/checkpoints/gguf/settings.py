@@ -8,7 +8,7 @@ import numpy as np
 from jaxllm.checkpoints.checkpoint import Inventory
 from jaxllm.checkpoints.weights import FLOATS
 from jaxllm.errors import ModelError
-from jaxllm.models.families.common import LARGEST_HEAD, depth
+from jaxllm.models.families.common import FULL, LARGEST_HEAD, SLIDING, depth
 from jaxllm.models.families.family import FAMILIES, Gguf
 from jaxllm.models.families.settings import Settings
 
@@ -75,6 +75,9 @@ def _per_layer(given: Settings) -> dict[str, Any]:
                 if size != max(sizes):
                     changes = values.setdefault("per_layer_config", {}).setdefault(str(index), {})
                     changes[name] = size or None
+    if isinstance(pattern := given.values.get("sliding_window_pattern"), list):
+        types = [SLIDING if slides else FULL for slides in pattern]
+        values |= {"layer_types": types, "sliding_window_pattern": None}
     return values
 
 

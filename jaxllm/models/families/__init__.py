@@ -13,8 +13,11 @@ from jaxllm.models.families import (  # noqa: F401
     gemma2,
     gemma3,
     gpt2,
+    gpt_neox,
     llama,
+    ministral3,
     mistral,
+    olmo,
     phi3,
     qwen2,
     qwen3,
@@ -40,7 +43,7 @@ def text_settings(values: Mapping[str, Any]) -> Mapping[str, Any]:
     if not (inside := [name for name, x in FAMILIES.items() if kind and x.multimodal_type == kind]):
         return values
     text = Settings(values).section("text_config")
-    return {**values, **text.given, "model_type": text.text("model_type", inside[0])}
+    return {**values, **text.given, "model_type": text.text("model_type", inside[-1])}
 
 
 def model_config(values: Mapping[str, Any], context: int | None = None) -> ModelConfig:

@@ -89,6 +89,10 @@ GGUF_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
 WINDOW_KEYS = GGUF_KEYS | {"attention.sliding_window": "sliding_window"}
+PATTERN_KEYS = WINDOW_KEYS | {
+    "attention.sliding_window_pattern": "sliding_window_pattern",
+    "rope.freq_base_swa": "rope_local_base_freq",
+}
 EXPERT_KEYS = {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
 
 

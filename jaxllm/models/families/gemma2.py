@@ -54,11 +54,7 @@ def implied(given: Settings, tensors: Container[str], depth_of_27b: int = 46) ->
     # The 27B model scales attention by another width, and only its depth gives it away.
     even_split = given.size("hidden_size") // given.size("num_attention_heads")
     width = even_split if depth(given) == depth_of_27b else given.size("head_dim")
-    values: dict[str, Any] = {"query_pre_attn_scalar": width}
-    if isinstance(pattern := given.values.get("sliding_window_pattern"), list):
-        types = ["sliding_attention" if slides else "full_attention" for slides in pattern]
-        values |= {"layer_types": types, "sliding_window_pattern": None}
-    return values
+    return {"query_pre_attn_scalar": width}
 
 
 _GGUF = Gguf("gemma2", KEYS, GGUF_NAMES, implied)

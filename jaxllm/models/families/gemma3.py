@@ -1,12 +1,12 @@
 """Gemma 3's language model: Gemma 2, with norms on Q and K and another rope under its windows."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.families import gemma2
 from jaxllm.models.families.common import rope
-from jaxllm.models.families.family import Family, Gguf, register
+from jaxllm.models.families.family import PATTERN_KEYS, Family, Gguf, register
 from jaxllm.models.families.settings import Settings
 
 _DEFAULTS = gemma2.DEFAULTS | {
@@ -28,6 +28,14 @@ def _implied(given: Settings, tensors: Container[str]) -> dict[str, Any]:
     return gemma2.implied(given, tensors, depth_of_27b=62) | window
 
 
-_KEYS = gemma2.KEYS | {"rope.freq_base_swa": "rope_local_base_freq"}
-_GGUF = Gguf("gemma3", _KEYS, gemma2.GGUF_NAMES, _implied)
+def _omitted(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Ollama's files with a vision tower leave out the rope that all the sizes with one have."""
+    if "mm.tokens_per_image" not in keys:
+        return {}
+    return {"rope.freq_base": 1e6, "rope.scaling.factor": 8.0}
+
+
+_KEYS = gemma2.KEYS | PATTERN_KEYS
+_KEYS |= {"rope.global.freq_base": "rope_theta", "rope.local.freq_base": "rope_local_base_freq"}
+_GGUF = Gguf("gemma3", _KEYS, gemma2.GGUF_NAMES, _implied, omitted=_omitted)
 register(Family("gemma3_text", _config, _DEFAULTS, gemma2.NAMES, _GGUF, multimodal_type="gemma3"))

@@ -1,0 +1,72 @@
+"""The tiny models of the newer families. An entry here puts one through all of this folder's tests.
+
+`tiny(name)` and `load(name)` give them to any other test.
+"""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+
+@dataclass(frozen=True)
+class Tiny:
+    """`gguf` is None if the converter does not know the model."""
+
+    model_type: str
+    settings: dict  # for transformers' config, on top of the shape in `tiny_models`
+    towers: dict | None = None  # the rest of a multimodal config, of which `settings` is the text
+    gguf: dict | None = field(default_factory=dict)  # more settings for llama.cpp's converter
+    exact: bool = False  # it has a kind of layer, or a use of one, that no other exact entry has
+    always: tuple = ()  # of "reference" and "chunks", the tests that are not sweeps
+
+
+def names(test=None, where=lambda tiny: True):
+    return [
+        pytest.param(name, marks=() if test in tiny.always else pytest.mark.sweep)
+        for name, tiny in CATALOG.items()
+        if where(tiny)
+    ]
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_MINISTRAL = {
+    "rope_parameters": _YARN
+    | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 1, "head_dim": 16}
+
+CATALOG = {
+    "gpt-neox": Tiny(
+        "gpt_neox",
+        {"num_key_value_heads": 4},
+        gguf={"rotary_pct": 0.25},
+        exact=True,
+        always=("reference",),
+    ),
+    "gpt-neox-serial": Tiny(
+        "gpt_neox",
+        {"num_key_value_heads": 4, "use_parallel_residual": False},
+        gguf={"rotary_pct": 0.25},
+    ),
+    "olmo2": Tiny("olmo2", {}),
+    "olmo3": Tiny(
+        "olmo3",
+        {
+            "sliding_window": 8,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "full_attention": _YARN | {"rope_theta": 1e4, "attention_factor": 1.1386294},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            },
+        },
+        exact=True,
+        always=("reference",),
+    ),
+    "ministral3": Tiny("ministral3", _MINISTRAL, exact=True, always=("reference",)),
+    "ministral3-vision": Tiny(
+        "mistral3",
+        _MINISTRAL | {"model_type": "ministral3", "tie_word_embeddings": True},
+        towers={"vision_config": _VISION | {"model_type": "pixtral"}},
+    ),
+}

@@ -1,0 +1,72 @@
+"""The exactness contract, for every kind of layer in the newer families."""
+
+import functools
+
+import pytest
+
+import jaxllm
+from jaxllm.diagnostics.verify import verify
+from jaxllm.diagnostics.verify_probe import Probe
+from jaxllm.kernels.cpu import library
+from jaxllm.kernels.cuda import CudaKernels
+from tests.core.test_exactness import among_others, in_chunks
+from tests.cuda.support import cuda
+from tests.equality import assert_equal
+from tests.families.catalog import names
+from tests.support import random_tokens
+
+TEXT = random_tokens(300)
+
+
+def each_kind(test=None):
+    return pytest.mark.parametrize("name", names(test, lambda tiny: tiny.exact))
+
+
+def logits(folder, length=None, sizes=(256,), **settings):
+    model = jaxllm.load(folder, context=512, progress=False, **settings).model
+    return in_chunks(model, model.new_cache(3), TEXT[:length], sizes)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return functools.cache(lambda name: logits(tiny(name)))
+
+
+@each_kind("chunks")
+def test_chunks_and_neighbours(tiny, load, expected, name):
+    for size in (1, 7):
+        assert_equal(logits(tiny(name), sizes=[size]), expected(name), f"in chunks of {size}")
+    model = load(name, context=512).model
+    assert_equal(among_others(model, model.new_cache(3), TEXT), expected(name))
+
+
+@each_kind()
+def test_the_plain_jax_twins_are_close_and_exact(tiny, name):
+    settings = {"length": 32, "cache_type": "f32"}
+    twin = logits(tiny(name), sizes=[16], backend="xla", **settings)
+    assert_equal(logits(tiny(name), sizes=[7], backend="xla", **settings), twin)
+    assert twin == pytest.approx(logits(tiny(name), sizes=[16], **settings), abs=1e-3)
+
+
+@each_kind()
+@pytest.mark.parametrize("devices", [2, 4])
+def test_devices(on_four_devices, tiny, expected, name, devices):
+    run = functools.partial(logits, tiny(name), 32, [16], tensor_parallel=devices)
+    assert_equal(on_four_devices(run), expected(name)[:32])
+
+
+@each_kind()
+def test_portable_cuda_kernels(tiny, expected, monkeypatch, name):
+    monkeypatch.setattr(CudaKernels, "checked", lambda self, needs: self)  # none may be replaced
+    assert_equal(logits(tiny(name), 20, [16, 1], backend=cuda()), expected(name)[:20])
+
+
+@each_kind()
+def test_verify(load, monkeypatch, name):
+    """Cold, reused, pre-empted, restored, drafted and scored, and on every instruction set."""
+    monkeypatch.setattr("jaxllm.engine.core.burst_length", lambda model: 0)  # slow to compile
+    verdicts = verify(Probe.fitting(load(name), 56, 8, seed=0))
+    excused = {"new process"} | (
+        {"instruction sets"} if not library.instruction_sets()[1:] else set()
+    )
+    assert [x for x in verdicts if x.result != "same" and x.check not in excused] == []
