@@ -36,7 +36,39 @@ _MINISTRAL = {
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 1, "head_dim": 16}
 
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+_SHARING = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+_ONE_MATRIX = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+
 CATALOG = {
+    "gemma4": Tiny(
+        "gemma4_text",
+        _GEMMA4 | _SHARING | _PER_LAYER_INPUTS,
+        exact=True,
+        always=("reference", "chunks"),
+    ),
+    "gemma4-moe": Tiny(
+        "gemma4_text",
+        _GEMMA4 | _ONE_MATRIX | _EXPERTS | {"moe_intermediate_size": 32},
+        exact=True,
+        always=("reference",),
+    ),
+    "gemma4-vision": Tiny(
+        "gemma4",
+        _GEMMA4 | _SHARING | _PER_LAYER_INPUTS | {"head_dim": 256, "global_head_dim": 512},
+        towers={"vision_config": _VISION | {"num_key_value_heads": 1}},
+    ),
+    "gemma4-unified": Tiny("gemma4_unified_text", _GEMMA4 | _ONE_MATRIX, gguf=None),
+    "gemma4-unified-nested": Tiny("gemma4_unified", _GEMMA4 | _ONE_MATRIX | _SHARING, towers={}),
     "gpt-neox": Tiny(
         "gpt_neox",
         {"num_key_value_heads": 4},

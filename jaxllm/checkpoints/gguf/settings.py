@@ -21,7 +21,7 @@ _YARN = {
 }
 # The tensors' shapes say the same, or the mathematics does not depend on it.
 _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
-_REDUNDANT |= {"rope.dimension_sections"}
+_REDUNDANT |= {"attention.value_length_swa", "rope.dimension_sections"}
 _TOWERS = ("vision.", "audio.", "mm.")  # of a multimodal model, which text never passes through
 # The settings that a file may give as a list, with a zero for each layer that has no use for it.
 _PER_LAYER = ("num_attention_heads", "num_key_value_heads")

@@ -12,6 +12,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.families import (  # noqa: F401
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
     gpt_neox,
     llama,

@@ -33,6 +33,10 @@ class Settings:
             self._refuse(name, value, f"a whole number from 1 to {most}")
         return int(value)
 
+    def count(self, name: str, *, most: int = LARGEST_SIZE) -> int:
+        """A size that may be zero, as it is when absent."""
+        return self.size(name, most=most) if self.values.get(name) else 0
+
     def number(self, name: str, default: float | None = None) -> float:
         return self._positive(name, self._get(name, default))
 
