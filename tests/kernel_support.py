@@ -72,7 +72,7 @@ class Rows:
     """Two sequences' queries, keys and values, which any step can be cut from."""
 
     def __init__(self, length, heads, kv_heads, head_dim, rope_dims, dtype, window=None, cap=None):
-        self.dtype, self.options = dtype, (window, cap)
+        self.dtype, self.options, self.sinks = dtype, (window, cap), None
         sizes = enumerate([heads, kv_heads, kv_heads])
         self.q, self.k, self.v = (normal(2, length, n, head_dim, seed=i) for i, n in sizes)
         # The first row's positions are a run, and the second's jump and repeat.
@@ -102,15 +102,17 @@ class Rows:
         k, v = self.k[:, :, :kv_heads], self.v[:, :, :kv_heads]
         at = Placement(rows, np.where(listed, self.pos, -1), seq, column, np.int32(len(tokens)))
         new = (x[seq, column] for x in (q, k, v))
-        out = np.asarray(_attention(kernels, self.options, self.table, *new, pool(k), pool(v), at))
+        sinks = None if self.sinks is None else self.sinks[: q.shape[2]]
+        operands = self.table, sinks, *new, pool(k), pool(v), at
+        out = np.asarray(_attention(kernels, self.options, *operands))
         assert not out[len(tokens) :].any()
         return out[: len(tokens)]
 
 
 _linear = jax.jit(lambda kernels, *operands: kernels.linear(*operands), static_argnums=0)
 _attention = jax.jit(
-    lambda kernels, options, table, *xs: kernels.attention(
-        *xs, AttentionParams(table, 0.2, *options)
+    lambda kernels, options, table, sinks, *xs: kernels.attention(
+        *xs, AttentionParams(table, 0.2, *options, sinks)
     )[0],
     static_argnums=(0, 1),
 )

@@ -48,11 +48,11 @@ class AcceleratorKernels(XlaKernels):
             sizes = tuple(self.linear_sizes(*matrix))
             yield Trial(f"{kind} weights", first_use.linear, sizes, matrix)
         for heads in sorted(needs.heads):
-            if sizes := tuple(self.attention_sizes(Heads(*heads), needs.cache_type)):
-                yield Trial("attention", first_use.attention, sizes, (*heads, needs.cache_type))
+            if sizes := tuple(self.attention_sizes(heads, needs.cache_type)):
+                yield Trial("attention", first_use.attention, sizes, (heads, needs.cache_type))
         # The matrix with the most outputs, the vocabulary's as a rule, reads the residual stream.
         _, _, hidden = max(needs.matrices, key=lambda matrix: (matrix[1], -matrix[2]))
-        for size in sorted({hidden, *(head_dim for _, _, head_dim in needs.heads)}):
+        for size in sorted({hidden, *(heads.head_dim for heads in needs.heads)}):
             yield Trial("norms", first_use.norm, (64, 1), (size,))
 
     def linear_sizes(self, kind: str, outputs: int, inputs: int) -> Iterable[int]:

@@ -3,6 +3,7 @@
 A `q8_0` head is its int8 codes, then the two bytes of a float16 scale for each 32 of them.
 """
 
+import chex
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -19,6 +20,13 @@ def cache_type_of(dtype: DTypeLike) -> str:
 
 def stored_size(head_dim: int, cache_type: str) -> int:
     return head_dim + 2 * -(-head_dim // _SCALED) if cache_type == "q8_0" else head_dim
+
+
+def check_pools(k: Array, v: Array, keys: Array, values: Array) -> None:
+    """For kernels that read raw memory, in which a cell is its heads and no padding."""
+    for new, pool in (k, keys), (v, values):
+        size = stored_size(new.shape[2], cache_type_of(keys.dtype))
+        chex.assert_shape(pool, (None, new.shape[1], size))
 
 
 def encode(x: Float[Array, "*heads head_dim"], dtype: DTypeLike) -> Shaped[Array, "*heads stored"]:

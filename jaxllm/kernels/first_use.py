@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kernels.cpu import CpuKernels
-from jaxllm.kernels.interface import AttentionParams, Kernels, Placement, Pool
+from jaxllm.kernels.interface import AttentionParams, Heads, Kernels, Placement, Pool
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 from jaxllm.kernels.xla.attention import write
@@ -76,31 +76,34 @@ def norm(kernels: Kernels, sizes: Sequence[int], size: int) -> Results:
         yield jax.jit(both)(x[-tokens:], *normal(2, size, seed=1), np.int32(tokens))
 
 
-def attention(
-    kernels: Kernels, sizes: Sequence[int], heads: int, kv_heads: int, head_dim: int, cache: str
-) -> Results:
+def attention(kernels: Kernels, sizes: Sequence[int], heads: Heads, cache: str) -> Results:
     """The end of one long row, as a chunk of a prompt and as a batch of decoding sequences.
 
     The row's first half lies in runs and has plain positions. In the rest, the cells are scattered
-    and the positions repeat. Each step is taken with and without a window, a cap and partial rope.
+    and the positions repeat. Each step is taken plainly, with a window, a cap and partial rope, and
+    then with sinks too, only reading the pools.
     """
+    kv_heads, head_dim, widths = heads.kv_heads, heads.head_dim, (heads.head_dim, heads.value_dim)
     length = _HISTORY + sizes[0]
     columns = np.arange(length, dtype=np.int32)
     cells, pos = columns.copy(), np.minimum(columns, (3 * columns + length // 2) // 4)
     np.random.default_rng(0).shuffle(cells[length // 2 :])
-    q, k, v = (
-        normal(sizes[0], n, head_dim, seed=i) for i, n in enumerate([heads, *[kv_heads] * 2])
-    )
+    q = normal(sizes[0], heads.heads, head_dim)
+    k, v = (normal(sizes[0], kv_heads, width, seed=1 + i) for i, width in enumerate(widths))
     angles = [normal(length, head_dim // part, seed=3) for part in (2, 4)]
     ropes = [np.concatenate([np.cos(x), np.sin(x)], 1) for x in angles]
 
     @jax.jit
-    def attend(ropes: list[Array], *operands: Array) -> tuple[Array, list[Pool]]:
+    def attend(
+        ropes: list[Array], q: Array, k: Array, v: Array, old: list[Pool], at: Placement
+    ) -> tuple[Array, list[Pool]]:
         results = []
         for rope, window, cap in zip(ropes, (None, 300), (None, 5.0), strict=True):
             params = AttentionParams(rope, head_dim**-0.5, window, cap)
-            out, *pools = kernels.attention(*operands, params)  # type: ignore[call-arg, arg-type]
+            out, *pools = kernels.attention(q, k, v, old[0], old[1], at, params)
             results.append(out)
+        params = params._replace(sinks=jnp.asarray(normal(heads.heads) + 5))
+        results.append(kernels.attention(q, k[:0], v[:0], pools[0], pools[1], at, params)[0])
         return jnp.stack(results, 1), pools
 
     def step(seq: np.ndarray, own: np.ndarray, pools: list[Pool]) -> tuple[Array, list[Pool]]:
@@ -108,11 +111,14 @@ def attention(
         rows, new = np.tile(cells, (_SEQUENCES, 1)), slice(-len(seq), None)
         rows[seq, columns[new]] = own[new]
         at = rows, np.tile(pos, (_SEQUENCES, 1)), seq, columns[new], np.int32(len(seq))
-        return attend(ropes, q[new], k[new], v[new], *pools, Placement(*at))  # type: ignore[arg-type]
+        return attend(ropes, q[new], k[new], v[new], pools, Placement(*at))  # type: ignore[arg-type]
 
-    shape = length + sizes[0], *kernels.cell_shape(kv_heads, stored_size(head_dim, cache))
-    history = (_storable(_HISTORY, kv_heads, head_dim, seed=seed) for seed in (4, 5))
-    pools = [jax.jit(write)(np.zeros(shape, DTYPES[cache]), cells[:_HISTORY], x) for x in history]
+    def pool(width: int, seed: int) -> Pool:
+        shape = length + sizes[0], *kernels.cell_shape(kv_heads, stored_size(width, cache))
+        history = _storable(_HISTORY, kv_heads, width, seed=seed)
+        return jax.jit(write)(np.zeros(shape, DTYPES[cache]), cells[:_HISTORY], history)
+
+    pools = list(map(pool, widths, (4, 5)))
     whole, pools = step(np.zeros(sizes[0], np.int32), cells, pools)
     yield whole
     spare = length + columns[: sizes[0]]

@@ -4,6 +4,7 @@ No sum is split. A device computes whole panels of a product and whole heads of 
 one device alone would, and the parts are gathered. So the mesh changes no bit.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,6 +52,11 @@ def _on_each(mesh: Mesh, function: Callable, takes: Any = "whole", gives: Any = 
     return jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
+
+
+def _part_of_heads(x: Array, part: Array, parts: int) -> Array:
+    size = x.shape[1] // parts
+    return lax.dynamic_slice_in_dim(x, part * size, size, axis=1)
 
 
 class ShardedMatrix(Matrix):
@@ -109,9 +115,14 @@ class ShardedKernels(Kernels):
     def checked(self, needs: Needs) -> Self:
         """Tries one device's share of each matrix, and of the heads."""
         devices, groups = self.mesh.size, self.mesh.shape["heads"]
+
+        def own(x: Heads) -> Heads:
+            heads = x.heads // groups // self._query_parts(x)
+            return x._replace(heads=heads, kv_heads=x.kv_heads // groups)
+
         share = needs._replace(
             matrices=frozenset((kind, -(-o // devices), i) for kind, o, i in needs.matrices),
-            heads=frozenset(Heads(q // groups, kv // groups, size) for q, kv, size in needs.heads),
+            heads=frozenset(map(own, needs.heads)),
         )
         return replace(self, inner=self.inner.checked(share))
 
@@ -189,12 +200,27 @@ class ShardedKernels(Kernels):
         at: Placement,
         params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
+        parts = self._query_parts(Heads(q.shape[1], *k.shape[1:], latent=not values.size))
+
         def attend(by_head: tuple, at: Placement, rope: Array) -> tuple[Array, Pool, Pool]:
-            own, keys, values = self.inner.attention(*by_head, at, params._replace(rope=rope))  # type: ignore[call-arg]
-            return lax.all_gather(own, "heads", axis=1, tiled=True), keys, values
+            q, sinks, *kv = by_head
+            if parts > 1:
+                part = lax.axis_index("copies") % parts
+                q, sinks = jax.tree.map(lambda x: _part_of_heads(x, part, parts), (q, sinks))
+            own = params._replace(rope=rope, sinks=None if sinks is None else sinks[0])
+            out, keys, values = self.inner.attention(q, *kv, at, own)  # type: ignore[call-arg]
+            if parts > 1:
+                out = lax.all_gather(out, "copies", axis=1, tiled=True)[:, : parts * q.shape[1]]
+            return lax.all_gather(out, "heads", axis=1, tiled=True), keys, values
 
         run = _on_each(self.mesh, attend, ("heads", "whole", "whole"), ("whole", "heads", "heads"))
-        return run((q, k, v, keys, values), at, params.rope)
+        sinks = None if params.sinks is None else params.sinks[None]
+        out, *pools = run((q, sinks, k, v, keys, values), at, params.rope)
+        return out, pools[0] if k.size else keys, pools[1] if v.size else values
+
+    def _query_parts(self, heads: Heads) -> int:
+        """Every device holds a latent whole, so they split its query heads, as far as those go."""
+        return math.gcd(heads.heads, self.mesh.shape["copies"]) if heads.latent else 1
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         """The norm of each head stays where its head is."""

@@ -66,7 +66,8 @@ class Model(struct.PyTreeNode):
             shape = cells, *kernels.cell_shape(kv_heads, stored_size(head_dim, cache_type))
             return jnp.zeros(shape, DTYPES[cache_type], device=kernels.sharding("heads"))
 
-        keys, values = (tuple(pool(*x[1:]) for x in self.config.cell_heads) for _ in "kv")
+        keys = tuple(pool(x.kv_heads, x.head_dim) for x in self.config.cell_heads)
+        values = tuple(pool(x.kv_heads, x.value_dim) for x in self.config.cell_heads)
         states = tuple(
             jnp.zeros((sequences, *shape), jnp.float32, device=kernels.sharding(part))
             for shape, part in self.config.sequence_states

@@ -95,8 +95,8 @@ def test_the_trials_are_of_the_models_own_sizes_with_fewer_outputs_for_a_vocabul
         ("q4_k weights", "q4_k", 4096, 14336),
         ("q4_k weights", "q4_k", 14336, 4096),
         ("q6_k weights", "q6_k", 16384, 4096),
-        ("attention", 8, 1, 512, "bf16"),
-        ("attention", 8, 4, 256, "bf16"),
+        ("attention", Heads(8, 1, 512), "bf16"),
+        ("attention", Heads(8, 4, 256), "bf16"),
         *[("norms", size) for size in (256, 512, 4096)],
     ]
 

@@ -116,25 +116,35 @@ def test_rounding_to_int8_does_not_hide_a_bad_input(bad):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_dim", "rope_dims", "window", "cap"),
-    [("f32", 64, 64, None, None), ("f16", 20, 12, 70, 3.0), ("bf16", 96, 0, 5, None)],
+    ("dtype", "head_dim", "rope_dims", "window", "cap", "form"),
+    [
+        ("f32", 64, 64, None, None, "plain"),
+        ("f16", 20, 12, 70, 3.0, "sinks"),
+        ("bf16", 96, 0, 5, None, "plain"),
+        pytest.param("f16", 576, 64, None, None, "latent", marks=pytest.mark.sweep),
+    ],
 )
-def test_attention_follows_each_row(dtype, head_dim, rope_dims, window, cap):
+def test_attention_follows_each_row(dtype, head_dim, rope_dims, window, cap, form):
+    kv_heads, value_dim = (1, 0) if form == "latent" else (2, head_dim)
+    sinks = np.float32([3, -2, 0, 5, -200, 200]) if form == "sinks" else None
     random = np.random.default_rng(0)
     cells = random.permutation(400).astype(np.int32).reshape(2, 200)
     pos = np.sort(random.integers(0, 300, (2, 200)).astype(np.int32))
     seq = np.array([1] * 90 + [0, 0], np.int32)
     column = np.array([*range(60, 150), 130, 0], np.int32)
     at = Placement(cells, pos, seq, column, np.int32(91))
-    q, k, v = (normal(92, heads, head_dim, seed=i) for i, heads in enumerate([6, 2, 2]))
-    pools = [normal(400, 2, head_dim, seed=seed).astype(PLAIN[dtype]) for seed in (3, 4)]
+    q, k, v = (normal(92, heads, head_dim, seed=i) for i, heads in enumerate([6, kv_heads, 2]))
+    pools = [normal(400, kv_heads, head_dim, seed=seed).astype(PLAIN[dtype]) for seed in (3, 4)]
+    v, pools[1] = v[:, :kv_heads, :value_dim], pools[1][..., :value_dim]
     for pool in pools:
         pool[cells[0, 131:]] = pool[cells[1, 150:]] = np.inf  # stale cells must not leak
     table = rope.table(Rope(rope_dims, 100.0) if rope_dims else None, 300)
 
-    def attend(kernels):
-        call = jax.jit(lambda t, *xs: kernels.attention(*xs, AttentionParams(t, 0.2, window, cap)))
-        return call(table, q, k, v, *pools, at)
+    def attend(kernels, operands=(q, k, v, *pools, at)):
+        def call(table, *operands):
+            return kernels.attention(*operands, AttentionParams(table, 0.2, window, cap, sinks))
+
+        return [x for x in jax.jit(call)(table, *operands) if x.size]
 
     def rotated(x, position):
         half = rope_dims // 2
@@ -148,14 +158,21 @@ def test_attention_follows_each_row(dtype, head_dim, rope_dims, window, cap):
     expected = np.zeros(q.shape)
     for t, (s, i) in enumerate(zip(seq[:91], column, strict=False)):
         seen = slice(max(0, i + 1 - (window or 999)), i + 1)
-        keys, values = (np.repeat(pool[cells[s, seen]].astype(float), 3, 1) for pool in written)
+        keys, values = (
+            np.repeat(x[cells[s, seen]].astype(float), 6 // kv_heads, 1) for x in written
+        )
         scores = 0.2 * (rotated(keys, pos[s, seen, None]) * rotated(q[t], pos[s, i])).sum(-1)
         weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
-        expected[t] = np.einsum("kh,khd->hd", weights / weights.sum(0), values)
-    for out, *new_pools in both(attend):
+        total = weights.sum(0) + (0 if sinks is None else np.exp(sinks.astype(float)))
+        expected[t] = np.einsum("kh,khd->hd", weights / total, values if value_dim else keys)
+    for kernels, (out, *new_pools) in zip((CPU[-1], XLA), both(attend), strict=True):
         np.testing.assert_allclose(out, expected, atol=3e-5)
-        for pool, wanted in zip(new_pools, written, strict=True):
+        for pool, wanted in zip(new_pools, written[: 1 + bool(value_dim)], strict=True):
             assert pool.tobytes() == wanted.tobytes()
+        if form != "plain":  # a later layer may read the pools, for only some of the tokens
+            some = [0, 3, 89, 90]
+            fewer = Placement(cells, pos, seq[some], column[some], np.int32(4))
+            assert_equal(attend(kernels, (q[some], k[:0], v[:0], *written, fewer))[0], out[some])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])
@@ -166,6 +183,7 @@ def test_a_lone_token_on_a_long_row_gets_the_bits_of_a_prefill(dtype, head_dim, 
     q, k, v = (normal(800, heads, head_dim, seed=i) for i, heads in enumerate([10, 2, 2]))
     pool = np.zeros((800, 2, head_dim + 4 * (dtype == np.int8)), dtype)
     params = AttentionParams(rope.table(Rope(head_dim - 2, 100.0), 800), 0.2, window)
+    params = params._replace(sinks=normal(10) + 5 if window else None)
 
     def attend(kernels, tokens, pools):
         at = Placement(cells, column[None], 0 * tokens, tokens, np.int32(len(tokens)))

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxllm.kernels.cells import cache_type_of, stored_size
+from jaxllm.kernels.cells import cache_type_of, check_pools
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import (
     AttentionParams,
@@ -110,20 +110,21 @@ class CpuKernels(Kernels):
         at: Placement,
         params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
-        kind = cache_type_of(keys.dtype)
-        chex.assert_shape([keys, values], (None, k.shape[1], stored_size(k.shape[2], kind)))
+        check_pools(k, v, keys, values)
         chex.assert_type([q, k, v, params.rope], jnp.float32)
-        pool = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
-        return self._call(
+        pools = [keys, values]
+        written = [pool for pool, new in zip(pools, (k, v), strict=True) if new.size]
+        out, *pools[: len(written)] = self._call(
             "attention",
-            (_floats(*q.shape), pool, pool),
-            *(q, k, v, keys, values, *at, params.rope),
-            aliases={3: 1, 4: 2},
-            type=_TYPES.index(kind),
+            [_floats(*q.shape), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in written)],
+            *(q, k, v, keys, values, *at, params.rope, params.sinks),
+            aliases={3 + index: 1 + index for index in range(len(written))},
+            type=_TYPES.index(cache_type_of(keys.dtype)),
             window=params.window or 0,
             scale=float(params.scale),
             cap=float(params.cap or 0),
         )
+        return out, pools[0], pools[1]
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         chex.assert_type([x, weight], jnp.float32)

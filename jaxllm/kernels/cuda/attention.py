@@ -6,14 +6,15 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.cells import cache_type_of, stored_size
+from jaxllm.kernels.cells import cache_type_of, check_pools
 from jaxllm.kernels.cuda.driver import Card
 from jaxllm.kernels.cuda.launch import Buffer, Launch, ceil_div, run, template
 from jaxllm.kernels.cuda.tiles import TYPES
 from jaxllm.kernels.interface import AttentionParams, Placement, Pool
 
 _KEYS = 64  # in a block
-_TENSOR_HEADS = (*range(16, 128, 16), *range(128, 257, 32))
+_TENSOR_HEADS = (*range(16, 128, 16), *range(128, 257, 32), 512, 576)
+_LARGE_HEAD = 256  # above this, shared memory holds only a part of a block at a time
 _MOST_PART_BYTES = 256 << 20
 
 
@@ -31,8 +32,8 @@ def attend(
     card: Card,
     fast: bool,
     q: Float[Array, "tokens heads head_dim"],
-    k: Float[Array, "tokens kv_heads head_dim"],
-    v: Float[Array, "tokens kv_heads head_dim"],
+    k: Float[Array, "new kv_heads head_dim"],
+    v: Float[Array, "new kv_heads value_dim"],
     keys: Pool,
     values: Pool,
     at: Placement,
@@ -40,7 +41,7 @@ def attend(
 ) -> list[Array]:
     (tokens, heads, head_dim), kv_heads, kind = q.shape, k.shape[1], cache_type_of(keys.dtype)
     (sequences, context), rope_dims = at.cells.shape, params.rope.shape[1]
-    chex.assert_shape([keys, values], (None, kv_heads, stored_size(head_dim, kind)))
+    check_pools(k, v, keys, values)
     chex.assert_type([q, k, v, params.rope], jnp.float32)
 
     # A step this short is most likely one token for each sequence.
@@ -50,9 +51,14 @@ def attend(
     group = max(n for n in range(1, tile.rows + 1) if heads // kv_heads % n == 0)
     shape = template("Shape", TYPES[kind], head_dim, rope_dims, group)
 
-    results = [Buffer(q.shape), *(Buffer(x.shape, x.dtype, x) for x in (keys, values))]
-    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "rope": params.rope, **at._asdict()}
-    arguments |= dict(zip(("out", "keys", "values"), results, strict=True))
+    pools = [keys, values]
+    written = [
+        Buffer(x.shape, x.dtype, x) for x, new in zip(pools, (k, v), strict=True) if new.size
+    ]
+    read = [*written, *pools[len(written) :]]
+    arguments: dict[str, Any] = {"q": q, "k": k if k.size else None, "v": v if v.size else None}
+    arguments |= {"rope": params.rope, "sinks": params.sinks, **at._asdict()}
+    arguments |= {"out": Buffer(q.shape), "keys": read[0], "values": read[bool(values.size)]}
     arguments |= {"tokens": tokens, "heads": heads, "kv_heads": kv_heads, "context": context}
     arguments |= {"scale": float(params.scale), "window": params.window or None}
     arguments["cap"] = float(params.cap) if params.cap else None
@@ -81,33 +87,34 @@ def attend(
         most = tile.rows // group
         count = min(tokens, ceil_div(tokens, most) + sequences)
         launches.append(attend_pass("walk", (count, groups), starts=_tile_starts(at, most)))
-    return run(card, launches, results)
+    out, *pools[: len(written)] = run(card, launches, [arguments["out"], *written])
+    return [out, *pools]
 
 
 def _tensor(card: Card, kind: str, head_dim: int, decoding: bool) -> QueryTile:
-    def shared_bytes(rows: int) -> int:
-        return (rows + 2 * _KEYS) * (2 * head_dim + 16)
+    large = head_dim > _LARGE_HEAD
 
-    rows = 16 if decoding else 64 if shared_bytes(64) <= card.shared_bytes() else 32
-    name = template("TensorAttention", "{}", "BF16" if kind == "bf16" else "F16", rows, 4, 4)
+    def shared_bytes(rows: int) -> int:
+        return (rows + (1 if large else 2) * _KEYS) * (2 * head_dim + 16)
+
+    warps = 2 if large else 4  # with rows of their own
+    rows = 16 * warps if shared_bytes(16 * warps) <= card.shared_bytes() else 8 * warps
+    rows = 16 if decoding else rows
+    name = template("TensorAttention", "{}", "BF16" if kind == "bf16" else "F16", rows, warps, 4)
     resident = 2 if head_dim <= 128 else 1
-    return QueryTile(
-        "tensor_attention.cuh",
-        name,
-        rows,
-        256 // resident,
-        shared_bytes(rows),
-        resident,
-        ("parts",),
-    )
+    size = 256 // resident, shared_bytes(rows)
+    return QueryTile("tensor_attention.cuh", name, rows, *size, resident, ("parts",))
 
 
 def _chain(card: Card, kind: str, head_dim: int, decoding: bool) -> QueryTile:
-    def shared_bytes(rows: int) -> int:
-        return 4 * ((rows + _KEYS) * (32 * ceil_div(head_dim, 32) + 4) + rows * _KEYS)
+    held = _KEYS // 2 if head_dim > _LARGE_HEAD else _KEYS
 
-    rows = 8 if decoding or shared_bytes(32) > card.shared_bytes() else 32
-    name, passes = template("ChainAttention", "{}", rows // 8), ("peaks", "parts")
+    def shared_bytes(rows: int) -> int:
+        return 4 * ((rows + held) * (32 * ceil_div(head_dim, 32) + 4) + rows * _KEYS)
+
+    tallest = 16 if head_dim > _LARGE_HEAD else 32  # whose sums fit in registers
+    rows = 8 if decoding or shared_bytes(tallest) > card.shared_bytes() else tallest
+    name, passes = template("ChainAttention", "{}", rows // 8, held), ("peaks", "parts")
     resident = 2 if head_dim <= 128 else 1
     return QueryTile("chain_attention.cuh", name, rows, 256, shared_bytes(rows), resident, passes)
 

@@ -8,6 +8,11 @@ class Heads(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    latent: bool = False  # the keys serve as values too, so the pool of values has no width
+
+    @property
+    def value_dim(self) -> int:
+        return 0 if self.latent else self.head_dim
 
 
 class Needs(NamedTuple):

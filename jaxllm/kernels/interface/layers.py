@@ -28,12 +28,13 @@ class Placement(NamedTuple):
 
 
 class AttentionParams(NamedTuple):
-    """A layer's rotary table, scale, sliding window and logit cap."""
+    """A layer's rotary table, scale, sliding window, logit cap and sinks."""
 
     rope: Float[Array, "positions rope_dims"]  # cosines, then sines
     scale: float
     window: int | None = None
     cap: float | None = None
+    sinks: Float[Array, " heads"] | None = None  # one more score in each softmax, with no value
 
 
 class Normed(NamedTuple):
@@ -111,14 +112,18 @@ class LayerKernels(Elementwise):
     def attention(
         self,
         q: Float[Array, "tokens heads head_dim"],
-        k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        k: Float[Array, "new kv_heads head_dim"],
+        v: Float[Array, "new kv_heads value_dim"],
         keys: Pool,
         values: Pool,
         at: Placement,
         params: AttentionParams,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Pool, Pool]:
-        """Writes k and v, unrotated, to their cells, and attends along each token's row."""
+        """Writes k and v, unrotated, to their cells, and attends along each token's row.
+
+        If k and v have no tokens, the pools are only read. If v and its pool have no width, the
+        unrotated keys serve as values. A sequence's columns must rise, but may skip.
+        """
 
     @abstractmethod
     def norm(

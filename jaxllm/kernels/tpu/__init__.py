@@ -35,7 +35,7 @@ class TpuKernels(AcceleratorKernels):
         return f"2, JAX {jax.__version__}, {device}{self.replacements}"
 
     def cell_shape(self, kv_heads: int, head_dim: int) -> tuple[int, int]:
-        return cell_shape(kv_heads * head_dim)
+        return cell_shape(kv_heads * head_dim) if head_dim else (1, 0)
 
     def linear_sizes(self, kind: str, outputs: int, inputs: int) -> Iterable[int]:
         """A lone token takes the smallest tile, and the last step takes two of the largest."""
@@ -43,7 +43,7 @@ class TpuKernels(AcceleratorKernels):
         return 1, *tiles[1:-1], 2 * tiles[-1]
 
     def attention_sizes(self, heads: Heads, cache_type: str) -> Iterable[int]:
-        return (256, 64, 1) if _reads(cache_type, heads.head_dim) else ()
+        return (256, 64, 1) if _reads(cache_type, heads.value_dim) else ()
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         if f"{matrix.kind} weights" in self.failed:
@@ -60,7 +60,8 @@ class TpuKernels(AcceleratorKernels):
         at: Placement,
         params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
-        if "attention" in self.failed or not _reads(cache_type_of(keys.dtype), q.shape[2]):
+        plain = len(k) and params.sinks is None and _reads(cache_type_of(keys.dtype), v.shape[2])
+        if "attention" in self.failed or not plain:
             return super().attention(q, k, v, keys, values, at, params)
         keys, values = store(k, v, keys, values, at)
         return attend(q, keys, values, k.shape[1], at, params, self.interpret), keys, values
@@ -81,5 +82,6 @@ class TpuKernels(AcceleratorKernels):
         return lax.optimization_barrier(only_real(y if factor is None else y * factor, count))
 
 
-def _reads(cache_type: str, head_dim: int) -> bool:
-    return cache_type in ("f32", "bf16") and head_dim % 2 == 0  # the vector unit has no float16
+def _reads(cache_type: str, value_dim: int) -> bool:
+    """The vector unit has no float16."""
+    return cache_type in ("f32", "bf16") and value_dim > 0 and value_dim % 2 == 0

@@ -38,14 +38,14 @@ def rotate(
 
 
 def store(
-    k: Float[Array, "tokens kv_heads head_dim"],
-    v: Float[Array, "tokens kv_heads head_dim"],
+    k: Float[Array, "new kv_heads head_dim"],
+    v: Float[Array, "new kv_heads value_dim"],
     keys: Pool,
     values: Pool,
     at: Placement,
 ) -> tuple[Pool, Pool]:
     """Writes the real tokens to their cells."""
-    cells = jnp.where(jnp.arange(len(k)) < at.real, at.cells[at.seq, at.column], len(keys))
+    cells = jnp.where(jnp.arange(len(at.seq)) < at.real, at.cells[at.seq, at.column], len(keys))
     return write(keys, cells, k), write(values, cells, v)
 
 
@@ -53,6 +53,8 @@ def write(
     pool: Pool, cells: Int[Array, " tokens"], x: Float[Array, "tokens kv_heads head_dim"]
 ) -> Pool:
     """Skips cells past the pool's end. A cell may hold its heads as one padded run."""
+    if not x.size:
+        return pool
     flat = encode(x, pool.dtype).reshape(len(x), -1)
     padded = jnp.pad(flat, [(0, 0), (0, pool.shape[1] * pool.shape[2] - flat.shape[1])])
     return pool.at[cells].set(padded.reshape(len(x), *pool.shape[1:]), mode="drop")
@@ -96,6 +98,9 @@ def attend_tile(
     tiling: Tiling,
 ) -> Float[Array, "queries heads head_dim"]:
     size, head_dim = tiling.keys, q.shape[-1]
+    # Devices split the query heads of a latent, so each of those is a group by itself.
+    latent = not values.size
+    groups = q.shape[1] if latent and tiling.heads_apart else kv_heads
     oldest = jnp.maximum(newest - params.window + 1, 0) if params.window else jnp.zeros_like(newest)
 
     def over_heads(compute: Callable, *operands: Any) -> Any:
@@ -129,13 +134,18 @@ def attend_tile(
             total = total * decay + weights.sum(-1, keepdims=True)
             return new_peak, total, sums * decay + mixed.reshape(sums.shape)
 
-        return over_heads(add_head, grouped, read(keys, cells), read(values, cells), state)
+        k = read(keys, cells)
+        if latent:
+            return over_heads(lambda q, state: add_head(q, k[0], k[0], state), grouped, state)
+        return over_heads(add_head, grouped, k, read(values, cells), state)
 
     angles = params.rope[at.pos[seq, newest]]
-    grouped = q.reshape(len(q), kv_heads, -1, head_dim).swapaxes(0, 1)
+    grouped = q.reshape(len(q), groups, -1, head_dim).swapaxes(0, 1)
     grouped = over_heads(lambda q: rotate(q, angles).astype(tiling.dtype), grouped)
     zeros = jnp.zeros(grouped.shape, jnp.float32)
     state = zeros[..., :1] + UNSEEN, zeros[..., :1], zeros
+    if params.sinks is not None:  # the first score of each softmax
+        state = zeros[..., :1] + params.sinks.reshape(groups, 1, -1, 1), zeros[..., :1] + 1, zeros
     if not tiling.heads_apart and at.cells.shape[1] <= size:
         _, total, sums = add_block(0, state)
     else:

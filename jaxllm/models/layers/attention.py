@@ -80,7 +80,8 @@ class Attention(Mixer):
         q, *kv = ops.linears(x, [weights[name] for name in self._projections])
         if self.gated:
             q, gate = jnp.unstack(q.reshape(len(q), self.heads, 2, self.head_dim), axis=2)
-        q, k, v = by_head(q, weights.get("query_norm")), None, None
+        q = by_head(q, weights.get("query_norm"))
+        k = v = q[:0, : self.kv_heads]  # nothing to write, if the pools are another layer's
         if kv:
             k = by_head(kv[0], weights.get("key_norm"))
             v = by_head(kv[-1], Weights(jnp.ones(self.head_dim)) if self.value_norm else None)

@@ -25,7 +25,7 @@ Tensors = dict[str, TensorSpec]  # names and order are hashed and stored, so the
 def linear(name: str, *shape: int, bias: bool = False, **details: Any) -> Tensors:
     """A matrix of [outputs, inputs], or a stack of them."""
     weight = {f"{name}.weight": TensorSpec(shape, "panels", **details)}
-    return weight | ({f"{name}.bias": TensorSpec(shape[:1], "whole")} if bias else {})
+    return weight | ({f"{name}.bias": TensorSpec(shape[:-1], "whole")} if bias else {})
 
 
 def norm(name: str, size: int, bias: bool = False) -> Tensors:

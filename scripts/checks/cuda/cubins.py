@@ -23,6 +23,8 @@ HIDDEN, INNER = 4096, 14336  # of Llama-3.1-8B
 # Heads, key heads, their size, and the cache: Llama 3.1 and 3.2, Phi-3 and Gemma 2.
 HEADS = [(32, 8, 128, cache) for cache in DTYPES]
 HEADS += (32, 8, 64, "f16"), (32, 32, 96, "f16"), (16, 8, 256, "f16")
+# Gemma 4's global layers, gpt-oss, and the latents of GLM-4.7-Flash and DeepSeek-V3.
+HEADS += (8, 1, 512, "f16"), (64, 8, 64, "f16"), (20, 1, 576, "f16"), (128, 1, 576, "q8_0")
 
 
 def floats(*shape: int, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
@@ -52,14 +54,17 @@ def trace_mlp(kernels: CudaKernels, kind: str, tokens: int) -> None:
 def trace_attention(kernels: CudaKernels, tokens: int, *shape: Any) -> None:
     heads, kv_heads, size, cache = shape
 
+    latent = size == 576
+
     def attend(q: Any, k: Any, pool: Any, at: Placement, rope: Any) -> Any:
-        options = (4096, 50.0) if size == 256 else ()
-        return kernels.attention(q, k, k, pool, pool, at, AttentionParams(rope, 0.1, *options))
+        options = (4096, 50.0) if size == 256 else (128, None, q[0, :, 0]) if heads == 64 else ()
+        v, values = (k[..., :0], pool[..., :0]) if latent else (k, pool)
+        return kernels.attention(q, k, v, pool, values, at, AttentionParams(rope, 0.1, *options))
 
     pool = floats(8192, kv_heads, stored_size(size, cache), dtype=DTYPES[cache])
     at = Placement(ints(128, 8192), ints(128, 8192), ints(tokens), ints(tokens), ints())
     new = floats(tokens, heads, size), floats(tokens, kv_heads, size)
-    jax.eval_shape(attend, *new, pool, at, floats(8192, size))
+    jax.eval_shape(attend, *new, pool, at, floats(8192, 64 if latent else size))
 
 
 def sources(architecture: int, kinds: tuple[str, ...]) -> list[str]:

@@ -35,7 +35,8 @@ class QueryTile {
     std::fill(sums_, peaks_, 0.f);
     std::fill_n(peaks_, rows_, -INFINITY);
     for (int64_t row = 0; row < rows_; ++row)
-      rotate(op_, op_.q + offset(row), row_.pos[newest(row)], queries_ + row * width_);
+      rotate(op_, op_.q + query(row) * op_.head_dim, row_.pos[newest(row)],
+             queries_ + row * width_);
     const int64_t first = oldest_seen(op_, newest(0)) / kKeys * kKeys;
     for (int64_t start = first; start <= row_.last; start += kKeys) {
       row_.unpack_keys(start, keys_);
@@ -45,13 +46,12 @@ class QueryTile {
       });
     }
     for (int64_t row = 0; row < rows_; ++row)
-      store_mean(op_, sums_ + row * width_, totals_[row], op_.out + offset(row));
+      store_mean(op_, query(row), sums_ + row * width_, totals_[row], peaks_[row]);
   }
 
  private:
-  int64_t offset(int64_t row) const {
-    const int64_t token = first_token_ + row / group_, head = kv_head_ * group_ + row % group_;
-    return (token * op_.heads + head) * op_.head_dim;
+  int64_t query(int64_t row) const {
+    return (first_token_ + row / group_) * op_.heads + kv_head_ * group_ + row % group_;
   }
   int64_t newest(int64_t row) const { return op_.index[first_token_ + row / group_]; }
 
@@ -105,7 +105,7 @@ void write_cells(const Attention& op) {
         const int64_t from = (t * op.kv_heads + head) * op.head_dim;
         const int64_t to = (cell * op.kv_heads + head) * size;
         store_head(static_cast<T*>(op.keys) + to, op.k + from, op.head_dim);
-        store_head(static_cast<T*>(op.values) + to, op.v + from, op.head_dim);
+        if (op.v) store_head(static_cast<T*>(op.values) + to, op.v + from, op.head_dim);
       }
     }
   });
@@ -113,7 +113,9 @@ void write_cells(const Attention& op) {
 
 template <class T>
 void write_and_attend(const Attention& op) {
-  write_cells<T>(op);
+  if (op.k) write_cells<T>(op);
+  // One token with one key head is a single task, unless its blocks are shared out.
+  const int64_t long_row = op.tokens * op.kv_heads == 1 ? 2 * kKeys : kLongRow;
   // Tall tiles unpack less, but every thread should have several to even out the work.
   const int64_t fair = ceil_div(op.tokens * op.kv_heads, 4 * thread_count());
   const int64_t tallest = std::min(ceil_div(kQueries * op.kv_heads, op.heads), fair + 8);
@@ -124,7 +126,7 @@ void write_and_attend(const Attention& op) {
   for (int64_t t = 0, tokens; t < op.tokens; t += tokens) {
     tokens = 1;
     while (tokens < tallest && t + tokens < op.tokens && op.seq[t + tokens] == op.seq[t]) ++tokens;
-    if (tokens == 1 && op.index[t] - oldest_seen(op, op.index[t]) >= kLongRow)
+    if (tokens == 1 && op.index[t] - oldest_seen(op, op.index[t]) >= long_row)
       LoneQuery<T>(op, t).run();
     else
       tiles.push_back({t, tokens});

@@ -37,12 +37,14 @@ struct Linear {
 };
 
 struct Attention {
-  const float *q, *k, *v;      // [tokens][heads or kv_heads][head_dim], before rotation
+  const float* q;              // [tokens][heads][head_dim], before rotation
+  const float *k, *v;          // [tokens][kv_heads][head_dim], or null to write nothing
   Type type;                   // of the cache
   void *keys, *values;         // [cells][kv_heads], each a head as cells.h stores it
   const int32_t *cells, *pos;  // [sequences][context]
   const int32_t *seq, *index;  // [tokens]: each token's row, and its place in that row
   const float* rope;           // [positions][rope_dims]: cosines, then sines
+  const float* sinks;          // [heads], or null
   float* out;                  // like q
   int64_t tokens, heads, kv_heads, head_dim, context, rope_dims, window;
   float scale, cap;  // a window or cap of 0 means none

@@ -100,7 +100,11 @@ INLINE void add_block(float* sums, float decay, const float* products, int64_t w
     store(sums + i, fma(load(sums + i), splat(decay), load(products + i)));
 }
 
-INLINE void store_mean(const Attention& op, const float* sums, float total, float* out) {
+// `query` counts the heads of all tokens. Its sink joins the softmax last.
+INLINE void store_mean(const Attention& op, int64_t query, const float* sums, float total,
+                       float peak) {
+  if (op.sinks) total += exp(splat(op.sinks[query % op.heads] - peak))[0];
+  float* out = op.out + query * op.head_dim;
   for_vectors(op.head_dim, [&](int64_t i, int n) { store(out + i, load(sums + i) / total, n); });
 }
 

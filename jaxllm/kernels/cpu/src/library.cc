@@ -64,18 +64,19 @@ ffi::Error linear(int32_t isa, int32_t type, int32_t present, Buffer x, Buffer b
   });
 }
 
-// The new keys and values are the old ones' own memory.
+// The pools are written in place: the results after the first are their own memory.
 ffi::Error attention(int32_t isa, int32_t type, int32_t window, float scale, float cap, Buffer q,
-                     Buffer k, Buffer v, Buffer, Buffer, Buffer cells, Buffer pos, Buffer seq,
-                     Buffer index, Buffer count, Buffer rope, Result out, Result keys,
-                     Result values) {
+                     Buffer k, Buffer v, Buffer keys, Buffer values, Buffer cells, Buffer pos,
+                     Buffer seq, Buffer index, Buffer count, Buffer rope, Buffer sinks,
+                     ffi::RemainingRets results) {
   return with_kernels(isa, [&](const Kernels& kernels) {
-    clear_padding(*out, *data<int32_t>(count));
-    kernels.attention({data(q), data(k), data(v), Type{type}, data<void>(*keys),
-                       data<void>(*values), data<int32_t>(cells), data<int32_t>(pos),
-                       data<int32_t>(seq), data<int32_t>(index), data(rope), data(*out),
-                       *data<int32_t>(count), dim(q, 1), dim(k, 1), dim(q, 2), dim(cells, 1),
-                       dim(rope, 1), window, scale, cap});
+    const Buffer out = **results.get<Buffer>(0);
+    clear_padding(out, *data<int32_t>(count));
+    kernels.attention({data(q), data(k), data(v), Type{type}, data<void>(keys),
+                       data<void>(size(values) ? values : keys), data<int32_t>(cells),
+                       data<int32_t>(pos), data<int32_t>(seq), data<int32_t>(index), data(rope),
+                       data(sinks), data(out), *data<int32_t>(count), dim(q, 1), dim(k, 1),
+                       dim(q, 2), dim(cells, 1), dim(rope, 1), window, scale, cap});
   });
 }
 
@@ -136,12 +137,15 @@ ffi::Error gumbel_argmax(int32_t isa, Buffer logits, Buffer key, Result token) {
   });
 }
 
+// Outputs of -1 means any number.
 template <int Inputs, int Outputs, class Binding, class Function>
 const auto* finish(Binding&& binding, Function function) {
   if constexpr (Inputs > 0) {
     return finish<Inputs - 1, Outputs>(std::move(binding).template Arg<Buffer>(), function);
   } else if constexpr (Outputs > 0) {
     return finish<0, Outputs - 1>(std::move(binding).template Ret<Buffer>(), function);
+  } else if constexpr (Outputs < 0) {
+    return finish<0, 0>(std::move(binding).RemainingRets(), function);
   } else {
     return std::move(binding).To(function).release();
   }
@@ -171,7 +175,7 @@ void pack_panels(const T* rows, T* panels, int64_t outputs, int64_t n) {
 HANDLER(linear, 0, 0,
         .Attr<int32_t>("type").Attr<int32_t>("present").Arg<Buffer>().Arg<Buffer>()
         .RemainingArgs().RemainingRets())
-HANDLER(attention, 11, 3,
+HANDLER(attention, 12, -1,
         .Attr<int32_t>("type").Attr<int32_t>("window").Attr<float>("scale").Attr<float>("cap"))
 HANDLER(norm, 4, 1, .Attr<float>("eps"))
 HANDLER(apply, 3, 1, .Attr<int32_t>("function"))

@@ -26,7 +26,7 @@ class LoneQuery {
   void run() {
     const int64_t position = op_.pos[op_.seq[token_] * op_.context + newest_];
     for (int64_t head = 0; head < op_.heads; ++head)
-      rotate(op_, op_.q + offset(head), position, queries_ + head * width_);
+      rotate(op_, op_.q + query(head) * op_.head_dim, position, queries_ + head * width_);
     for_blocks([&](auto... at) { score(at...); });
     for (int64_t part = op_.heads; part < blocks_ * op_.heads; ++part)
       peaks_[part] = std::max(peaks_[part - op_.heads], peaks_[part]);
@@ -37,7 +37,7 @@ class LoneQuery {
   }
 
  private:
-  int64_t offset(int64_t head) const { return (token_ * op_.heads + head) * op_.head_dim; }
+  int64_t query(int64_t head) const { return token_ * op_.heads + head; }
 
   // Calls body(row, the block's start, its first query head, that head's part of the results).
   // A task takes all the heads of a block, which lie together in memory.
@@ -108,7 +108,7 @@ class LoneQuery {
       add_block(sums, factor, products_ + part * width_, width_);
       total = total * factor + totals_[part], peak = peaks_[part];
     }
-    store_mean(op_, sums, total, op_.out + offset(head));
+    store_mean(op_, query(head), sums, total, peak);
   }
 
   const Attention op_;

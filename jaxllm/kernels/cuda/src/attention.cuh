@@ -16,7 +16,8 @@ struct Attention {
   struct Part { float sums[S::kDim], peak, total, own_peak; };
 
   const float *q, *k, *v, *rope;  // before rotation; [positions] of cosines, then sines
-  Stored *keys, *values;          // [cells][kv_heads]
+  const float* sinks;             // [heads], or null
+  Stored *keys, *values;          // [cells][kv_heads]. They may be one pool
   const int *cells, *pos;         // [sequences][context]
   const int *seq, *column, *real;
   const int* starts;  // of the tiles of tokens, and then `real`; without it, each token is a tile
@@ -27,6 +28,13 @@ struct Attention {
 
   DEVICE int oldest_seen(int newest) const { return window ? greater(newest - window + 1, 0) : 0; }
   DEVICE Part* parts_of(int query) const { return parts + Size(query) * ceil_div(context, kKeys); }
+
+  // A query's softmax once its sink, which comes last, has joined it.
+  template <class Running>
+  DEVICE Running closed(Running running, int query) const {
+    if (sinks) running.total += running.weight(sinks[query % heads]);
+    return running;
+  }
 };
 
 // Neighbouring tokens of one sequence, with one group of heads. Row r is token r / kGroup.
@@ -65,9 +73,9 @@ struct Queries {
       put(row, pair.first_at, pair.first), put(row, pair.second_at, pair.second);
     }
   }
-  template <int Threads, int Batch, class Put>
+  template <int Threads, int Batch, int Keys = kKeys, class Put>
   DEVICE void load_keys(int start, const Put& put) const {
-    in_batches<Threads, kKeys * S::kPairs, Batch>(
+    in_batches<Threads, Keys * S::kPairs, Batch>(
         [&](int i) {
           const int index = lesser(start + i / S::kPairs, last);
           return S::rotated(head(op.keys, index), angles(index), i % S::kPairs);
@@ -77,10 +85,10 @@ struct Queries {
           put(i / S::kPairs, pair.second_at, pair.second);
         });
   }
-  template <int Threads, class Put>
+  template <int Threads, int Keys = kKeys, class Put>
   DEVICE void load_values(int start, const Put& put) const {
     constexpr int kRuns = S::kDim / S::kWide;
-    in_batches<Threads, kKeys * kRuns, 4>(
+    in_batches<Threads, Keys * kRuns, 4>(
         [&](int i) { return S::load(head(op.values, start + i / kRuns), i % kRuns * S::kWide); },
         [&](int i, const typename S::Values& x) { put(i / kRuns, i % kRuns * S::kWide, x); });
   }
@@ -98,7 +106,7 @@ struct Queries {
   }
 };
 
-// Block (token, heads): a warp stores one head of k or v. Padding gets its zeros here.
+// Block (token, heads): a warp stores one head of k or v, if given. Padding gets its zeros here.
 template <class S>
 struct Store : Attention<S>, Launched<128> {
   DEVICE void run(Shared&) const {
@@ -111,9 +119,11 @@ struct Store : Attention<S>, Launched<128> {
       for (int i = which % 2 * 32 + lane(); i < size; i += 64) op.out[at * size + i] = 0.f;
       return;
     }
+    const float* from = which % 2 ? op.v : op.k;
+    if (!from) return;
     const Size cell = op.cells[Size(op.seq[token]) * op.context + op.column[token]];
     S::store((which % 2 ? op.values : op.keys) + (cell * op.kv_heads + head) * S::kStored,
-             (which % 2 ? op.v : op.k) + at * S::kDim);
+             from + at * S::kDim);
   }
 };
 
@@ -169,6 +179,6 @@ struct Join : Attention<S>, Launched<(S::kDim + 31) / 32 * 32> {
       UNROLL for (int i = 0; i < kBatch; ++i)
         if (first + i <= last) running.add(peaks[i], totals[i]), sum = running.mix(sum, sums[i]);
     }
-    op.out[Size(blockIdx.x) * S::kDim + dim] = running.mean(sum);
+    op.out[Size(blockIdx.x) * S::kDim + dim] = op.closed(running, blockIdx.x).mean(sum);
   }
 };

@@ -4,12 +4,13 @@
 #include "attention.cuh"
 
 // A warp has `Own` query rows. Its lanes are keys while it scores, and dimensions while it mixes.
-template <class S, int Own>
+// Shared memory holds `Held` keys or values at a time: a block, or half of one if heads are large.
+template <class S, int Own, int Held>
 struct ChainAttention {
   static constexpr int kThreads = 256, kRows = 8 * Own, kDims = (S::kDim + 31) / 32;
   static constexpr int kPitch = 32 * kDims + 4;  // so that 8 rows fall in different banks
   struct alignas(16) Shared {
-    float queries[kRows][kPitch], block[kKeys][kPitch], weights[kRows][kKeys];
+    float queries[kRows][kPitch], block[Held][kPitch], weights[kRows][kKeys];
   };
 
   // The online softmax of key_block.h, where a part's peak is the highest score so far.
@@ -21,6 +22,7 @@ struct ChainAttention {
       total = total * decay + new_total, peak = new_peak;
     }
     DEVICE float mix(float sum, float part) const { return fmaf(sum, decay, part); }
+    DEVICE float weight(float score) const { return exact_exp(score - peak); }
     DEVICE float mean(float sum) const { return sum / total; }
   };
 
@@ -36,23 +38,30 @@ struct ChainAttention {
   DEVICE void add(const Queries<S>& tile, Shared& shared, int start) {
     const auto put = [&](int key, int at, const auto& x) { write(&shared.block[key][at], x); };
     const int top = warp() * Own;
-    float peaks[Own], totals[Own];
-    __syncthreads();
-    tile.template load_keys<kThreads, 2>(start, put);
-    __syncthreads();
-    if (top < tile.rows) weigh<P>(tile, shared, start, peaks, totals);
+    float scores[Own][2] = {}, peaks[Own], totals[Own];
+    UNROLL for (int first = 0; first < kKeys; first += Held) {
+      __syncthreads();
+      tile.template load_keys<kThreads, 2, Held>(start + first, put);
+      __syncthreads();
+      if (top < tile.rows) score(shared, first / 32, scores);
+    }
+    if (top < tile.rows) weigh<P>(tile, shared, start, scores, peaks, totals);
     if (P == Pass::peaks) return;
-    __syncthreads();
-    tile.template load_values<kThreads>(start, put);
-    __syncthreads();
-    if (top >= tile.rows) return;
 
     float mixed[Own][kDims] = {};
-    _Pragma("unroll 8") for (int key = 0; key < lesser(kKeys, tile.last + 1 - start); ++key)
-      UNROLL for (int d = 0; d < kDims; ++d)
-        UNROLL for (int r = 0; r < Own; ++r)
-          mixed[r][d] =
-              fmaf(shared.weights[top + r][key], shared.block[key][32 * d + lane()], mixed[r][d]);
+    UNROLL for (int first = 0; first < kKeys; first += Held) {
+      __syncthreads();
+      tile.template load_values<kThreads, Held>(start + first, put);
+      __syncthreads();
+      if (top >= tile.rows) continue;
+      const int count = lesser(Held, tile.last + 1 - start - first);
+      _Pragma("unroll 8") for (int key = 0; key < count; ++key)
+        UNROLL for (int d = 0; d < kDims; ++d)
+          UNROLL for (int r = 0; r < Own; ++r)
+            mixed[r][d] = fmaf(shared.weights[top + r][first + key],
+                               shared.block[key][32 * d + lane()], mixed[r][d]);
+    }
+    if (top >= tile.rows) return;
     UNROLL for (int r = 0; r < Own; ++r) {
       if (P == Pass::walk) {
         running[r].add(peaks[r], totals[r]);
@@ -66,24 +75,29 @@ struct ChainAttention {
     }
   }
 
-  // Leaves the block's weights in shared memory, and gives each row's peak so far and their sum.
-  template <Pass P>
-  DEVICE void weigh(const Queries<S>& tile, Shared& shared, int start, float* peaks,
-                    float* totals) {
-    constexpr int kStep = S::kDim % 4 ? 1 : 4;
+  // The products with the keys that are held, which begin at this half of the block.
+  DEVICE void score(const Shared& shared, int half, float (&scores)[Own][2]) const {
+    constexpr int kStep = S::kDim % 4 ? 1 : 4, kHalves = Held / 32;
     using Run = Pack<float, kStep>;
-    const Attention<S>& op = tile.op;
-    const int top = warp() * Own;
-    float scores[Own][2] = {};
     _Pragma("unroll 8") for (int at = 0; at < S::kDim; at += kStep) {
-      const Run keys[] = {read<Run>(&shared.block[lane()][at]),
-                          read<Run>(&shared.block[32 + lane()][at])};
+      Run keys[kHalves];
+      UNROLL for (int h = 0; h < kHalves; ++h)
+        keys[h] = read<Run>(&shared.block[32 * h + lane()][at]);
       UNROLL for (int r = 0; r < Own; ++r) {
-        const Run query = read<Run>(&shared.queries[top + r][at]);
-        UNROLL for (int i = 0; i < 2 * kStep; ++i)
-          scores[r][i % 2] = fmaf(query[i / 2], keys[i % 2][i / 2], scores[r][i % 2]);
+        const Run query = read<Run>(&shared.queries[warp() * Own + r][at]);
+        UNROLL for (int i = 0; i < kStep; ++i)
+          UNROLL for (int h = 0; h < kHalves; ++h)
+            scores[r][half + h] = fmaf(query[i], keys[h][i], scores[r][half + h]);
       }
     }
+  }
+
+  // Leaves the block's weights in shared memory, and gives each row's peak so far and their sum.
+  template <Pass P>
+  DEVICE void weigh(const Queries<S>& tile, Shared& shared, int start, float (&scores)[Own][2],
+                    float* peaks, float* totals) {
+    const Attention<S>& op = tile.op;
+    const int top = warp() * Own;
     UNROLL for (int r = 0; r < Own; ++r) {
       const int newest = tile.newest(top + r), oldest = op.oldest_seen(newest);
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -112,9 +126,13 @@ struct ChainAttention {
   }
 
   DEVICE void finish(const Queries<S>& tile) const {
-    UNROLL for (int r = 0; r < Own; ++r)
+    UNROLL for (int r = 0; r < Own; ++r) {
+      if (warp() * Own + r >= tile.rows) continue;
+      const int query = tile.query(warp() * Own + r);
+      const Running whole = tile.op.closed(running[r], query);
       UNROLL for (int d = 0; d < kDims; ++d)
-        if (const int row = warp() * Own + r, at = 32 * d + lane(); row < tile.rows && at < S::kDim)
-          tile.op.out[Size(tile.query(row)) * S::kDim + at] = running[r].mean(sums[r][d]);
+        if (const int at = 32 * d + lane(); at < S::kDim)
+          tile.op.out[Size(query) * S::kDim + at] = whole.mean(sums[r][d]);
+    }
   }
 };

@@ -5,18 +5,22 @@
 #include "attention.cuh"
 
 // A warp has 16 query rows, and each lane two of them. All warps load, even those without rows.
-// The sums of a large head would not fit in registers, so two warps take half of it each.
+// The sums of a large head would not fit in registers, so two or four warps share it. In the
+// largest heads, a block's values take the place of its keys in shared memory.
 template <class S, class T, int Rows, int Warps, int kBatch>
 struct TensorAttention {
   static_assert(S::kWide == 8 && Rows <= 16 * Warps);
   static constexpr bool kBf16 = kSame<T, BF16>;
-  static constexpr int kSplit = S::kDim > 128 ? 2 : 1, kThreads = 32 * Warps * kSplit;
+  static constexpr bool kInTurns = S::kDim > 256;
+  static constexpr int kSplit = kInTurns ? 4 : S::kDim > 128 ? 2 : 1;
+  static constexpr int kThreads = 32 * Warps * kSplit;
+  static constexpr int kValues = kInTurns ? 0 : kKeys;  // their first row in `block`
   static constexpr int kPieces = S::kDim / 8, kOwn = kPieces / kSplit;
   static_assert(kOwn % 2 == 0);
   static constexpr float kUnseen = -1e30f;  // finite, so that two of them differ by zero
   static constexpr float kLog2E = 0x1.715476p0f;
   struct Shared {  // the spare piece puts 8 rows in different banks
-    Piece queries[Rows][kPieces + 1], keys[kKeys][kPieces + 1], values[kKeys][kPieces + 1];
+    Piece queries[Rows][kPieces + 1], block[kValues + kKeys][kPieces + 1];
   };
 
   struct Running {
@@ -29,6 +33,7 @@ struct TensorAttention {
       total = mix(total, new_total), peak = highest;
     }
     DEVICE float mix(float sum, float part) const { return fmaf(sum, old_share, part * new_share); }
+    DEVICE float weight(float score) const { return approximate_exp2(score * kLog2E - peak); }
     DEVICE float mean(float sum) const { return sum * (1.f / total); }
   };
 
@@ -48,24 +53,34 @@ struct TensorAttention {
     tile.template load_queries<kThreads, Rows>(into(shared.queries));
   }
 
+  static DEVICE void start_values(const Queries<S>& tile, Shared& shared, int start) {
+    if constexpr (kSame<T, typename S::Stored>) {
+      for (int i = threadIdx.x; i < kKeys * kPieces; i += kThreads)
+        start_copy(&shared.block[kValues + i / kPieces][i % kPieces],
+                   tile.head(tile.op.values, start + i / kPieces) + i % kPieces * 8);
+    } else {
+      tile.template load_values<kThreads>(start, into(shared.block + kValues));
+    }
+  }
+
   template <Pass P>
   DEVICE void add(const Queries<S>& tile, Shared& shared, int start) {
     __syncthreads();
-    if constexpr (kSame<T, typename S::Stored>) {
-      for (int i = threadIdx.x; i < kKeys * kPieces; i += kThreads)
-        start_copy(&shared.values[i / kPieces][i % kPieces],
-                   tile.head(tile.op.values, start + i / kPieces) + i % kPieces * 8);
-    } else {
-      tile.template load_values<kThreads>(start, into(shared.values));
-    }
-    tile.template load_keys<kThreads, kBatch>(start, into(shared.keys));
+    if (!kInTurns) start_values(tile, shared, start);
+    tile.template load_keys<kThreads, kBatch>(start, into(shared.block));
     await_copies();
     __syncthreads();
-    if (top() >= tile.rows) return;
 
     unsigned weights[kKeys / 16][4];
     float peaks[2], totals[2];
-    weigh(tile.op, shared, start, weights, peaks, totals);
+    if (top() < tile.rows) weigh(tile.op, shared, start, weights, peaks, totals);
+    if (kInTurns) {
+      __syncthreads();
+      start_values(tile, shared, start);
+      await_copies();
+      __syncthreads();
+    }
+    if (top() >= tile.rows) return;
     typename Attention<S>::Part* parts[2] = {};
     UNROLL for (int half = 0; half < 2; ++half) {
       if (P == Pass::walk) running[half].add(peaks[half], totals[half]);
@@ -78,7 +93,7 @@ struct TensorAttention {
       float mixed[8] = {};
       UNROLL for (int k = 0; k < kKeys / 16; ++k) {
         unsigned b[4];
-        load_matrices<true>(b, &shared.values[16 * k + lane() % 16][at + lane() / 16]);
+        load_matrices<true>(b, &shared.block[kValues + 16 * k + lane() % 16][at + lane() / 16]);
         multiply_halves<kBf16>(mixed, weights[k], b[0], b[1]);
         multiply_halves<kBf16>(mixed + 4, weights[k], b[2], b[3]);
       }
@@ -99,7 +114,7 @@ struct TensorAttention {
       unsigned a[4], b[4];
       load_matrices(a, &shared.queries[top() + lane() % 16][piece + lane() / 16]);
       UNROLL for (int n = 0; n < kKeys / 8; n += 2) {
-        load_matrices(b, &shared.keys[8 * (n + lane() / 16) + lane() % 8][piece + lane() / 8 % 2]);
+        load_matrices(b, &shared.block[8 * (n + lane() / 16) + lane() % 8][piece + lane() / 8 % 2]);
         multiply_halves<kBf16>(scores[n], a, b[0], b[1]);
         multiply_halves<kBf16>(scores[n + 1], a, b[2], b[3]);
       }
@@ -129,11 +144,13 @@ struct TensorAttention {
   DEVICE void finish(const Queries<S>& tile) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       if (row(half) >= tile.rows) continue;
-      float* out = tile.op.out + Size(tile.query(row(half))) * S::kDim + lane() % 4 * 2;
+      const int query = tile.query(row(half));
+      const Running whole = tile.op.closed(running[half], query);
+      float* out = tile.op.out + Size(query) * S::kDim + lane() % 4 * 2;
       UNROLL for (int piece = 0; piece < kOwn; ++piece)
         write(out + 8 * (first_piece() + piece),
-              Pack<float, 2>{running[half].mean(sums[piece][2 * half]),
-                             running[half].mean(sums[piece][2 * half + 1])});
+              Pack<float, 2>{whole.mean(sums[piece][2 * half]),
+                             whole.mean(sums[piece][2 * half + 1])});
     }
   }
 };
