@@ -123,8 +123,8 @@ def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutp
     chex.assert_equal_shape([tokens, seq])
     limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
     cache, at, status = append(cache, tokens, seq, (seq >= 0).sum(), **limits)
-    x, cache = decoder.hidden_states(model, tokens, at, cache)
-    x = jnp.where(status == Status.OK, x[outputs], jnp.nan)  # far smaller than the logits
+    x, cache = decoder.hidden_states(model, tokens, at, cache, outputs=outputs)
+    x = jnp.where(status == Status.OK, x, jnp.nan)  # far smaller than the logits
     logits = decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32))
     return cache, StepOutput(logits, status)
 

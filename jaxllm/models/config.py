@@ -95,13 +95,16 @@ class ModelConfig:
 
     def prefill_operations(self, tokens: int) -> float:
         """The multiplications and additions for a prompt, with logits for its last token only."""
-        weights = sum(
-            math.prod(spec.shape) * spec.share
-            for name, spec in self.tensors().items()
-            if name.startswith("layers.") and spec.part == "panels"
-        )
-        mixing = sum(mixer.multiplications(tokens) for mixer in self.mixers.values())
-        return 2 * (tokens * weights + mixing + self.vocab_size * self.hidden_size)
+        last_writer = max(self.owners(Heads) | self.owners(SequenceState), default=-1)
+        total: float = self.vocab_size * self.hidden_size
+        for index, layer in enumerate(self.layers):
+            count = tokens if index <= last_writer else 1
+            matrices = [
+                x for x in layer.tensors(self.hidden_size, False).values() if x.part == "panels"
+            ]
+            total += count * sum(math.prod(x.shape) * x.share for x in matrices)
+            total += layer.mixer.multiplications(count) if layer.mixer else 0
+        return 2 * total
 
     def canonical(self) -> str:
         """The settings as fingerprints hash them."""

@@ -4,7 +4,7 @@ Tokens lie in one flat run, whatever sequences they belong to. Only the mixers k
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +19,30 @@ from jaxllm.models.layers.ops import Hidden, LayerWeights, MixerOps, Ops
 from jaxllm.models.model import Model
 
 
+class _Run(NamedTuple):
+    """The tokens on their way through the layers."""
+
+    x: Hidden
+    layer_inputs: Float[Array, "tokens layers size"] | None
+    at: Placement
+    window_at: Placement
+
+
 def hidden_states(
-    model: Model, tokens: Int[Array, " tokens"], at: Placement, cache: KVCache
+    model: Model,
+    tokens: Int[Array, " tokens"],
+    at: Placement,
+    cache: KVCache,
+    window_at: Placement | None = None,
+    outputs: Int[Array, " outputs"] | None = None,
 ) -> tuple[Hidden, KVCache]:
-    """Runs every layer on tokens that the cache's rows already list."""
-    config, kernels = model.config, model.kernels
-    x = kernels.look_up(model.embedding.weight, tokens, config.hidden_size)
-    if config.embedding_scale != 1:
-        x = kernels.multiply_add(x, config.embedding_scale, 0.0)
-    if model.position_embedding:
-        pos = at.pos[at.seq, at.column]
-        x += kernels.look_up(model.position_embedding.weight, pos, config.hidden_size)
+    """Runs the layers on tokens that the cache's rows already list.
 
-    inputs: list[Any] = [None] * len(config.layers)
-    if config.layer_inputs:
-        ops = Ops(kernels, config.norm_eps, jnp.stack([0, at.real]))
-        inputs = list(jnp.unstack(config.layer_inputs.apply(ops, model.others, tokens, x), axis=1))
-
+    `window_at` places them in the rows of the layers with a sliding window, if those have their
+    own. `outputs` are the places whose states are wanted, by default all.
+    """
+    config = model.config
+    run = _Run(*_embedded(model, tokens, at), at, window_at or at)
     ropes = dict(zip(config.ropes, model.ropes, strict=True))
     pooled, recurrent = config.owners(Heads), config.owners(SequenceState)
     states = iter(cache.states)
@@ -44,14 +51,52 @@ def hidden_states(
         for index, x in recurrent.items()
     }
     held |= zip(pooled, zip(cache.keys, cache.values, strict=True), strict=True)
+    last_writer = max(held, default=-1)
+
     for index, (layer, weights) in enumerate(zip(config.layers, model.layers, strict=True)):
-        mixer, static = layer.mixer, (layer, kernels, config.norm_eps)
+        if index == last_writer + 1 and outputs is not None and len(outputs) < len(tokens):
+            run, outputs = _narrowed(run, outputs)  # later tokens need nothing more of the rest
+        mixer, static = layer.mixer, (layer, model.kernels, config.norm_eps)
         owner = mixer.source if mixer and mixer.source is not None else index
-        given = weights, ropes[mixer and mixer.rope], at, inputs[index]
-        x, held[owner] = run_layer(*static, *given, x, held.get(owner))
+        place = run.window_at if mixer and mixer.window else run.at
+        own_input = None if run.layer_inputs is None else run.layer_inputs[:, index]
+        given = weights, ropes[mixer and mixer.rope], place, own_input
+        x, held[owner] = run_layer(*static, *given, run.x, held.get(owner))
+        run = run._replace(x=x)
+
     keys, values = (tuple(held[index][half] for index in pooled) for half in (0, 1))
     updated = tuple(jax.tree.leaves([held[index] for index in recurrent]))
-    return x, cache.replace(keys=keys, values=values, states=updated)
+    cache = cache.replace(keys=keys, values=values, states=updated)
+    return run.x if outputs is None else run.x[outputs], cache
+
+
+def _embedded(
+    model: Model, tokens: Int[Array, " tokens"], at: Placement
+) -> tuple[Hidden, Float[Array, "tokens layers size"] | None]:
+    config, kernels = model.config, model.kernels
+    x = kernels.look_up(model.embedding.weight, tokens, config.hidden_size)
+    if config.embedding_scale != 1:
+        x = kernels.multiply_add(x, config.embedding_scale, 0.0)
+    if model.position_embedding:
+        pos = at.pos[at.seq, at.column]
+        x += kernels.look_up(model.position_embedding.weight, pos, config.hidden_size)
+    if not config.layer_inputs:
+        return x, None
+    ops = Ops(kernels, config.norm_eps, jnp.stack([0, at.real]))
+    return x, config.layer_inputs.apply(ops, model.others, tokens, x)
+
+
+def _narrowed(run: _Run, outputs: Int[Array, " outputs"]) -> tuple[_Run, Int[Array, " outputs"]]:
+    """Only the wanted tokens, once each and in their order, and where `outputs` now find them."""
+    places = jnp.arange(len(run.x))
+    wanted = (places[:, None] == outputs).any(1) & (places < run.at.real)
+    [kept], count = jnp.nonzero(wanted, size=len(outputs)), wanted.sum(dtype=jnp.int32)
+    x, layer_inputs = jax.tree.map(lambda array: array[kept], (run.x, run.layer_inputs))
+    at, window_at = (
+        each._replace(seq=each.seq[kept], column=each.column[kept], real=count)
+        for each in (run.at, run.window_at)
+    )
+    return _Run(x, layer_inputs, at, window_at), jnp.cumsum(wanted)[outputs] - 1
 
 
 def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"]:

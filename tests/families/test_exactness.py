@@ -2,6 +2,8 @@
 
 import functools
 
+import chex
+import numpy as np
 import pytest
 
 import jaxllm
@@ -14,6 +16,7 @@ from tests.cuda.support import cuda
 from tests.equality import assert_equal
 from tests.families.catalog import names
 from tests.support import random_tokens
+from tests.tiers import tiered
 
 TEXT = random_tokens(300)
 
@@ -38,6 +41,21 @@ def test_chunks_and_neighbours(tiny, load, expected, name):
         assert_equal(logits(tiny(name), sizes=[size]), expected(name), f"in chunks of {size}")
     model = load(name, context=512).model
     assert_equal(among_others(model, model.new_cache(3), TEXT), expected(name))
+
+
+@pytest.mark.parametrize("backend", tiered(["cpu", "xla"], ["cpu"]))
+def test_late_layers_give_the_same_when_they_run_only_for_the_wanted_tokens(load, backend):
+    model = load("gemma4", context=512, backend=backend).model
+    tokens, seq = np.int32(TEXT[:64]), np.int32([1] * 20 + [0] * 40 + [-1] * 4)
+
+    def wanted(outputs):
+        batch = jaxllm.Batch(tokens, seq, np.int32(outputs))
+        return jaxllm.step(model, model.new_cache(3), batch)
+
+    (whole_cache, whole), places = wanted(range(64)), [59, 3, 19, 3, 41, 20]
+    cache, some = wanted([*places, -1, -1])
+    assert_equal(some.logits[:6], np.asarray(whole.logits)[places])
+    chex.assert_trees_all_equal(cache, whole_cache)
 
 
 @each_kind()
