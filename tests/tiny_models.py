@@ -160,15 +160,16 @@ def build(model_type, settings, towers=None):
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, vocab_size=VOCAB_SIZE):
+    """A larger vocabulary is filled with tokens that no text gives."""
     settings = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "TokenizersBackend"}
-    Path(folder, "tokenizer.json").write_text(_tokenizer_json(), encoding="utf-8")
+    Path(folder, "tokenizer.json").write_text(_tokenizer_json(vocab_size), encoding="utf-8")
     Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
     Path(folder, "chat_template.jinja").write_text(CHAT_TEMPLATE)
 
 
 @functools.cache
-def _tokenizer_json():
+def _tokenizer_json(vocab_size):
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
@@ -184,4 +185,8 @@ def _tokenizer_json():
         single="<s> $A", special_tokens=[("<s>", BOS)]
     )
     assert tokenizer.get_vocab_size() == VOCAB_SIZE
-    return tokenizer.to_str()
+    if vocab_size == VOCAB_SIZE:
+        return tokenizer.to_str()
+    whole = json.loads(tokenizer.to_str())
+    whole["model"]["vocab"] |= {f"[{id}]": id for id in range(VOCAB_SIZE, vocab_size)}
+    return json.dumps(whole)

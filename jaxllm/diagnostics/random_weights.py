@@ -16,7 +16,7 @@ from jaxllm.checkpoints.weights.quantize import chosen_kinds
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import FORMATS, Tensor
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.families import model_config
+from jaxllm.models.families import model_config, text_settings
 from jaxllm.models.layers.kind import TensorSpec
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ def random_checkpoint(shape: str | os.PathLike[str], quantize: str | None = None
         raise ModelError(
             f"{shape} does not exist; random weights need a shape, as in configs/models"
         )
-    settings = read_json(path / "config.json" if path.is_dir() else path)
+    settings = text_settings(read_json(path / "config.json" if path.is_dir() else path))
     config = model_config(settings)
     # Layers get equal weights. Each has its own copy on the device, so speed is not affected.
     noise = functools.lru_cache(_MATRICES_A_LAYER)(_noise)

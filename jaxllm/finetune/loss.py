@@ -45,8 +45,9 @@ class DifferentiableKernels(InexactKernels):
         at: Placement,
         params: AttentionParams,
     ) -> tuple[Array, Array, Array]:
-        """Keeps nothing in the pools, so it serves only a run of whole examples."""
-        return _attention(q, k, v, at.column, params), keys, values
+        """Serves only a run of whole examples, whose keys and values stand in for the pools."""
+        keys, values = (k, v) if len(k) else (keys, values)
+        return _attention(q, keys, values if values.size else keys, at.column, params), keys, values
 
 
 def total_loss(model: Model, run: Packed) -> Float[Array, ""]:
@@ -83,6 +84,11 @@ def _attention(
         scores = jnp.einsum("qhgd,khd->hgqk", grouped, rotate(k, params.rope[pos])) * params.scale
         if params.cap:
             scores = jnp.tanh(scores / params.cap) * params.cap
-        return jnp.einsum("hgqk,khd->qhgd", jax.nn.softmax(scores, where=seen), v).reshape(q.shape)
+        scores = jnp.where(seen, scores, -jnp.inf)
+        shares = jax.nn.softmax(scores, where=seen)
+        if params.sinks is not None:
+            sinks = params.sinks.reshape(*scores.shape[:2], 1, 1)
+            shares *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks)
+        return jnp.einsum("hgqk,khd->qhgd", shares, v).reshape(q.shape)
 
     return attend(q, k, v)

@@ -80,6 +80,8 @@ def train(
 
     Reports at the start and after each checkpoint.
     """
+    if base.config.has_sequence_state:
+        raise InputError("a model with recurrent layers cannot be fine-tuned yet")
     context = min(recipe.context, base.config.trained_context)
     kernels = DifferentiableKernels(jax.default_backend())
     llm = load(base, context=context, slots=1, backend=kernels, chat_template=chat_template)

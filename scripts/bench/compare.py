@@ -58,11 +58,13 @@ class Jaxllm:
 
 
 class Peer:
-    def __init__(self, evaluate: peers.Evaluate) -> None:
+    def __init__(self, evaluate: peers.Evaluate, recurrent: bool) -> None:
+        self.recurrent = recurrent
         self.evaluate, self.text, self.held = evaluate, _random_tokens(), 0
 
     def __call__(self, work: Work) -> float:
-        if self.held < work.depth or work.sequences > 1:
+        # A recurrent state cannot go back to the depth, so it is reached afresh.
+        if work.depth and (self.held < work.depth or work.sequences > 1 or self.recurrent):
             self.evaluate(self.text[: work.depth], 0, work.sequences)
         self.held = work.depth + work.tokens
         step, started = work.tokens if work.prefill else 1, time.perf_counter()
@@ -126,10 +128,14 @@ def main(
         file = gguf_of(model, weights)
         llm = jaxllm.load(file, slots=slots, threads=threads, backend=backend, progress=False)
         contestants: dict[str, Callable] = {"jaxllm": Jaxllm(llm)}
+        recurrent = llm.model.config.has_sequence_state
         for name, flash in {"llama.cpp": False, "llama.cpp, flash": True}.items():
-            contestants[name] = Peer(peers.llama_cpp(str(file), threads, flash, cells, slots))
+            evaluate = peers.llama_cpp(str(file), threads, flash, cells, slots)
+            contestants[name] = Peer(evaluate, recurrent)
         if transformers:
-            contestants["transformers"] = Peer(peers.transformers(str(folder_of(model)), threads))
+            contestants["transformers"] = Peer(
+                peers.transformers(str(folder_of(model)), threads), recurrent
+            )
         for name, work in works.items():
             for who, contestant in contestants.items():  # compiles, and brings the weights in
                 contestant(work._replace(tokens=80 if work.prefill and who == "jaxllm" else 4))

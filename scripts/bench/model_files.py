@@ -1,19 +1,17 @@
 """The files that benchmarks run on, made once and kept in the user's cache folder."""
 
 import json
-import shutil
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import save_file
 
 from jaxllm.files.disk import cache_folder, replacing
-from tests.checkpoints.gguf_writer import write_gguf
+from jaxllm.models.families import text_settings
+from scripts.bench.converter import Converter
+from tests import tiny_models
+from tests.checkpoints.gguf_writer import ARCHITECTURES, write_gguf
 
 FILE_TYPES = {"bf16": 32, "q8_0": 7, "q4_0": 2, "q4_k_m": 15}  # llama.cpp's numbers
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -34,7 +32,7 @@ def gguf_of(model: str, weights: str) -> Path:
         return path
     with replacing(path) as partial:
         if weights == "bf16":
-            write_gguf(folder_of(model), partial)
+            _write_bf16(folder_of(model), partial)
             return path
         import llama_cpp
         from llama_cpp._logger import set_verbose
@@ -53,25 +51,30 @@ def _home() -> Path:
     return home
 
 
+def _write_bf16(folder: Path, path: Path) -> None:
+    """The newer families need llama.cpp's converter."""
+    if json.loads((folder / "config.json").read_text())["model_type"] in ARCHITECTURES:
+        write_gguf(folder, path)
+    else:
+        with Converter() as converter:
+            converter.convert(folder, path, "MOSTLY_BF16")
+
+
 def _random_folder(shape: Path) -> Path:
     import torch
-    import transformers
 
     folder = _home() / shape.stem
-    if (folder / "model.safetensors").exists():
+    if (folder / "tokenizer_config.json").exists():
         return folder
-    config = transformers.AutoConfig.for_model(**json.loads(shape.read_text()))
-    config.save_pretrained(folder)
-    for name in _TOKENIZER_FILES:
-        shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / name)
+    settings = dict(text_settings(json.loads(shape.read_text())))
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = tiny_models.build(settings.pop("model_type"), settings).bfloat16()
+    model.to_empty(device="cpu").tie_weights()
     # A prime length keeps rows from repeating, without drawing billions of numbers.
-    noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(ml_dtypes.bfloat16)
-    tensors = {
-        name: np.resize(noise, x.shape) if x.ndim > 1 else np.ones(x.shape, noise.dtype)
-        for name, x in model.named_parameters()
-    }
-    with replacing(folder / "model.safetensors") as partial:
-        save_file(tensors, partial, {"format": "pt"})
+    noise = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
+    for tensor in model.state_dict().values():
+        for part in tensor.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)] if tensor.ndim > 1 else torch.ones(len(part)))
+    model.save_pretrained(folder, max_shard_size="2GB")
+    tiny_models.save_tokenizer(folder, model.config.vocab_size)
     return folder

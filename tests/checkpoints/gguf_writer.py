@@ -13,7 +13,7 @@ import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
 from safetensors import safe_open
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "mixtral": gguf.MODEL_ARCH.LLAMA,
@@ -35,7 +35,7 @@ def write_gguf(folder, path, dtype="bf16", *, split_tensors=0, edit=None):
 
     folder = Path(folder)
     config = transformers.AutoConfig.from_pretrained(folder)
-    architecture = _ARCHITECTURES[config.model_type]
+    architecture = ARCHITECTURES[config.model_type]
     name = gguf.MODEL_ARCH_NAMES[architecture]
     writer = gguf.GGUFWriter(path, name, split_max_tensors=split_tensors)
     _add_shape(writer, config)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from jaxllm import kernels, steps
-from jaxllm.checkpoints import convert, open_checkpoint
+from jaxllm.checkpoints import Checkpoint, convert, open_checkpoint
 from jaxllm.models.build import build_model
 from tests import tiny_models
 from tests.checkpoints.gguf_writer import write_gguf
@@ -17,7 +17,8 @@ TOKENS = np.random.default_rng(0).integers(tiny_models.VOCAB_SIZE, size=100)
 
 
 def logits(source, tokens=TOKENS):
-    checkpoint = open_checkpoint(source, context=len(tokens))
+    opened = isinstance(source, Checkpoint)
+    checkpoint = source if opened else open_checkpoint(source, context=len(tokens))
     model = build_model(checkpoint.config, checkpoint.read, kernels.choose("cpu"), len(tokens))
     _, out = steps.prefill(model, model.new_cache(cache_type="f32"), tokens, all_logits=True)
     return np.asarray(out.check().logits)
@@ -50,11 +51,9 @@ def test_a_short_context_takes_longropes_short_factors(saved):
 
 
 @pytest.mark.sweep
-def test_gpt2_matches_transformers_on_its_real_weights():
-    name, text = (
-        "openai-community/gpt2",
-        "The tallest mountain, 8,849 m high, is called 珠穆朗玛峰.",
-    )
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_real_weights_match_transformers(name):
+    text = "The tallest mountain, 8,849 m high, is called 珠穆朗玛峰."
     tokens = open_checkpoint(name).tokenizer.encode(text)
     np.testing.assert_allclose(
         logits(name, tokens), reference_logits(name, tokens), rtol=0, atol=1e-3

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxllm.checkpoints import convert, open_checkpoint
+from jaxllm.diagnostics.random_weights import random_checkpoint
 from tests.checkpoints.helpers import assert_same_model
 from tests.checkpoints.test_families import logits, reference_logits
 from tests.families.catalog import names
@@ -51,3 +52,9 @@ def test_quantized_gguf_stays_close(tiny, as_gguf, name):
 def test_a_converted_checkpoint_holds_the_same_model(tiny, tmp_path, name):
     convert(original := open_checkpoint(tiny(name)), tmp_path / "orbax", progress=False)
     assert_same_model(open_checkpoint(tmp_path / "orbax"), original)
+
+
+@pytest.mark.parametrize("name", names())
+def test_random_weights_in_its_shape_give_finite_logits(tiny, name):
+    values = logits(random_checkpoint(tiny(name), "q8_0"), TOKENS)
+    assert np.isfinite(values).all() and values.std() > 0
