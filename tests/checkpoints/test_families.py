@@ -14,6 +14,7 @@ from tests.checkpoints.meta_writer import write_meta
 
 # Longer than every window, and than the 64 tokens that the scaled ropes start from.
 TOKENS = np.random.default_rng(0).integers(tiny_models.VOCAB_SIZE, size=100)
+REAL_TEXT = "The tallest mountain, 8,849 m high, is called 珠穆朗玛峰."
 
 
 def logits(source, tokens=TOKENS):
@@ -24,7 +25,7 @@ def logits(source, tokens=TOKENS):
     return np.asarray(out.check().logits)
 
 
-def reference_logits(source, tokens=TOKENS):
+def reference_logits(source, tokens=TOKENS, dtype=torch.float32):
     # Only eager attention applies Gemma's soft cap.
     multimodal = hasattr(transformers.AutoConfig.from_pretrained(source), "text_config")
     auto = (
@@ -32,7 +33,7 @@ def reference_logits(source, tokens=TOKENS):
         if multimodal
         else transformers.AutoModelForCausalLM
     )
-    model = auto.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    model = auto.from_pretrained(source, dtype=dtype, attn_implementation="eager")
     with torch.no_grad():
         return model(torch.tensor(tokens)[None]).logits[0].numpy()
 
@@ -51,13 +52,23 @@ def test_a_short_context_takes_longropes_short_factors(saved):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
-def test_real_weights_match_transformers(name):
-    text = "The tallest mountain, 8,849 m high, is called 珠穆朗玛峰."
+def test_gpt2_matches_transformers_on_its_real_weights():
+    name, text = "openai-community/gpt2", REAL_TEXT
     tokens = open_checkpoint(name).tokenizer.encode(text)
     np.testing.assert_allclose(
         logits(name, tokens), reference_logits(name, tokens), rtol=0, atol=1e-3
     )
+
+
+@pytest.mark.sweep
+def test_pythia_is_as_near_to_float64_as_transformers_is_on_its_real_weights():
+    """Its logits are near 1,000, and two float32 runs differ by more than 1e-3."""
+    name = "EleutherAI/pythia-70m"
+    tokens = open_checkpoint(name).tokenizer.encode(REAL_TEXT * 7)
+    true = reference_logits(name, tokens, torch.float64)
+    ours, theirs = logits(name, tokens), reference_logits(name, tokens)
+    assert (ours.argmax(1) == true.argmax(1)).all()
+    assert (ours - true).std() < 2 * (theirs - true).std() < 0.01
 
 
 def test_every_format_gives_the_same_bits(saved, tmp_path):

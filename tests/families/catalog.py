@@ -41,6 +41,7 @@ _GEMMA4 = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "sliding_window": 8,
     "global_head_dim": 32,
+    "pad_token_id": 0,
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30.0,
 }
