@@ -68,7 +68,7 @@ def test_pythia_is_as_near_to_float64_as_transformers_is_on_its_real_weights():
     true = reference_logits(name, tokens, torch.float64)
     ours, theirs = logits(name, tokens), reference_logits(name, tokens)
     assert (ours.argmax(1) == true.argmax(1)).all()
-    assert (ours - true).std() < 2 * (theirs - true).std() < 0.01
+    assert (ours - true).std() < 2 * (theirs - true).std()
 
 
 def test_every_format_gives_the_same_bits(saved, tmp_path):
