@@ -50,7 +50,36 @@ _PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_in
 _ONE_MATRIX = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 
+_LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 24}
+_LATENT |= {"num_key_value_heads": 4, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
+_LATENT |= {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "q_lora_rank": 32}
+_SIGMOID = {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
+
 CATALOG = {
+    "deepseek-v3": Tiny(
+        "deepseek_v3",
+        _LATENT
+        | {"first_k_dense_replace": 1, "n_shared_experts": 2}
+        | {"rope_parameters": _YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}},
+        gguf=_SIGMOID,
+        exact=True,
+        always=("reference", "chunks"),
+    ),
+    "deepseek-v3-direct": Tiny(
+        "deepseek_v3",
+        _LATENT
+        | {"first_k_dense_replace": 0, "q_lora_rank": None, "rope_interleave": False}
+        | {"num_attention_heads": 6, "num_key_value_heads": 6, "attention_bias": True}
+        | {"norm_topk_prob": False},
+        gguf=None,
+        exact=True,
+    ),
+    "glm4-moe-lite": Tiny(
+        "glm4_moe_lite",
+        _LATENT | {"n_group": 1, "topk_group": 1},
+        gguf=_SIGMOID,
+        always=("reference",),
+    ),
     "gemma4": Tiny(
         "gemma4_text",
         _GEMMA4 | _SHARING | _PER_LAYER_INPUTS,

@@ -10,6 +10,7 @@ from typing import Any
 from jaxllm.errors import ModelError
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.families import (  # noqa: F401
+    deepseek,
     gemma2,
     gemma3,
     gemma4,

@@ -21,6 +21,7 @@ class Values(NamedTuple):
     """Any `change(array, layer)`, for a tensor of floats. All but matrices come as float32."""
 
     change: Callable[[np.ndarray, Any], np.ndarray]
+    widens: bool = False  # a quantized matrix is not refused, but read as its exact float32 values
 
 
 Conversion = Rows | Values

@@ -22,6 +22,7 @@ class TensorNames:
     others: Mapping[str, str]
     experts: Mapping[str, str] = field(default_factory=dict)  # `{}` is one expert's number
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
+    transposed_experts: bool = False  # likewise the stacks of experts, unless they are quantized
     norms_less_one: bool = False  # a norm's factor is stored as `w - 1`
     rope_pairs: bool = False  # Q and K are stored for a rope that rotates (2j, 2j + 1)
     # By entry, in place of `transposed` and `norms_less_one`, and before a fused tensor is split.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from jaxllm.errors import ModelError
@@ -44,6 +45,11 @@ def _llama3(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
     return [_blend(factor, (high - original / length) / width) for length in wavelengths], 1.0
 
 
+def yarn_gain(factor: float, weight: float) -> float:
+    """How much sharper YaRN makes attention, as a factor on both queries and keys."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
     original = settings.size(ORIGINAL, lengths.trained)
     factor = settings.number("factor", lengths.trained / original)
@@ -51,9 +57,7 @@ def _yarn(settings: Settings, rope: Rope, lengths: Lengths) -> Scaling:
     def pair_that_turns(times: float) -> float:
         return rope.dims / 2 * math.log(original / (2 * math.pi * times), rope.theta)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    gain = partial(yarn_gain, factor)
     first = pair_that_turns(settings.number("beta_fast", 32))
     last = pair_that_turns(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
