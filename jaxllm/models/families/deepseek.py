@@ -65,9 +65,9 @@ def _experts(settings: Settings) -> Experts:
     return sigmoid_experts(settings, each, shared=replace(each, size=shared) if shared else None)
 
 
-def _heads(rows: np.ndarray, layer: Layer) -> list[np.ndarray]:
+def _heads(rows: np.ndarray, layer: Any) -> list[np.ndarray]:
     """Of the matrix that expands a latent: each head's rows of keys, and of values."""
-    assert isinstance(mixer := layer.mixer, LatentAttention)
+    mixer = layer.mixer
     return np.split(rows.reshape(mixer.heads, -1, rows.shape[-1]), [mixer.key_dim], axis=1)
 
 
