@@ -25,9 +25,9 @@ def each_kind(test=None):
     return pytest.mark.parametrize("name", names(test, lambda tiny: tiny.exact))
 
 
-def logits(folder, length=None, sizes=(256,), **settings):
+def logits(folder, length=None, sizes=(256,), cache_type="f16", **settings):
     model = jaxllm.load(folder, context=512, progress=False, **settings).model
-    return in_chunks(model, model.new_cache(3), TEXT[:length], sizes)
+    return in_chunks(model, model.new_cache(3, cache_type=cache_type), TEXT[:length], sizes)
 
 
 @pytest.fixture(scope="module")

@@ -40,13 +40,11 @@ _PER_LAYER = ("head_dim", "num_key_value_heads", "intermediate_size")
 
 
 def _config(settings: Settings, context: int | None) -> ModelConfig:
-    types = [*common.attention_types(settings, lambda index: index % 6 != 5)[:-1], FULL]
+    types = _layer_types(settings)
     shared = settings.count("num_kv_shared_layers", most=len(types))
     sources = {kind: index for index, kind in enumerate(types[: len(types) - shared])}
     if sources.keys() != set(types):
-        raise ModelError(
-            f"the model's last {shared} layers have no earlier ones to share cells with"
-        )
+        raise ModelError(f"the model's last {shared} layers have no earlier ones to share with")
     size = settings.count("hidden_size_per_layer_input")
     gate = LayerInputGate(size, common.mlp(settings, "hidden_activation").activation)
 
@@ -67,6 +65,11 @@ def _config(settings: Settings, context: int | None) -> ModelConfig:
         logit_cap=settings.optional_number("final_logit_softcapping"),
         layer_inputs=LayerInputs(size) if size else None,
     )
+
+
+def _layer_types(settings: Settings) -> list[str]:
+    """The last layer is global, whatever the settings say."""
+    return [*common.attention_types(settings, lambda index: index % 6 != 5)[:-1], FULL]
 
 
 def _attention(settings: Settings, context: int | None, kind: str) -> Attention:
@@ -96,10 +99,8 @@ def _ffn(settings: Settings, wide: bool) -> FeedForward:
         return dense
     size = settings.size("moe_intermediate_size", settings.values.get("expert_intermediate_size"))
     count = settings.size("num_experts", most=common.MOST_EXPERTS)
-    each, chosen = (
-        replace(mlp, size=size, prefix="expert_"),
-        settings.size("top_k_experts", most=count),
-    )
+    chosen = settings.size("top_k_experts", most=count)
+    each = replace(mlp, size=size, prefix="expert_")
     return MlpAndExperts(dense, Experts(count, chosen, each, Router(expert_scales=True)))
 
 
@@ -112,20 +113,18 @@ def _unused(name: str, config: ModelConfig) -> bool:
 
 def _implied(given: Settings, tensors: Container[str]) -> dict[str, Any]:
     """The plain keys are for the global layers, and those that end in `_swa` for the others."""
-    types = common.attention_types(given, lambda index: index % 6 != 5)
-    local = given.size("head_dim_swa")
+    types, local = _layer_types(given), given.size("head_dim_swa")
     if given.size("rope_dims_swa", local) != local:
         raise ModelError("gemma4 models must rotate the whole of each head under a window")
-    changes = {index: own.given for index, own in given.layers().items()}
-    narrow = {SLIDING: {"head_dim": local}, FULL: {}}
-    first = f"blk.{[*types, FULL].index(FULL)}"
+    layers = {str(index): dict(own.given) for index, own in given.layers().items()}
+    for index, kind in enumerate(types):
+        if kind == SLIDING:
+            layers.setdefault(str(index), {})["head_dim"] = local
+    key, value = (f"blk.{types.index(FULL)}.attn_{x}.weight" for x in "kv")
     return {
-        "per_layer_config": {
-            str(i): {**changes.get(i, {}), **narrow[x]} for i, x in enumerate(types)
-        },
+        "per_layer_config": layers,
         "rope_parameters": None,
-        "attention_k_eq_v": f"{first}.attn_k.weight" in tensors
-        and f"{first}.attn_v.weight" not in tensors,
+        "attention_k_eq_v": key in tensors and value not in tensors,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
     }
 
@@ -181,22 +180,8 @@ _KEYS = PATTERN_KEYS | {
     "expert_feed_forward_length": "moe_intermediate_size",
 }
 _GGUF = Gguf("gemma4", _KEYS, _GGUF_NAMES, _implied, omitted=lambda _: {"rope.freq_base_swa": 1e4})
-_FAMILY = Family("gemma4_text", _config, _DEFAULTS, _NAMES, _GGUF, "gemma4", _PER_LAYER)
-register(_FAMILY)
+register(Family("gemma4_text", _config, _DEFAULTS, _NAMES, _GGUF, "gemma4", _PER_LAYER))
 
-_UNIFIED = {
-    "max_position_embeddings": 262_144,
-    "sliding_window": 1024,
-    "hidden_size_per_layer_input": 0,
-}
-register(
-    Family(
-        "gemma4_unified_text",
-        _config,
-        _DEFAULTS | _UNIFIED,
-        _NAMES,
-        None,
-        "gemma4_unified",
-        _PER_LAYER,
-    )
-)
+_OWN = _DEFAULTS | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+_OWN |= {"hidden_size_per_layer_input": 0}
+register(Family("gemma4_unified_text", _config, _OWN, _NAMES, None, "gemma4_unified", _PER_LAYER))

@@ -16,10 +16,9 @@ def _config(given: Settings, context: int | None) -> ModelConfig:
     as_llama = {
         "rope_theta": given.number("rotary_emb_base", 10_000),
         "partial_rotary_factor": given.number("rotary_pct", 0.25),
+        "rms_norm_eps": given.number("layer_norm_eps", 1e-5),
     }
-    settings = Settings(
-        as_llama | given.values | {"rms_norm_eps": given.number("layer_norm_eps", 1e-5)}
-    )
+    settings = Settings(as_llama | given.values)
     ffn, parallel = mlp(settings, gated=False, bias=True), given.flag("use_parallel_residual", True)
     mixers = attentions(settings, context, **biases(settings))
     return decoder(settings, [Layer(x, ffn, parallel=parallel) for x in mixers], norm="layer")

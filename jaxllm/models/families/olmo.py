@@ -16,11 +16,9 @@ _NORMS = {
 
 
 def _config(settings: Settings, context: int | None) -> ModelConfig:
-    period, windows = (
-        settings.size("sliding_window_pattern", 4),
-        settings.text("model_type") == "olmo3",
-    )
-    slides = (lambda index: (index + 1) % period != 0) if windows else None
+    period = settings.size("sliding_window_pattern", 4)
+    windowed = settings.text("model_type") == "olmo3"
+    slides = (lambda index: (index + 1) % period != 0) if windowed else None
     norms = {"qk_norm": True, "norm_across_heads": True}
     mixers = attentions(settings, context, slides, **norms, **biases(settings))
     mixers = [replace(x, rope=rope(settings, context, SLIDING)) if x.window else x for x in mixers]
@@ -31,6 +29,5 @@ _NAMES = HUGGING_FACE.also(_NORMS)
 register(Family("olmo2", _config, _DEFAULTS, _NAMES, Gguf("olmo2", names=gemma2.GGUF_NAMES)))
 
 _GGUF = Gguf("olmo2", PATTERN_KEYS, gemma2.GGUF_NAMES, marker="attention.sliding_window")
-register(
-    Family("olmo3", _config, _DEFAULTS | {"rope_theta": 5e5, "sliding_window": 4096}, _NAMES, _GGUF)
-)
+_DEFAULTS_OF_3 = _DEFAULTS | {"rope_theta": 5e5, "sliding_window": 4096}
+register(Family("olmo3", _config, _DEFAULTS_OF_3, _NAMES, _GGUF))
