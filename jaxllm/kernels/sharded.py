@@ -82,6 +82,10 @@ class ShardedKernels(Kernels):
         return self.inner.page_size
 
     @property
+    def key_block(self) -> int:  # type: ignore[override]
+        return self.inner.key_block
+
+    @property
     def name(self) -> str:
         return self.inner.name
 

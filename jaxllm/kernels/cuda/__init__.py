@@ -57,6 +57,7 @@ class CudaKernels(AcceleratorKernels):
     fast: bool = True
     card: Card = field(default_factory=local_card)
     loops_in_graphs: bool = True
+    key_block = CpuKernels.key_block
 
     @property
     def name(self) -> str:

@@ -20,6 +20,7 @@ Panels = dict[str, Shaped[np.ndarray, "matrices panels _n width"]]
 
 class Layout(ABC):
     page_size: int
+    key_block = 64  # attention reads a row in blocks that start at multiples of this
 
     @property
     def cache_type(self) -> str:

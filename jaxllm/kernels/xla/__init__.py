@@ -56,6 +56,7 @@ class XlaKernels(Kernels):
 
     platform: str = "cpu"
     page_size: int = 16
+    key_block = 256  # as a TPU reads, which covers these kernels' own blocks too
 
     version = 2
 
