@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,7 +39,8 @@ def build_model(
 
     placed = (map if on_cpu else _overlapped)(place, ((name, read(name)) for name in specs))
     tensors = dict(zip(specs, placed, strict=True))
-    ropes = [kernels.put(rope.table(kind, positions)) for kind in config.ropes]
+    tables = (rope.table(kind, positions) for kind in config.ropes)
+    ropes = [kernels.put(_paged_out(table) if on_cpu else table) for table in tables]
     return assemble(config, kernels, tensors, ropes)
 
 
@@ -55,6 +57,15 @@ def assemble(
     embeddings = outer.pop("embedding"), outer.pop("positions", None)
     last = outer.pop("final_norm"), outer.pop("head", None)
     return Model(*embeddings, layers, *last, tuple(ropes), config, kernels, outer)
+
+
+def _paged_out(table: np.ndarray) -> np.ndarray:
+    """Mapped from a nameless file, so that only the positions in use are resident."""
+    if table.nbytes >= 1 << 20:
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+            table.tofile(file)
+            return np.asarray(np.memmap(file, table.dtype, "r", shape=table.shape))
+    return table
 
 
 def _overlapped(place: Callable[[Any], Any], tensors: Iterable[Any]) -> Iterator[Any]:

@@ -41,10 +41,12 @@ def table(rope: Rope | None, positions: int) -> Float[np.ndarray, "positions dim
     """For each position, the cosines and then the sines."""
     if rope is None:
         return np.zeros((positions, 0), np.float32)
-    angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies(rope)
-    turns = angles.astype(np.float64) / math.tau
-    waves = np.concatenate([_sine(turns + 0.25), _sine(turns)], axis=1)
-    return (waves * rope.magnitude).astype(np.float32)
+    rates, waves = frequencies(rope), np.empty((positions, rope.dims), np.float32)
+    for start in range(0, positions, 256):  # a long context at once would need far more memory
+        angles = np.arange(start, min(start + 256, positions), dtype=np.float32)[:, None] * rates
+        turns = angles.astype(np.float64) / math.tau
+        waves[start : start + 256] = np.hstack([_sine(turns + 0.25), _sine(turns)]) * rope.magnitude
+    return waves
 
 
 def _sine(turns: np.ndarray) -> np.ndarray:
