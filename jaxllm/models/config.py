@@ -1,7 +1,7 @@
 """Everything about a model's mathematics, whatever its family or file format."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
 from jaxllm.kernels.interface import Heads
@@ -29,6 +29,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     unused: tuple[FeedForward, ...] = ()  # in no layer, but in the model's released fingerprint
+    default_context: int = field(default=DEFAULT_CONTEXT, compare=False)  # or less, if trained so
     logit_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
 
@@ -54,7 +55,7 @@ class ModelConfig:
 
     @property
     def has_sequence_state(self) -> bool:
-        """If so, a sequence can only grow: it cannot be cut back or shifted, or lend a prefix."""
+        """If so, a sequence can only grow, or return to a snapshot."""
         return bool(self.owners(SequenceState))
 
     @property

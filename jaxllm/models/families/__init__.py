@@ -5,6 +5,7 @@ one file that registers it when it is imported.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxllm.errors import ModelError
@@ -38,6 +39,13 @@ _UNSUPPORTED = (
     "use_bidirectional_attention",
 )
 
+# Thinking models need room. The first families keep the default that they were released with.
+_LONG_CONTEXT = 32_768
+_FIRST_FAMILIES = (
+    *("llama", "smollm3", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma2", "gemma3_text", "phi3", "gpt2"),
+)
+
 
 def text_settings(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's settings, which a multimodal model keeps one level down."""
@@ -65,4 +73,7 @@ def model_config(values: Mapping[str, Any], context: int | None = None) -> Model
             raise ModelError(f"the model's {min(unknown)} cannot differ from layer to layer")
     if not given.flag("is_causal", True):
         raise ModelError("the model's attention is not causal, so it cannot generate text")
-    return family.config(Settings({**family.defaults, **values}), context)
+    settings = Settings({**family.defaults, **values})
+    if kind in _FIRST_FAMILIES:
+        return family.config(settings, context)
+    return replace(family.config(settings, context or _LONG_CONTEXT), default_context=_LONG_CONTEXT)
