@@ -1,6 +1,5 @@
 """From a model's name to an `LLM`."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -10,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 import xxhash
-from jax.experimental.compilation_cache import compilation_cache
 from tqdm import tqdm
 
 from jaxllm import kernels
@@ -27,7 +25,7 @@ from jaxllm.engine.parallel.devices import arrange, on_this_host
 from jaxllm.engine.parallel.replicas import Replicas
 from jaxllm.engine.scheduler.lookahead import DraftLimits
 from jaxllm.errors import InputError
-from jaxllm.files.disk import cache_folder
+from jaxllm.files.compilation_cache import use_compilation_cache
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import Needs
@@ -220,16 +218,3 @@ def _build(
 
     with bar:
         return build_model(checkpoint.config, read, chosen, context), digest.hexdigest()
-
-
-def use_compilation_cache() -> None:
-    """Turns on JAX's persistent cache, unless the user has set one up or cannot write there."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    folder = cache_folder() / "xla"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()  # or a program that has compiled already would keep none

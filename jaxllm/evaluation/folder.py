@@ -18,7 +18,7 @@ from jaxllm.evaluation.items import Item, as_json_lines, read_examples, read_ite
 from jaxllm.evaluation.manifest import DECIDING, FORMAT, VERSION, Manifest, differences, sha256
 from jaxllm.evaluation.runner import Record, Unit, units_of
 from jaxllm.evaluation.task import Task
-from jaxllm.files.disk import read_text, replacing
+from jaxllm.files.disk import read_text, replacing, writing
 from jaxllm.files.locks import lock
 
 MANIFEST, SUMMARY = "manifest.json", "summary.json"
@@ -103,7 +103,7 @@ class Run:
         """Adds the records that follow those of `records`. Hold the run's `lock`."""
         if self.finished:
             return
-        with (self.path / PARTIAL).open("a+b") as file:
+        with writing(self.path / PARTIAL), (self.path / PARTIAL).open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
             for record in remaining:

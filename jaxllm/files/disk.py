@@ -87,6 +87,15 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file in an `OSError`, as a full disk's own does not."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to, whose content takes the place of `path` once it is whole.
 
@@ -99,12 +108,13 @@ def replacing(path: Path) -> Iterator[Path]:
             stale.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
     try:
-        partial.touch()
-        if path.exists():  # before any content, which may be private
-            shutil.copymode(path, partial)
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            partial.touch()
+            if path.exists():  # before any content, which may be private
+                shutil.copymode(path, partial)
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

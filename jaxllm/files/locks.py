@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,17 +12,32 @@ from jaxllm.errors import InputError
 
 
 @contextlib.contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other writers out of it. A lock ends with its process."""
+def lock(folder: Path) -> Iterator[bool]:
+    """Makes the folder, and keeps other writers out of it. A lock ends with its process.
+
+    Gives False where the file system has no locks, as on some clusters.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
+        held = True
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another process is writing {folder}") from None
-        except OSError:  # Some cluster file systems have no locks.
-            pass
-        yield
+        except OSError:
+            held = False
+        yield held
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A temporary folder. Those of its kind that a killed process left are removed first."""
+    for other in parent.glob(f"{prefix}*/"):
+        with contextlib.suppress(InputError, OSError), lock(other) as abandoned:
+            if abandoned:
+                shutil.rmtree(other)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as name, lock(Path(name)):
+        yield Path(name)

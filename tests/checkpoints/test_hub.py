@@ -1,8 +1,8 @@
 """The real hub client against a hub on the loopback interface."""
 
-import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import logging
+import shutil
+import struct
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -10,73 +10,26 @@ from huggingface_hub import constants, hf_hub_download
 from jaxllm.checkpoints import open_checkpoint, open_tokenizer
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.checkpoints.helpers import assert_same_model, edit_json, refused
+from tests.checkpoints.mock_hub import hub  # noqa: F401
+from tests.checkpoints.test_tokenizer_files import two_files  # noqa: F401
+from tests.checkpoints.test_torch_files import as_pickles
 
-FAILURES = {
-    "gated": (403, "GatedRepo"),
-    "unknown": (404, "RepoNotFound"),
-    "forbidden": (403, None),
-    "mirrored": (404, None),
-}
-
-
-class Server(ThreadingHTTPServer):
-    busy = False  # whether someone pushes a commit before each request
-
-    def commit_of(self, revision):
-        if revision in ("main", "v2"):
-            state = f"{revision} {len(self.requests) if self.busy else 0}"
-            return hashlib.sha1(state.encode()).hexdigest()
-        return revision if len(revision) == 40 else None
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        _, _, name, _, revision, file = self.path.split("/", 5)
-        self.server.requests.append(file)
-        path, body = self.server.folder / file, b""
-        status, code = FAILURES.get(name, (404, "EntryNotFound"))
-        commit = self.server.commit_of(revision)
-        if not commit:
-            code = "RevisionNotFound"
-        elif name not in FAILURES and path.exists():
-            status, code, body = 200, None, path.read_bytes()
-        self.send_response(status)
-        if code:
-            self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", commit or "")
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def do_GET(self):
-        if "/resolve/" in self.path:
-            self.do_HEAD()
-        else:
-            self.send_error(404)
-
-    def log_message(self, *_):
-        pass
+# ruff: noqa: F811
 
 
 @pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    with Server(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests = folder, []
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+def quantizations(hub, saved):
+    """The repository has GGUF files only, each with another model."""
+    shutil.rmtree(hub.folder)
+    (hub.folder / "Q8_0").mkdir(parents=True)
+    (hub.folder / "mmproj-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for seed, name in enumerate(["tiny-Q4_K_M", "tiny-BF16", "tiny.f16"]):
+        write_gguf(saved("llama", seed=seed), hub.folder / f"{name}.gguf", "f32")
+    write_gguf(saved("llama", seed=1), hub.folder / "Q8_0/tiny-Q8_0.gguf", "f32", split_tensors=8)
+    return lambda seed: open_checkpoint(saved("llama", seed=seed))
 
 
-@pytest.mark.parametrize("name", ["org/tiny", "org/tiny@v2"])
+@pytest.mark.parametrize("name", ["org/tiny", "org/tiny@v2", "tiny", "hf.co/org/tiny"])
 def test_a_model_downloads_once(hub, name, capfd):
     checkpoint = open_checkpoint(name, progress=False)
     assert_same_model(checkpoint, open_checkpoint(hub.folder))
@@ -97,7 +50,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
     edit_json(hub.folder / "config.json", model_type="mamba")
     with refused("unsupported architecture 'mamba'"):
         open_checkpoint("org/tiny")
-    assert set(hub.requests) == {"config.json"}
+    assert hub.downloads == ["config.json"]
 
 
 def test_shards_download_by_their_index(hub, saved):
@@ -106,6 +59,79 @@ def test_shards_download_by_their_index(hub, saved):
         '{"weight_map": {"lm_head.weight": "part.safetensors"}}'
     )
     assert_same_model(open_checkpoint("org/tiny"), open_checkpoint(saved("llama")))
+
+
+def test_a_model_of_the_first_years_downloads(hub, two_files, saved):
+    as_pickles(hub.folder, shards=2, zipped=False)
+    for _ in range(2):
+        hub.requests.clear()
+        assert_same_model(open_checkpoint("org/tiny"), open_checkpoint(saved("llama")))
+    assert not hub.requests
+
+
+def test_a_subfolder(hub, saved):
+    shutil.copytree(saved("llama", seed=1), hub.folder / "runs" / "step-9")
+    for _ in range(2):
+        hub.requests.clear()
+        checkpoint = open_checkpoint("org/tiny/runs/step-9@v2")
+        assert_same_model(checkpoint, open_checkpoint(saved("llama", seed=1)))
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [("org/tiny", 0), ("org/tiny:F16", 2), ("org/tiny:q8_0@v2", 1), ("org/tiny/Q8_0:Q8_0", 1)],
+)
+def test_a_gguf_file_is_chosen_by_its_tag(hub, quantizations, name, seed, caplog):
+    caplog.set_level(logging.INFO, "jaxllm")
+    for _ in range(2):
+        hub.requests.clear()
+        assert_same_model(open_checkpoint(name), quantizations(seed))
+    assert not hub.requests
+    assert ("taking tiny-Q4_K_M.gguf" in caplog.text) == (":" not in name)
+
+
+def test_a_cached_file_takes_the_usual_ones_place_only_offline(hub, quantizations, monkeypatch):
+    (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    open_checkpoint("org/tiny:F16")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert_same_model(open_checkpoint("org/tiny"), quantizations(2))
+    assert_same_model(open_checkpoint("org/tiny"), quantizations(0))
+
+
+def test_a_tag_that_no_file_has(hub, quantizations):
+    with refused("with a Q2_K file; it has .*tiny-BF16.gguf"):
+        open_checkpoint("org/tiny:Q2_K")
+
+
+def test_a_mirror_without_listings_is_asked_for_the_customary_names(hub, quantizations):
+    hub.mirror = True
+    assert_same_model(open_checkpoint("org/tiny-GGUF"), quantizations(0))
+    assert_same_model(open_checkpoint("org/tiny-GGUF:bf16"), quantizations(1))
+    with refused("name a GGUF file as org/tiny-GGUF/FILE.gguf"):
+        open_checkpoint("org/tiny-GGUF:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"llama", b"mamba", "architecture 'mamba'"),
+        (struct.pack("<QQI", 64, 320, 0), struct.pack("<QQI", 64, 320, 139), "type number 139"),
+    ],
+)
+def test_an_unsupported_gguf_file_is_refused_by_its_header(hub, quantizations, old, new, message):
+    path = hub.folder / "tiny-Q4_K_M.gguf"
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with refused(message):
+        open_checkpoint("org/tiny")
+    assert not hub.downloads
+
+
+def test_a_folder_may_also_hold_a_projector(hub, quantizations):
+    for name in ("tiny-BF16.gguf", "tiny.f16.gguf"):
+        (hub.folder / name).unlink()
+    assert_same_model(open_checkpoint(hub.folder), quantizations(0))
 
 
 def test_a_branch_that_moves_during_a_download_gives_one_commit(hub):
@@ -133,8 +159,15 @@ def test_settings_that_another_program_left_out_are_fetched(hub, monkeypatch, ca
     assert open_tokenizer("org/tiny").chat_template == open_tokenizer(hub.folder).chat_template
 
 
+def test_a_chat_template_that_the_cache_lacks_is_fetched(hub):
+    for file in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("org/tiny", file)
+    assert open_checkpoint("org/tiny").tokenizer.chat_template
+
+
 def test_settings_that_the_hub_lacks_are_asked_for_once(hub):
     (hub.folder / "tokenizer_config.json").unlink()
+    (hub.folder / "chat_template.jinja").unlink()
     open_tokenizer("org/tiny")
     hub.requests.clear()
     open_tokenizer("org/tiny")

@@ -165,7 +165,7 @@ def test_what_is_no_model_is_refused(folder, tmp_path):
         open_checkpoint(folder / "chat_template.jinja")
     with refused("does not exist"):
         open_checkpoint(tmp_path / "absent")
-    for name in ("", "gpt2", "./absent/model", "a/b/c", "x" * 5000, "a\0b"):
+    for name in ("", "absent.gguf", "./absent/model", "x" * 5000, "a\0b"):
         with refused("not a file, a folder or a hub name"):
             open_checkpoint(name)
 
@@ -188,5 +188,5 @@ def test_a_cached_hub_model_opens_without_slow_imports(folder, tmp_path):
         "print(*sys.modules)"
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-    slow = {"gguf", "orbax", "tensorstore", "sentencepiece", "huggingface_hub.file_download"}
+    slow = {"gguf", "orbax", "tensorstore", "sentencepiece"}
     assert not slow & set(output.stdout.decode().split())

@@ -5,7 +5,7 @@ import torch
 
 from jaxllm.checkpoints import meta, open_checkpoint
 from jaxllm.checkpoints.checkpoint import Inventory
-from jaxllm.checkpoints.meta.torch_file import list_tensors
+from jaxllm.checkpoints.torch_file import list_tensors
 from jaxllm.checkpoints.weights import LazyTensor
 from jaxllm.models.families import model_config
 from jaxllm.models.families.settings import Settings
@@ -97,12 +97,15 @@ def test_damaged_shards_are_refused(shards):
         open_checkpoint(shards)
 
 
+@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_state_dicts_parameters_and_views_are_read(tmp_path, protocol):
+def test_state_dicts_parameters_and_views_are_read(tmp_path, protocol, zipped):
     state = torch.nn.Linear(3, 5).half().state_dict(keep_vars=True)
     state["view"] = torch.arange(24.0).reshape(4, 6)[1:, 2:].T
     state["alias"] = state["weight"].detach()
-    torch.save(state, tmp_path / "state.pth", pickle_protocol=protocol)
+    state["mask"], state["positions"] = torch.eye(3).bool(), torch.arange(4)
+    how = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(state, tmp_path / "state.pth", **how)
     tensors = list_tensors(tmp_path / "state.pth")
     assert tensors["alias"] is tensors["weight"]
     for name, expected in state.items():
@@ -115,7 +118,7 @@ def test_a_pickle_cannot_run_code(shards, tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     torch.save({"norm.weight": MakesFolder()}, shards / "consolidated.00.pth")
-    with refused("mkdir', but may hold only float tensors"):
+    with refused("mkdir', but may hold only tensors"):
         open_checkpoint(shards)
     assert not (tmp_path / "made").exists()
 
@@ -124,7 +127,8 @@ def test_a_pickle_cannot_run_code(shards, tmp_path):
     ("content", "message"),
     [
         ({"step": 3}, "other than tensors"),
-        ([torch.ones(1)], "only tensors"),
+        ([torch.ones(1)], "other than tensors"),
+        ({"rate": 0.5}, "only tensors"),
         ({"huge": torch.ones(1).expand(2**20, 2**20)}, "does not fit in its storage"),
     ],
 )

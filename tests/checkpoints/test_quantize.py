@@ -1,4 +1,5 @@
 import ctypes
+import os
 import tracemalloc
 
 import numpy as np
@@ -102,3 +103,22 @@ def test_an_unwritable_cache_gets_one_notice(folder, tmp_path, caplog):
     assert read_all(open_checkpoint(folder, quantize="q8_0"))["head.weight"].kind == "q8_0"
     [notice] = caplog.messages
     assert "will quantize again" in notice
+
+
+def test_the_models_used_longest_ago_make_room(saved, tmp_path, monkeypatch, caplog):
+    def use(seed):
+        before = set(root.glob("*"))
+        read_all(open_checkpoint(saved("llama", seed=seed), quantize="q8_0"))
+        return set(root.glob("*")) - before
+
+    root = tmp_path / "cache" / "jaxllm" / "quantized"
+    [first], [second] = use(0), use(1)
+    size = sum(file.stat().st_size for file in first.iterdir())
+    os.utime(first, (1, 1)), os.utime(second, (2, 2))
+    monkeypatch.setenv("JAXLLM_QUANTIZE_CACHE_GB", str(2.5 * size / 1e9))
+    assert not use(0)
+    [third] = use(2)
+    assert set(root.glob("*")) == {first, third}
+    monkeypatch.setenv("JAXLLM_QUANTIZE_CACHE_GB", "0")
+    assert not use(1)
+    assert "larger than JAXLLM_QUANTIZE_CACHE_GB" in caplog.text

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.checkpoints.test_hub import hub  # noqa: F401
+from tests.checkpoints.mock_hub import hub  # noqa: F401
 from tests.cli.conftest import PROMPT
 
 

@@ -18,6 +18,7 @@ from jaxllm.text.tokenizer import Tokenizer
 TRACES = ()
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!0{5})\d{5})\.gguf")
+_COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 _TOWERS = ("v.", "a.", "mm.")  # vision, audio, and their projectors
 _SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
@@ -30,6 +31,7 @@ def find(path: Path) -> Path | None:
     for file in filter(Path.is_file, path.iterdir()):
         with contextlib.suppress(ModelError):  # a clone often has one real file among LFS pointers
             models |= {split_names(file.name)[0]} if find(file) else set()
+    models = {name for name in models if not is_companion(name)} or models
     if len(models) > 1:
         raise ModelError(f"{path} holds several GGUF models; name one, such as {min(models)}")
     return path / models.pop() if models else None
@@ -63,6 +65,11 @@ def open_tokenizer(path: Path) -> Tokenizer:
     from jaxllm.checkpoints.gguf.file import read_file
 
     return build_tokenizer(read_file(path.with_name(split_names(path.name)[0])).metadata, path)
+
+
+def is_companion(name: str) -> bool:
+    """Whether llama.cpp takes this file for one that goes with a model, such as its vision part."""
+    return any(word in Path(name).name for word in _COMPANIONS)
 
 
 def split_names(name: str) -> list[str]:

@@ -1,19 +1,27 @@
-"""Hugging Face folders: `config.json` and safetensors files."""
+"""Hugging Face folders: `config.json`, and the weights as safetensors or as PyTorch saves them."""
 
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from jaxllm.checkpoints import torch_file
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
-from jaxllm.checkpoints.huggingface.safetensors_file import is_safetensors, list_tensors
+from jaxllm.checkpoints.huggingface import safetensors_file
 from jaxllm.checkpoints.names import find_tensors
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
 from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
+from jaxllm.checkpoints.weights import LazyTensor
 from jaxllm.errors import ModelError
 from jaxllm.models.families import FAMILIES, model_config, text_settings
 from jaxllm.text.tokenizer import Tokenizer
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# One file, or an index of shards. The best come first.
+WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRACES = ("config.json", "*.safetensors")
 
 _WRAPPERS = ("model.", "language_model.", "model.", "transformer.")
@@ -23,14 +31,15 @@ _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 def find(path: Path) -> Path | None:
     if path.is_dir():
         return path if all(any(path.glob(pattern)) for pattern in TRACES) else None
-    return path if is_safetensors(leading_bytes(path)) else None
+    fits = safetensors_file.is_safetensors(leading_bytes(path)) or path.match("pytorch_model*.bin")
+    return path if fits else None
 
 
 def open_model(path: Path, context: int | None) -> StoredModel:
     folder = folder_of(path)
     settings = text_settings(read_json(folder / "config.json"))
     config, names = model_config(settings, context), FAMILIES[settings["model_type"]].names
-    files = [path] if path.is_file() and not (folder / INDEX).exists() else _weight_files(folder)
+    files = _weight_files(path)
     found = {_unwrapped(name): x for file in files for name, x in list_tensors(file).items()}
     inventory, layers = Inventory(found, folder), _unwrapped(names.layers)
     tensors = find_tensors(config, replace(names, layers=layers), inventory)
@@ -45,6 +54,10 @@ def open_tokenizer(path: Path, model_folder: Path | None = None) -> Tokenizer:
     return read_tokenizer(find_tokenizer_file(folder_of(path)), model_folder)
 
 
+def list_tensors(path: Path) -> dict[str, LazyTensor]:
+    return (torch_file if path.suffix == ".bin" else safetensors_file).list_tensors(path)
+
+
 def shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -55,19 +68,24 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if (folder / INDEX).exists():
-        shards = [folder / name for name in shard_names(folder / INDEX)]
+def _weight_files(path: Path) -> list[Path]:
+    """`path` is the folder, or one of the files."""
+    folder = folder_of(path)
+    pickled = path.suffix == ".bin" if path.is_file() else not any(folder.glob("*.safetensors*"))
+    whole, index = (folder / name for name in (WEIGHT_FILES[2:] if pickled else WEIGHT_FILES[:2]))
+    if path.is_file() and not index.exists():
+        return [path]
+    if whole.exists():
+        return [whole]
+    if index.exists():
+        shards = [folder / name for name in shard_names(index)]
         for shard in shards:
             if not shard.exists():
                 raise ModelError(f"the shard {shard} is missing")
         return shards
     if files := sorted(folder.glob("*.safetensors")):
         return files
-    hint = "; pytorch_model.bin is not supported" if any(folder.glob("pytorch_model*")) else ""
-    raise ModelError(f"{folder} has no safetensors weights{hint}")
+    raise ModelError(f"{folder} has no safetensors weights, and no pytorch_model.bin")
 
 
 def _unwrapped(name: str) -> str:

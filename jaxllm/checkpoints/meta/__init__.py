@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel
-from jaxllm.checkpoints.meta.torch_file import ZIP_MAGIC, list_tensors
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
 from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
+from jaxllm.checkpoints.torch_file import ZIP_MAGIC, list_tensors
 from jaxllm.checkpoints.weights import LazyTensor, concatenated, pairs_to_halves
 from jaxllm.errors import ModelError
 from jaxllm.models.families import model_config

@@ -1,7 +1,6 @@
 """Writes the folder that this package reads."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from jaxllm.checkpoints.orbax import MANIFEST, TOKENIZER, VERSION, WEIGHTS
 from jaxllm.checkpoints.reading import first_line
 from jaxllm.checkpoints.weights import digest, plane_layout, planes_of
 from jaxllm.errors import InputError
+from jaxllm.files.locks import scratch_folder
 
 _CHUNK_BYTES = 2**26
 
@@ -64,7 +64,7 @@ def write(checkpoint: Checkpoint, destination: Path, progress: bool) -> None:
         raise InputError(f"{destination} already exists; name a new folder")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=destination.parent) as scratch:
+        with scratch_folder(destination.parent, ".converting-") as scratch:
             draft = Path(scratch, "model").resolve()
             draft.mkdir()
             digests = _write_weights(checkpoint, draft / WEIGHTS, progress)

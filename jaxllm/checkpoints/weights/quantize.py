@@ -1,33 +1,25 @@
-"""Quantizing at load, with the results kept on disk for the next start."""
+"""Quantizing at load."""
 
 import logging
-import math
-import os
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from jaxllm.checkpoints.checkpoint import StoredModel
 from jaxllm.checkpoints.weights import (
     FLOATS,
     LazyTensor,
     by_row_chunks,
-    digest,
-    plane_layout,
-    planes_of,
-    read_array,
+    size_in_bytes,
 )
+from jaxllm.checkpoints.weights.cache import QuantizeCache
 from jaxllm.checkpoints.weights.ggml_blocks import to_planes
 from jaxllm.errors import ModelError
-from jaxllm.files.disk import cache_folder, replacing
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 from jaxllm.models.config import ModelConfig
 
 KINDS = ("q8_0", "q4_0")
-_CACHE_VERSION = 1
 
 
 def quantize_matrix(matrix: np.ndarray, kind: str) -> Tensor:
@@ -61,65 +53,19 @@ def chosen_kinds(config: ModelConfig, kind: str) -> dict[str, str]:
 
 
 def quantized(model: StoredModel, kind: str) -> StoredModel:
-    cache, tensors = _Cache(model.files, kind), dict(model.tensors)
-    for name, target in chosen_kinds(model.config, kind).items():
-        if (source := tensors[name]).kind in FLOATS:
-            read = partial(cache.get, name, source, target)
-            tensors[name] = LazyTensor(target, source.shape, read)
+    tensors, chosen = dict(model.tensors), chosen_kinds(model.config, kind)
+    targets = {name: x for name, x in chosen.items() if tensors[name].kind in FLOATS}
+    nbytes = sum(size_in_bytes(x, tensors[name].shape) for name, x in targets.items())
+    cache = QuantizeCache(model.files, kind, nbytes)
+
+    def make(name: str) -> Tensor:
+        return quantize_matrix(np.asarray(model.tensors[name].read()), targets[name])
+
+    for name, target in targets.items():
+        shape = tensors[name].shape
+        read = partial(cache.get, name, target, shape, partial(make, name))
+        tensors[name] = LazyTensor(target, shape, read)
     if already := {tensor.kind for tensor in model.tensors.values()} - FLOATS.keys():
         kinds = ", ".join(sorted(already))
         logging.getLogger("jaxllm").warning("tensors that are already %s stay as they are", kinds)
     return replace(model, tensors=tensors)
-
-
-class _Cache:
-    """A file for each tensor: its planes, then a digest of them and of the source files' state.
-
-    A changed source and a damaged entry are thus one case, and either is made again in place.
-    """
-
-    def __init__(self, sources: tuple[Path, ...], kind: str) -> None:
-        paths = [os.fsencode(source.resolve()) for source in sources]
-        key = xxhash.xxh3_64_hexdigest(b"\0".join(paths))
-        self._folder = cache_folder() / "quantized" / f"{key}-{kind}"
-        states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, sources)]
-        self._state = repr((_CACHE_VERSION, states))
-        self._writable = True
-
-    def get(self, name: str, source: LazyTensor, kind: str) -> Tensor:
-        path, salt = self._folder / name, f"{self._state} {name}".encode()
-        if cached := _load(path, kind, source.shape, salt):
-            return cached
-        tensor = quantize_matrix(np.asarray(source.read()), kind)
-        try:
-            if self._writable:
-                _store(path, tensor, salt)
-        except OSError as error:
-            self._writable = False
-            logging.getLogger("jaxllm").warning(
-                "cannot write to %s (%s), so the next start will quantize again",
-                self._folder,
-                error.strerror,
-            )
-        return tensor
-
-
-def _load(path: Path, kind: str, shape: tuple[int, ...], salt: bytes) -> Quantized | None:
-    planes, offset = {}, 0
-    try:
-        for name, (dims, dtype) in sorted(plane_layout(kind, shape).items()):
-            planes[name] = read_array(path, offset, dtype, dims)
-            offset += math.prod(dims) * dtype.itemsize
-        stored = read_array(path, offset, np.dtype("uint8"), (16,)).tobytes()
-    except ModelError:
-        return None
-    tensor = Quantized(kind, planes)
-    return tensor if digest(tensor, salt) == stored else None
-
-
-def _store(path: Path, tensor: Tensor, salt: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft, draft.open("wb") as file:
-        for _, plane in sorted(planes_of(tensor).items()):
-            file.write(plane.data)
-        file.write(digest(tensor, salt))
