@@ -162,7 +162,8 @@ def _kernels_for(
     if adapter:
         matrices += [(x.dtype.name, x.shape) for pair in adapter.factors.values() for x in pair]
     sizes = frozenset((PLAIN_KINDS.get(kind, kind), x[-2], x[-1]) for kind, x in matrices)
-    needs = Needs(sizes, config.head_shapes, cache_type)
+    recurrent = frozenset(shape for mixer in config.mixers.values() for shape in mixer.needs)
+    needs = Needs(sizes, config.head_shapes, cache_type, recurrent)
     return sharding.spread(chosen, config, devices).checked(needs)
 
 

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from jaxllm.checkpoints.weights import FLOATS, LazyTensor
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.models.config import ModelConfig
 from jaxllm.text.tokenizer import Tokenizer
+
+
+def _no_mtp() -> NoReturn:
+    raise ModelError("the checkpoint has no multi-token prediction head that jaxllm can draft with")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Checkpoint:
     # What `config` was made from, spelled as in a Hugging Face config.json.
     settings: Mapping[str, Any] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)  # of each tensor: "bfloat16", "q8_0" ...
+    # Opens its multi-token prediction head, for `models.mtp.build`.
+    mtp: Callable[[], "Checkpoint"] = _no_mtp
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class StoredModel:
     files: tuple[Path, ...]  # all that the tensors' values depend on
     tokenizer: Callable[[], Tokenizer]  # not read if the user brings another
     recommended: Mapping[str, float] = field(default_factory=dict)
+    mtp: Callable[[], "StoredModel"] = _no_mtp
 
     def __post_init__(self) -> None:
         for name, spec in self.config.tensors().items():
@@ -66,13 +73,14 @@ class StoredModel:
             recommended=self.recommended,
             settings=self.settings,
             kinds={name: tensor.kind for name, tensor in self.tensors.items()},
+            mtp=lambda: self.mtp().checkpoint(tokenizer),
         )
 
 
 class Inventory:
     """A file's tensors by their own names, noting which of them the model has a use for."""
 
-    def __init__(self, tensors: Mapping[str, LazyTensor], source: Path) -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor], source: Path | str) -> None:
         self._tensors, self._source = tensors, source
         self._unused = set(tensors)
 

@@ -32,6 +32,7 @@ from jaxllm.kernels.interface import (
     Pool,
     Zeros,
 )
+from jaxllm.kernels.interface.recurrent import QKV, Gates, Matrices, RecurrenceParams, Tails
 from jaxllm.kernels.matrix import Matrix
 from jaxllm.kernels.quantized import Tensor
 
@@ -225,6 +226,26 @@ class ShardedKernels(Kernels):
     def _query_parts(self, heads: Heads) -> int:
         """Every device holds a latent whole, so they split its query heads, as far as those go."""
         return math.gcd(heads.heads, self.mesh.shape["copies"]) if heads.latent else 1
+
+    def convolve(
+        self, x: Array, weight: Array, bias: Array | None, tails: Tails, at: Placement, silu: bool
+    ) -> tuple[Array, Tails]:
+        whole = _on_each(self.mesh, partial(self.inner.convolve, silu=silu))
+        return whole(x, weight, bias, tails, at)
+
+    def recurrence(
+        self, qkv: QKV, gates: Gates, states: Matrices, at: Placement, params: RecurrenceParams
+    ) -> tuple[Array, Matrices]:
+        """Each device advances its own heads. All of them get every query and key."""
+
+        def advance(by_head: tuple, q: Array, k: Array, at: Placement) -> tuple[Array, Matrices]:
+            v, (step, beta, *learned), states = by_head
+            own = Gates(step, beta, *jax.tree.map(jnp.ravel, learned))
+            y, states = self.inner.recurrence((q, k, v), own, states, at, params)
+            return lax.all_gather(y, "heads", axis=1, tiled=True), states
+
+        run = _on_each(self.mesh, advance, ("heads", *["whole"] * 3), ("whole", "heads"))
+        return run((qkv[2], jax.tree.map(jnp.atleast_2d, gates), states), *qkv[:2], at)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         """The norm of each head stays where its head is."""

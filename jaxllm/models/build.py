@@ -24,12 +24,17 @@ _AT_ONCE = 8
 
 
 def build_model(
-    config: ModelConfig, read: Callable[[str], Tensor], kernels: Kernels, positions: int
+    config: ModelConfig,
+    read: Callable[[str], Tensor],
+    kernels: Kernels,
+    positions: int,
+    shared: Mapping[str, Any] | None = None,
 ) -> Model:
-    """`read` gives each tensor of `config.tensor_shapes()`."""
+    """`read` gives each tensor of `config.tensor_shapes()`, but for those `shared` with a model."""
     on_cpu = jax.default_backend() == "cpu"
     zeros = _Arena().zeros if on_cpu else np.zeros
-    specs = config.tensors()
+    tensors = dict(shared or {})
+    specs = {name: spec for name, spec in config.tensors().items() if name not in tensors}
 
     def place(named: tuple[str, Tensor]) -> Any:
         name, tensor = named
@@ -38,7 +43,7 @@ def build_model(
         return kernels.put(np.asarray(tensor, np.float32))
 
     placed = (map if on_cpu else _overlapped)(place, ((name, read(name)) for name in specs))
-    tensors = dict(zip(specs, placed, strict=True))
+    tensors |= zip(specs, placed, strict=True)
     tables = (rope.table(kind, positions) for kind in config.ropes)
     ropes = [kernels.put(_paged_out(table) if on_cpu else table) for table in tables]
     return assemble(config, kernels, tensors, ropes)

@@ -29,7 +29,7 @@ class Converter(ProcessPoolExecutor):
     def convert(
         self, folder: Path, path: Path, file_type: str = "ALL_F32", **settings: Any
     ) -> Path:
-        """`settings` are added to the config. The tokenizer must be a byte-level BPE."""
+        """`settings` change the config, and None removes one. The tokenizer must be byte-level."""
         if not source():
             raise FileNotFoundError(MISSING)
         self.submit(_convert, folder, path, file_type, settings).result()
@@ -47,10 +47,11 @@ def _convert(folder: Path, path: Path, file_type: str, settings: dict[str, Any])
     from conversion.base import TextModel
 
     hparams = conversion.ModelBase.load_hparams(folder, False, guess=False) | settings
+    hparams = {name: x for name, x in hparams.items() if settings.get(name, True) is not None}
     architecture = conversion.get_model_architecture(hparams, conversion.ModelType.TEXT)
-    model = conversion.get_model_class(architecture)(
-        folder, gguf.LlamaFileType[file_type], path, hparams=hparams
-    )
+    kind, text = conversion.get_model_class(architecture), hparams.get("text_config", hparams)
+    kind.no_mtp = not (text.get("mtp_num_hidden_layers") or text.get("num_nextn_predict_layers"))
+    model = kind(folder, gguf.LlamaFileType[file_type], path, hparams=hparams)
     # It knows only the published tokenizers, each by a hash.
     writer = getattr(model, "impl", model)
     writer.get_vocab_base_pre = lambda tokenizer: "gpt-2"

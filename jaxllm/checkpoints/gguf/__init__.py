@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
 from jaxllm.checkpoints.gguf.settings import family_of, translate
 from jaxllm.checkpoints.gguf.tokenizer import build_tokenizer
+from jaxllm.checkpoints.mtp import with_mtp
 from jaxllm.checkpoints.names import find_tensors
 from jaxllm.checkpoints.reading import leading_bytes
 from jaxllm.errors import ModelError
@@ -58,7 +59,7 @@ def open_model(path: Path, context: int | None) -> StoredModel:
         logging.getLogger("jaxllm").warning(
             "loading %s: the values are the same, but take more memory", changes
         )
-    return model
+    return with_mtp(model, gguf.names, files.tensors)
 
 
 def open_tokenizer(path: Path) -> Tokenizer:

@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxllm.checkpoints import torch_file
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
 from jaxllm.checkpoints.huggingface import safetensors_file
+from jaxllm.checkpoints.mtp import with_mtp
 from jaxllm.checkpoints.names import find_tensors
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
 from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
@@ -24,7 +25,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRACES = ("config.json", "*.safetensors")
 
-_WRAPPERS = ("model.", "language_model.", "model.", "transformer.")
+_WRAPPERS = ("model.", "language_model.", "model.", "transformer.", "backbone.")
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
@@ -47,7 +48,8 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     advice = read_json(folder / "generation_config.json", optional=True)
     advice = usable_recommendations(advice | {"repeat_penalty": advice.get("repetition_penalty")})
     sources = folder / "config.json", *files
-    return StoredModel(settings, config, tensors, sources, partial(open_tokenizer, path), advice)
+    model = StoredModel(settings, config, tensors, sources, partial(open_tokenizer, path), advice)
+    return with_mtp(model, replace(names, layers=layers), found)
 
 
 def open_tokenizer(path: Path, model_folder: Path | None = None) -> Tokenizer:

@@ -16,9 +16,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from jaxllm.kernels import recurrent_trials
 from jaxllm.kernels.accelerator import AcceleratorKernels
 from jaxllm.kernels.cpu import CpuKernels
-from jaxllm.kernels.cuda import attention, layout, linear, rows, tiles, trials
+from jaxllm.kernels.cuda import attention, layout, linear, recurrent, rows, tiles, trials
 from jaxllm.kernels.cuda.driver import Card, local_card
 from jaxllm.kernels.cuda.rows import weighted_sum
 from jaxllm.kernels.first_use import Trial, fault
@@ -35,6 +36,7 @@ from jaxllm.kernels.interface import (
     Pool,
     Zeros,
 )
+from jaxllm.kernels.interface.recurrent import QKV, Gates, Matrices, RecurrenceParams, Tails
 from jaxllm.kernels.matrix import Matrix, planes_of
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kernels.xla import XlaKernels
@@ -91,6 +93,7 @@ class CudaKernels(AcceleratorKernels):
         yield from super().trials(needs)
         for kind in sorted({kind for kind, _, _ in needs.matrices}):
             yield Trial(f"{kind} weights", trials.experts, (40, 1), (kind,))
+        yield from map(recurrent_trials.trial, sorted(needs.recurrent))
         yield Trial(SAMPLER, trials.sampler, (4, 1))
 
     def linear_sizes(self, kind: str, outputs: int, inputs: int) -> Iterable[int]:
@@ -165,6 +168,20 @@ class CudaKernels(AcceleratorKernels):
             return super().attention(*operands)
         out, keys, values = attention.attend(self.card, self.fast, *operands)
         return out, keys, values
+
+    def convolve(
+        self, x: Array, weight: Array, bias: Array | None, tails: Tails, at: Placement, silu: bool
+    ) -> tuple[Array, Tails]:
+        if "the convolution" in self.failed:
+            return super().convolve(x, weight, bias, tails, at, silu)
+        return recurrent.convolve(self.card, x, weight, bias, tails, at, silu)
+
+    def recurrence(
+        self, qkv: QKV, gates: Gates, states: Matrices, at: Placement, params: RecurrenceParams
+    ) -> tuple[Array, Matrices]:
+        if "the recurrence" in self.failed:
+            return super().recurrence(qkv, gates, states, at, params)
+        return recurrent.recurrence(self.card, qkv, gates, states, at, params)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         if "norms" in self.failed:

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
+from jaxllm.kernels.interface.recurrent import ConvolutionShape, RecurrenceShape
+
 
 class Heads(NamedTuple):
     heads: int
@@ -21,6 +23,7 @@ class Needs(NamedTuple):
     matrices: frozenset[tuple[str, int, int]]  # each kind of weight, with outputs and inputs
     heads: frozenset[Heads]
     cache_type: str
+    recurrent: frozenset[ConvolutionShape | RecurrenceShape] = frozenset()
 
 
 class KernelIdentity(ABC):

@@ -28,9 +28,11 @@ from jaxllm.kernels.interface import (
     Zeros,
     panel_shape,
 )
+from jaxllm.kernels.interface.recurrent import QKV, Gates, Matrices, RecurrenceParams, Tails
 from jaxllm.kernels.matrix import Matrix, expand, operand_type, planes_of, product
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kernels.xla import attention as xla_attention
+from jaxllm.kernels.xla import recurrent
 
 FUNCTIONS: dict[Function, Callable[[Array], Array]] = {
     "exp": jnp.exp,
@@ -134,6 +136,17 @@ class XlaKernels(Kernels):
         keys, values = xla_attention.store(k, v, keys, values, at)
         tiling = xla_attention.Tiling()
         return xla_attention.attend(q, keys, values, k.shape[1], at, params, tiling), keys, values
+
+    def convolve(
+        self, x: Array, weight: Array, bias: Array | None, tails: Tails, at: Placement, silu: bool
+    ) -> tuple[Array, Tails]:
+        return self.recur(partial(recurrent.convolve, weight, bias, silu), x, tails, at)
+
+    def recurrence(
+        self, qkv: QKV, gates: Gates, states: Matrices, at: Placement, params: RecurrenceParams
+    ) -> tuple[Array, Matrices]:
+        tokens = *qkv, gates.step, gates.beta
+        return self.recur(partial(recurrent.recurrence, gates, params), tokens, states, at)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         normalize = partial(normalized, eps=eps, weight=weight, bias=bias)

@@ -17,13 +17,17 @@ from jaxllm.models.families import (  # noqa: F401
     gemma4,
     gpt2,
     gpt_neox,
+    granite,
+    lfm2,
     llama,
     ministral3,
     mistral,
+    nemotron_h,
     olmo,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     smollm3,
 )
 from jaxllm.models.families.family import FAMILIES

@@ -27,17 +27,17 @@ class Values(NamedTuple):
 Conversion = Rows | Values
 
 
-def _negative_exp(logs: np.ndarray, layer: Any) -> np.ndarray:
+def _exp(logs: np.ndarray, layer: Any) -> np.ndarray:
     """In decimal arithmetic, as a library's `exp` differs in its last bit between machines."""
     exact = Context(prec=24, traps=[])
     powers = [float(exact.exp(Decimal(float(x)))) for x in logs.ravel()]
-    return -np.array(powers, np.float32).reshape(logs.shape)
+    return np.array(powers, np.float32).reshape(logs.shape)
 
 
 UNCHANGED = Rows(lambda array, layer: array)
 TRANSPOSED = Values(lambda array, layer: array.swapaxes(-1, -2))
 LESS_ONE = Values(lambda array, layer: array + 1)
-NEGATIVE_EXP = Values(_negative_exp)
+EXP = Values(_exp)
 
 
 def _pairs_to_halves(rows: np.ndarray, layer: Any) -> np.ndarray:

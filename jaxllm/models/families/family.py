@@ -30,6 +30,8 @@ class TensorNames:
     convert: Mapping[str | tuple[str, str], Conversion] = field(default_factory=dict)
     # Whether a tensor may be left unread, from its name in the file, less any `model.` before it.
     unused: Callable[[str, ModelConfig], bool] = lambda name, config: False
+    # For a tensor of a multi-token prediction head, its name if that head were a model by itself.
+    mtp: Callable[[str, ModelConfig], str | None] = lambda name, config: None
 
     def also(self, others: Mapping[str, str], **changes: Any) -> "TensorNames":
         """With more entries in `others`, which override any of the same name."""

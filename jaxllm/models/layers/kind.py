@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxllm.kernels.interface import Heads, Part
 from jaxllm.kernels.interface.layers import Inputs
+from jaxllm.kernels.interface.recurrent import ConvolutionShape, RecurrenceShape
 from jaxllm.models.layers.ops import Hidden, LayerWeights, MixerOps, Ops, Projected
 from jaxllm.models.rope import Rope
 
@@ -71,6 +72,11 @@ class Mixer(LayerKind):
         self, ops: MixerOps, weights: LayerWeights, x: Inputs, state: Any
     ) -> tuple[Hidden | Projected, Any]:
         """`state` is this layer's part of the cache, to pass to `ops.attend` or `ops.recur`."""
+
+    @property
+    def needs(self) -> tuple[ConvolutionShape | RecurrenceShape, ...]:
+        """The shapes at which it calls the recurrent kernels, which a GPU checks at first use."""
+        return ()
 
     def multiplications(self, tokens: int) -> int:
         """In a prompt of that length, apart from those by weights. Benchmarks report it."""
