@@ -145,8 +145,13 @@ def random_weights(kind: str, *shape: int) -> Tensor:
 
     if kind in _WEIGHT_TYPES:
         return plane(inputs, _WEIGHT_TYPES[kind], 1.0)
-    planes, scale = FORMATS[kind].planes(inputs), 0.5 ** FORMATS[kind].bits
-    return Quantized(kind, {name: plane(*form, scale) for name, form in planes.items()})
+    form = FORMATS[kind]
+    planes = {name: plane(*x, 0.5**form.bits) for name, x in form.planes(inputs).items()}
+    if form.factor == "e8m0":
+        planes["d"] = 120 + planes["d"] % 8
+    if form.factor == "divisor":
+        planes["d"] += 1
+    return Quantized(kind, planes)
 
 
 def _storable(*shape: int, seed: int) -> np.ndarray:

@@ -14,7 +14,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxllm.kernels import Kernels
-from jaxllm.kernels.quantized import Tensor
+from jaxllm.kernels.matrix import Reordered
+from jaxllm.kernels.quantized import Quantized, Tensor
 from jaxllm.models import rope
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers.ops import LayerWeights, Weights
@@ -38,6 +39,9 @@ def build_model(
 
     def place(named: tuple[str, Tensor]) -> Any:
         name, tensor = named
+        if isinstance(tensor, Quantized) and tensor.order is not None:
+            order = kernels.put(tensor.order.reshape(-1, tensor.shape[-1]))
+            return Reordered(kernels.pack(tensor, zeros), order)
         if specs[name].part == "panels":
             return kernels.pack(tensor, zeros)
         return kernels.put(np.asarray(tensor, np.float32))

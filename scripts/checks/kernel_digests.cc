@@ -42,20 +42,36 @@ void report(const std::string& name, const T* values, size_t count) {
   std::printf("%s %s %016llx\n", variant.c_str(), name.c_str(), (unsigned long long)digest);
 }
 
+// Of each Type: bits of a weight in `low` and `high`, weights for a d and for a scale, bytes of a d.
+struct Sizes {
+  int low, high = 0, block = 32, group = 32, factor = 2;
+};
+constexpr Sizes kSizes[] = {
+    {32}, {16}, {16}, {8}, {4}, {4, 1}, {4, 0, 256}, {4, 1, 256}, {4, 2, 256, 16}, {4}, {4, 1},
+    {2, 0, 256, 16}, {2, 1, 256, 16}, {2, 1, 256, 16, 4}, {2, 1, 256, 16, 4}, {4, 0, 256, 32, 4},
+    {4, 0, 256}, {4}, {4, 0, 256}, {4, 0, 32, 32, 1}, {4, 0, 64, 16, 4}, {4, 0, 128, 16, 4},
+    {4, 0, 32, 32, 4}, {4, 0, 64, 64, 4}, {8, 0, 128, 128, 4}, {8, 0, 128, 32, 4}};
+static_assert(std::size(kSizes) == int(Type::fp8) + 1);
+
 void check_linear(const Kernels& kernels, Type type, int rows) {
   const int64_t inputs = 512, outputs = 230, size = 2 * 8 * kPanel * inputs;
-  constexpr int kLowBits[] = {32, 16, 16, 8, 4, 4, 4, 4, 4};
-  const uint32_t finite = type <= Type::bf16 ? 0xbbffbbff : ~0u;
-  const auto low = bits<uint32_t>(size * kLowBits[int(type)] / 32, finite);
-  const int64_t factors = size / (type >= Type::q4_k ? 256 : 32);
-  const auto d = bits<uint16_t>(factors, 0xbbff), dmin = bits<uint16_t>(factors, 0xbbff);
-  const auto high = bits<uint32_t>(size / (type == Type::q6_k ? 16 : 32));
-  const auto scales = bits<int8_t>(high.size()), mins = bits<int8_t>(high.size());
+  const Sizes sizes = kSizes[int(type)];
+  const auto low = bits<uint32_t>(size * sizes.low / 32, type <= Type::bf16 ? 0xbbffbbff : ~0u);
+  const auto high = bits<uint32_t>(size * sizes.high / 32);
+  const int64_t factors = size / sizes.block;
+  auto d = bits<uint32_t>(factors * sizes.factor / 4, sizes.factor == 1 ? 0x7f7f7f7f : 0xbbffbbff);
+  if (type == Type::nvfp4div)
+    for (uint32_t& divisor : d) divisor |= 0x38000000;
+  const auto dmin = bits<uint16_t>(factors, 0xbbff);
+  const auto scales = bits<int8_t>(size / sizes.group), mins = bits<int8_t>(scales.size());
+  const bool wide = type == Type::iq4_nl || type == Type::iq4_xs;
+  auto table = bits<int8_t>(16);
+  for (int8_t& level : table) level /= wide ? 1 : 9;
   const int32_t bounds[] = {0, rows, rows + 1};
   const auto x = floats((rows + 1) * inputs);
   vector<float> out((rows + 1) * (outputs + 33));
   const Planes planes{low.data(), d.data(), high.data(), scales.data(), dmin.data(), mins.data()};
-  kernels.linear({x.data(), bounds, type, 2, inputs, 2,
+  kernels.linear({x.data(), bounds, type, table.data(), sizes.block, 2, inputs, 2,
                   {{planes, out.data(), outputs}, {planes, &out[(rows + 1) * outputs], 33}}});
   report("linear/" + std::to_string(int(type)) + "/" + std::to_string(rows), out.data(), out.size());
 }
@@ -122,7 +138,7 @@ int main() {
       set_threads(threads);
       generator.seed(0);
       variant = names[set] + ("/" + std::to_string(threads));
-      for (int type = 0; type <= int(Type::q6_k); ++type)
+      for (int type = 0; type <= int(Type::fp8); ++type)
         for (int rows : {1, 2, 7, 37}) check_linear(*kernels, Type{type}, rows);
       for (Type type : {Type::f32, Type::f16, Type::bf16, Type::q8_0})
         check_attention(*kernels, type, 64, 0), check_attention(*kernels, type, 42, 540);

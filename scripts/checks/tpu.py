@@ -30,7 +30,7 @@ from jax.experimental import topologies
 
 from jaxllm import steps
 from jaxllm.kernels import XlaKernels
-from jaxllm.kernels.quantized import FORMATS
+from jaxllm.kernels.quantized import DISTINCT
 from jaxllm.kernels.tpu import TpuKernels
 from jaxllm.models import sharding
 from jaxllm.models.families import model_config
@@ -86,7 +86,7 @@ CASES = [
     Case("8 experts", MIXTURE, "q8_0", "1x1", 2),
     *(
         Case("Qwen3-8B", shape("qwen3-8b"), kind, "2x2", 1, ("decode",))
-        for kind in ("f32", "f16", *(kind for kind in FORMATS if kind not in ("q8_0", "q4_0")))
+        for kind in ("f32", "f16", *(kind for kind in DISTINCT if kind not in ("q8_0", "q4_0")))
     ),
 ]
 

@@ -13,17 +13,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxllm.kernels import CpuKernels, XlaKernels
+from jaxllm.checkpoints.weights.codes import values as values_of
+from jaxllm.kernels import CpuKernels, XlaKernels, first_use
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import AttentionParams, Placement
-from jaxllm.kernels.quantized import FORMATS, Quantized
+from jaxllm.kernels.quantized import DISTINCT, FORMATS
 from jaxllm.models import rope
 from jaxllm.models.config import Rope
 from tests.equality import assert_equal
+from tests.tiers import tiered
 
 CPU = [CpuKernels(name) for name in library.instruction_sets()]
 XLA = XlaKernels()
 PLAIN = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+USUAL = [*PLAIN, "q8_0", "q4_0", "q2_k", "q4_k", "q6_k", "fp8_g128"]
 
 
 def normal(*shape, seed=0):
@@ -43,36 +46,9 @@ def both(compute):
 
 
 def random_weights(kind, *shape):
-    """A tensor, and its values worked out one code at a time from the documented layout."""
-    if kind in PLAIN:
-        weights = normal(*shape, seed=1).astype(PLAIN[kind])
-        return weights, weights.astype(np.float64)
-    form, random = FORMATS[kind], np.random.default_rng(1)
-    planes = {}
-    for name, (width, dtype) in form.planes(shape[-1]).items():
-        size = (*shape[:-1], width)
-        if dtype == np.float16:
-            planes[name] = (random.standard_normal(size) / 2**form.bits).astype(dtype)
-        else:
-            planes[name] = random.integers(0, 2**32, size).astype(dtype)
-    k = np.arange(shape[-1])
-    low = planes["low"].view(np.uint8).astype(int)
-    if form.bits == 8:
-        codes = planes["low"].view(np.int8).astype(int)
-    else:
-        codes = low[..., k // 32 * 16 + k % 16] >> (k % 32 // 16 * 4) & 15
-    if "high" in planes:
-        bits = form.bits - 4
-        per_word = 32 // bits
-        byte = planes["high"].view(np.uint8)[..., k // per_word * 4 + k % 4].astype(int)
-        codes |= (byte >> (k % per_word // 4 * bits) & (2**bits - 1)) << 4
-    wide = {name: plane.astype(np.float64) for name, plane in planes.items()}
-    values = wide["d"][..., k // form.block] * (codes - form.zero)
-    if "scales" in planes:
-        values *= wide["scales"][..., k // form.group]
-    if form.has_mins:
-        values -= wide["dmin"][..., k // form.block] * wide["mins"][..., k // form.group]
-    return Quantized(kind, planes), values
+    """A tensor and its values, which tests/formats holds to independent decoders."""
+    tensor = first_use.random_weights(kind, *shape)
+    return tensor, np.float64(values_of(tensor))
 
 
 def rounded_to_int8(x):
@@ -81,19 +57,20 @@ def rounded_to_int8(x):
     return (np.rint(blocks * (np.float32(127) / peak)) * peak.astype(float) / 127).reshape(x.shape)
 
 
-@pytest.mark.parametrize("kind", [*PLAIN, *FORMATS])
+@pytest.mark.parametrize("kind", tiered([*PLAIN, *FORMATS], [*USUAL, "iq4_xs", "nvfp4div_g64"]))
 def test_linear_multiplies_each_run_of_rows_by_its_own_matrix(kind):
     tensor, values = random_weights(kind, 4, 70, 77 if kind in PLAIN else 512)
     x, bounds = normal(40, values.shape[-1]), np.array([0, 1, 1, 4, 35], np.int32)
     cpu, xla = both(lambda k: jax.jit(k.linear)(x, k.pack(tensor), bounds))
-    for result, inputs in (cpu, x if kind in PLAIN else rounded_to_int8(x)), (xla, x):
+    floating = kind in PLAIN or FORMATS[kind].floating
+    for result, inputs in (cpu, x if floating else rounded_to_int8(x)), (xla, x):
         expected = np.zeros((40, 70))
         for matrix, rows in enumerate(map(slice, bounds, bounds[1:])):
             expected[rows] = inputs[rows] @ values[matrix].T
         np.testing.assert_allclose(result, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("kind", [*PLAIN, *FORMATS])
+@pytest.mark.parametrize("kind", tiered([*PLAIN, *DISTINCT], USUAL))
 def test_a_row_gives_the_same_bits_among_any_number_of_others(kind):
     tensor, values = random_weights(kind, 96, 256)
     x = normal(64, 256)

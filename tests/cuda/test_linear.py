@@ -5,14 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.checkpoints.weights.codes import values
 from jaxllm.kernels.first_use import normal, random_weights
 from jaxllm.kernels.interface import Activated, Normed
-from jaxllm.kernels.quantized import FORMATS
+from jaxllm.kernels.quantized import DISTINCT, FORMATS
 from tests.cuda.support import assert_cpu_bits, cuda, sweep
 from tests.equality import assert_equal
 from tests.kernel_support import assert_close, product
+from tests.tiers import tiered
 
-KINDS = ["f32", "f16", "bf16", *FORMATS]
+KINDS = ["f32", "f16", "bf16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"]
+OTHERS = [*(kind for kind in DISTINCT if kind not in KINDS), "fp8_g32", "uint4_g32", "nvfp4_g64"]
 STEPS = [(1, 70), (3, 70), (13, 70), (16, 400), (70, 33), (64, 400), (130, 260)]  # every tile
 
 
@@ -32,6 +35,31 @@ def depth(kind):
 def test_products_have_the_cpus_bits(kind, tokens, outputs):
     x, real = normal(tokens, depth(kind)), max(tokens - 2, 1)
     assert_cpu_bits(lambda k: product(k, kind, (outputs, depth(kind)), x, [0, real]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "outputs"),
+    tiered(
+        # Each meets both kinds of tile. Those with the most arithmetic of their own meet all.
+        [
+            (kind, *step)
+            for i, kind in enumerate(OTHERS)
+            for step in (STEPS if kind in ("q2_k", "fp8_g128") else (STEPS[i % 2], STEPS[2]))
+        ],
+        [("q2_k", 3, 70), ("iq4_xs", 13, 70), ("fp8_g128", 1, 70)],
+    ),
+)
+def test_the_other_formats_have_the_cpus_bits(kind, tokens, outputs):
+    test_products_have_the_cpus_bits(kind, tokens, outputs)
+
+
+@pytest.mark.sweep
+def test_fp8_on_tensor_cores_is_close_and_gives_a_row_the_same_bits_in_any_tile():
+    kernels, kind, x = cuda(True), "fp8_g32", normal(130, 288) * 1e6  # too large for float16
+    whole = product(kernels, kind, (400, 288), x, [0, 130])
+    assert_close(whole, np.float64(x) @ values(random_weights(kind, 400, 288)).T, 5e-4)
+    for tokens in 1, 16, 40:
+        assert_equal(product(kernels, kind, (400, 288), x[-tokens:], [0, tokens]), whole[-tokens:])
 
 
 @pytest.mark.parametrize("kind", ["bf16", "q4_k", sweep("q8_0")])
@@ -85,7 +113,7 @@ def test_fusing_keeps_every_rounding(kinds, tokens):
     assert_cpu_bits(fused)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", tiered([*KINDS, "q3_k", "mxfp4", "fp8_g32"], KINDS))
 def test_an_embedding_is_read_from_the_panels(kind):
     def look_up(kernels):
         matrix = kernels.pack(random_weights(kind, 70, depth(kind)))

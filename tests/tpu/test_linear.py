@@ -7,13 +7,16 @@ import pytest
 from jaxllm.kernels import XlaKernels
 from jaxllm.kernels.first_use import random_weights
 from jaxllm.kernels.matrix import Matrix
-from jaxllm.kernels.quantized import FORMATS
+from jaxllm.kernels.quantized import DISTINCT, FORMATS
 from tests.equality import assert_equal
 from tests.kernel_support import assert_close, normal, product
+from tests.tiers import tiered
 from tests.tpu.support import TPU, XLA
 
+KINDS = ["f32", "f16", "bf16", *DISTINCT]
 
-@pytest.mark.parametrize("kind", ["f32", "f16", "bf16", *FORMATS])
+
+@pytest.mark.parametrize("kind", tiered(KINDS, [*KINDS[:6], "q2_k", "q4_k", "nvfp4_g128"]))
 def test_each_run_of_rows_meets_its_own_matrix(kind):
     inputs = 77 if kind not in FORMATS else 512 if FORMATS[kind].block > 32 else 160
     operands = kind, (4, 300, inputs), normal(40, inputs), [1, 2, 2, 5, 35]

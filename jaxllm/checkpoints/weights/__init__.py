@@ -18,12 +18,15 @@ FLOATS: dict[str, np.dtype] = {
     "float16": np.dtype("float16"),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
+# Ends the kind of a tensor whose columns are in an order of their own, which is one more plane.
+ORDERED = "+order"
+KINDS = {*FLOATS, *FORMATS, *(kind + ORDERED for kind in FORMATS)}
 _CHUNK_VALUES = 2**19
 
 
 @dataclass(frozen=True)
 class LazyTensor:
-    kind: str  # one of FLOATS or of the quantized FORMATS
+    kind: str  # one of KINDS, or a type of a file that only an unpacker reads
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
@@ -37,7 +40,14 @@ class LazyTensor:
         """Moves whole rows, which is the same operation on each plane of a quantized tensor."""
 
         def read() -> Tensor:
-            moved = {k: np.ascontiguousarray(move(v)) for k, v in planes_of(self.read()).items()}
+            planes = dict(planes_of(self.read()))
+            if "order" in planes:  # each row takes its matrix's order along, by number
+                orders = planes["order"].reshape(-1, shape[-1])
+                numbers = np.arange(len(orders)).repeat(self.shape[-2])
+                planes["order"] = numbers.reshape(*self.shape[:-1], 1)
+            moved = {name: np.ascontiguousarray(move(x)) for name, x in planes.items()}
+            if "order" in planes:
+                moved["order"] = orders[moved["order"][..., :1, 0]]
             return from_planes(self.kind, moved)
 
         return LazyTensor(self.kind, shape, read)
@@ -47,8 +57,11 @@ def plane_layout(kind: str, shape: Sequence[int]) -> dict[str, tuple[tuple[int, 
     """The shape and type of each array that a tensor is made of; floats have just one."""
     if kind in FLOATS:
         return {"values": (tuple(shape), FLOATS[kind])}
-    planes = FORMATS[kind].planes(shape[-1])
-    return {name: ((*shape[:-1], width), dtype) for name, (width, dtype) in planes.items()}
+    planes = FORMATS[kind.removesuffix(ORDERED)].planes(shape[-1])
+    layout = {name: ((*shape[:-1], width), dtype) for name, (width, dtype) in planes.items()}
+    if kind.endswith(ORDERED):
+        layout["order"] = (*shape[:-2], 1, shape[-1]), np.dtype("int32")
+    return layout
 
 
 def size_in_bytes(kind: str, shape: Sequence[int]) -> int:
@@ -56,11 +69,16 @@ def size_in_bytes(kind: str, shape: Sequence[int]) -> int:
 
 
 def planes_of(tensor: Tensor) -> dict[str, np.ndarray]:
-    return tensor.planes if isinstance(tensor, Quantized) else {"values": tensor}
+    if not isinstance(tensor, Quantized):
+        return {"values": tensor}
+    return tensor.planes if tensor.order is None else tensor.planes | {"order": tensor.order}
 
 
 def from_planes(kind: str, planes: Mapping[str, np.ndarray]) -> Tensor:
-    return planes["values"] if kind in FLOATS else Quantized(kind, dict(planes))
+    if kind in FLOATS:
+        return planes["values"]
+    own = {name: plane for name, plane in planes.items() if name != "order"}
+    return Quantized(kind.removesuffix(ORDERED), own, planes.get("order"))
 
 
 def read_array(path: Path, offset: int, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:

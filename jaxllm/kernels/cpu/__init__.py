@@ -26,19 +26,23 @@ from jaxllm.kernels.interface import (
     panel_shape,
 )
 from jaxllm.kernels.matrix import Matrix, planes_of
-from jaxllm.kernels.quantized import Tensor
+from jaxllm.kernels.quantized import FORMATS, Tensor, levels, without_block
 
 # As in kernels.h.
 _PANEL = 32
 _MOST_PRODUCTS = 3
-_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k")
+_TYPES = (
+    *("f32", "f16", "bf16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "q4_1", "q5_1", "q2_k"),
+    *("q3_k", "iq1", "iq2", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "nvfp4div"),
+    *("int4", "uint4", "int8", "fp8"),
+)
 _PLANES = ("low", "d", "high", "scales", "dmin", "mins")
 _ABSENT = np.zeros(0, np.float32)
 
 
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
-    """Activations are float32, rounded to int8 in blocks of 32 where the weights are quantized."""
+    """Activations are float32, rounded to int8 in blocks of 32 where the weights are integers."""
 
     instruction_set: str = field(default_factory=lambda: library.instruction_sets()[-1])
     page_size: int = 16
@@ -96,8 +100,10 @@ class CpuKernels(Kernels):
             chex.assert_shape(planes, (len(bounds) - 1, None, None, _PANEL))
             out = [_floats(len(x), matrix.outputs) for matrix in alike]
             present = sum(1 << _PLANES.index(name) for name in names)
-            attributes = {"type": _TYPES.index(kind), "present": present}
-            results += self._call("linear", out, x, bounds, *planes, aliases=None, **attributes)
+            form, number = FORMATS.get(kind), _TYPES.index(without_block(kind))
+            attributes = {"type": number, "present": present, "block": form.block if form else 0}
+            operands = x, bounds, levels(form.table) if form and form.table else None, *planes
+            results += self._call("linear", out, *operands, aliases=None, **attributes)
         return results
 
     def attention(

@@ -1,7 +1,7 @@
 """The kernels for NVIDIA GPUs, in CUDA C++ that is compiled at first use.
 
-`portable` arithmetic sums everything in the CPU's order, and so has its bits. `fast` takes 16-bit
-products and attention to the tensor cores, and leaves the rest as it is.
+`portable` arithmetic sums everything in the CPU's order, and so has its bits. `fast` takes
+attention and products with 8-bit or 16-bit floats to the tensor cores, and leaves the rest alone.
 """
 
 import itertools
@@ -117,7 +117,7 @@ class CudaKernels(AcceleratorKernels):
     def _held_to_the_cpu(self, kernel: str) -> bool:
         """JAX_PLATFORMS may leave JAX with no CPU to compare with."""
         platforms = jax.config.values["jax_platforms"] or "cpu"
-        on_tensor_cores = self.fast and kernel in ("bf16 weights", "f16 weights", "attention")
+        on_tensor_cores = self.fast and kernel.startswith(("bf16 ", "f16 ", "fp8_", "attention"))
         return "cpu" in platforms and not on_tensor_cores
 
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:

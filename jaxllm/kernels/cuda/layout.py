@@ -1,7 +1,7 @@
 """Where a weight lies in a panel of 32 outputs, so that copies are linear and reads conflict-free.
 
-Planes have the usual shape, [matrices, panels, n, 32], and all but `low` the usual order. `low` is
-made of pieces, which are 16 neighbouring bytes of one output:
+Planes have the usual shape, [matrices, panels, n, 32], and all but `low` the usual order. From
+4 bits up, `low` is made of pieces, which are 16 neighbouring bytes of one output:
 
 | weights   | order of the pieces in a panel                                                  |
 |-----------|---------------------------------------------------------------------------------|
@@ -27,14 +27,14 @@ def panels(tensor: Tensor, zeros: Zeros) -> tuple[str, Panels]:
     packed = {}
     for name, plane in planes.items():
         across = 1 if kind in FORMATS else 8  # pieces of an output that lie together
-        run = across * PIECE_BYTES // plane.itemsize if name == "low" else 1
+        run = across * PIECE_BYTES // plane.itemsize if _in_pieces(kind, name) else 1
         padding = (0, 0), (0, -plane.shape[1] % PANEL), (0, -plane.shape[2] % run)
         plane = np.pad(plane, padding) if np.any(padding) else np.ascontiguousarray(plane)
         packed[name] = zeros(panel_shape(plane, PANEL), plane.dtype)
         matrices, count, n, _ = packed[name].shape
         source = plane.reshape(matrices * count, PANEL, n // run, run)
         target = packed[name].reshape(matrices * count, n // run, PANEL, run)
-        if name == "low":
+        if _in_pieces(kind, name):
             source, target = source.view(_PIECE), target.view(_PIECE)
         for row in range(8):
             for piece in range(source.shape[3]):
@@ -50,7 +50,7 @@ def look_up(
 
     def rows(name: str, plane: Array) -> Array:
         index = jnp.arange(plane.shape[2])
-        each = PIECE_BYTES // plane.dtype.itemsize if name == "low" else 1
+        each = PIECE_BYTES // plane.dtype.itemsize if _in_pieces(matrix.kind, name) else 1
         across = 1 if matrix.kind in FORMATS else 8
         piece = index // each
         place = (piece // across * PANEL + lane) * across + (piece ^ lane) % across
@@ -58,3 +58,7 @@ def look_up(
 
     planes = {name: rows(name, plane) for name, plane in matrix.planes.items()}
     return expand(matrix.kind, planes).T[:, :inputs].astype(jnp.float32)
+
+
+def _in_pieces(kind: str, plane: str) -> bool:
+    return plane == "low" and (kind not in FORMATS or FORMATS[kind].low_bits >= 4)

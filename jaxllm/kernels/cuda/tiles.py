@@ -5,14 +5,14 @@ from typing import NamedTuple
 from jaxllm.kernels.cuda.driver import Card
 from jaxllm.kernels.cuda.launch import ceil_div, template
 from jaxllm.kernels.cuda.layout import PANEL
-from jaxllm.kernels.quantized import FORMATS
+from jaxllm.kernels.quantized import FORMATS, levels
 
 TYPES = {"f32": "float", "f16": "F16", "bf16": "BF16", "q8_0": "Code"}
 _INPUT_BLOCK = 48  # bytes of 32 rounded inputs
 
 
 class Tile(NamedTuple):
-    """One of the structs in dense.cuh or quantized.cuh, which checks these sizes as it compiles."""
+    """One of the structs in `header`, which checks these sizes as it compiles."""
 
     header: str
     name: str
@@ -37,10 +37,18 @@ def choose(card: Card, fast: bool, kind: str, tokens: int, outputs: int) -> Tile
         )
 
     roomy = card.shared_bytes() > 128 << 10
+    if kind in FORMATS and FORMATS[kind].floating:
+        panels = widest(64, 4 if roomy else 2)
+        if fast:
+            rows = next(n for n in (8, 16, 64) if tokens <= n or n == 64)
+            return fp8_tensor(kind, rows, panels if rows == 64 else 1)
+        rows = next(n for n in (1, 4, 16, 64) if tokens <= n or n == 64)
+        return fp8_chain(kind, rows, panels if rows == 64 else 1)
     if kind in FORMATS:
         if tokens <= 4:
             rows = 1 if tokens == 1 else 4
-            return few_rows(kind, rows, 16 if rows > 1 or kind == "q8_0" or not roomy else 32)
+            wide = FORMATS[kind].bits == 8
+            return few_rows(kind, rows, 16 if rows > 1 or wide or not roomy else 32)
         if tokens <= 16:
             return integer(kind, 16, widest(16, 2), 8)
         panels = widest(64, 4 if roomy else 2)
@@ -77,7 +85,7 @@ def tensor(kind: str, rows: int, panels: int, slices: int) -> Tile:
 
 def few_rows(kind: str, rows: int, blocks: int, warps: int = 8) -> Tile:
     name = template("FewRowsTile", _format(kind), rows, blocks, warps)
-    factors = 4 if FORMATS[kind].has_mins or FORMATS[kind].group < 32 else 2
+    factors = 32 // FORMATS[kind].group * (2 if FORMATS[kind].offsets == "none" else 4)
     sizes = _INPUT_BLOCK * rows * blocks, _panel_bytes(kind, blocks)
     terms = 4 * factors * PANEL * rows * blocks
     resident = 2 if rows == 1 else 1
@@ -91,8 +99,30 @@ def integer(kind: str, rows: int, panels: int, own: int) -> Tile:
     return Tile("quantized.cuh", name, rows, panels, 256, warps, *sizes, resident)
 
 
+def fp8_chain(kind: str, rows: int, panels: int) -> Tile:
+    blocks, warps = {1: (16, 1), 4: (16, 4), 16: (8, 4), 64: (4, 8)}[rows]
+    name = template("Fp8ChainTile", _format(kind), rows, panels, blocks, warps)
+    sizes = 128 * rows * blocks, panels * _panel_bytes(kind, blocks)
+    resident = 4 if rows == 1 else 2 if panels < 4 else 1
+    return Tile("fp8.cuh", name, rows, panels, 32 * blocks, warps, *sizes, resident)
+
+
+def fp8_tensor(kind: str, rows: int, panels: int) -> Tile:
+    blocks, own, width = (8, 8, 16) if rows < 64 else (4, 8 * panels, 32)
+    name = template("Fp8TensorTile", _format(kind), rows, panels, blocks, own, width)
+    sizes = 68 * rows * blocks, panels * _panel_bytes(kind, blocks)
+    warps, resident = (
+        PANEL * panels // width * rows // own,
+        4 if rows < 64 else 2 if own < 16 else 1,
+    )
+    return Tile("fp8.cuh", name, rows, panels, 32 * blocks, warps, *sizes, resident)
+
+
 def _format(kind: str) -> str:
-    return template("Format", *FORMATS[kind])
+    form = FORMATS[kind]
+    choices = f"Scales::{form.scales}", f"Offsets::{form.offsets}", f"Factor::{form.factor}"
+    table = map(hex, levels(form.table).view("uint32")) if form.table else ()
+    return template("Format", form.bits, form.zero, form.block, form.group, *choices, *table)
 
 
 def _panel_bytes(kind: str, blocks: int) -> int:

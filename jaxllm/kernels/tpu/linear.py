@@ -13,14 +13,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.kernels.matrix import Matrix, operand_type, product
+from jaxllm.kernels.matrix import CODES, Matrix, decode, operand_type, product
 from jaxllm.kernels.quantized import FORMATS
 from jaxllm.kernels.tpu import schedule
 from jaxllm.kernels.tpu.pallas import CORE_MEMORY, Interpret, Ref
 
 _TILE_BYTES = 8 << 20
 _CHUNK = 1024  # inputs that are widened and multiplied at once
-_CODES = "low", "high"  # the other planes hold factors
 
 
 def row_tiles(kind: str, inputs: int) -> list[int]:
@@ -104,7 +103,7 @@ def multiply(
                 {
                     name: tpu.VMEM(plane.shape[2:], jnp.float32)
                     for name, plane in matrix.planes.items()
-                    if name not in _CODES
+                    if name not in CODES
                 }
             ],
         ),
@@ -129,33 +128,31 @@ def _weights(
         flat = tpu.bitcast(words.reshape(-1, width), jnp.int8)
         return flat.astype(jnp.int32).reshape(-1, group, width)
 
-    def spread(name: str, times: int) -> Float[Array, "inputs width"]:
-        repeated = jnp.broadcast_to(planes[name][:, None], (len(planes[name]), times, width))
-        return repeated.reshape(-1, width)
+    def fields(name: str, bits: int) -> Int[Array, "inputs width"]:
+        words = planes[name]
+        if bits >= 4:
+            parts = [words] if bits == 8 else [words >> n & 0x0F0F0F0F for n in (0, 4)]
+            return jnp.concatenate([signed_bytes(x, 4 * bits) for x in parts], 1).reshape(-1, width)
+        copies = jnp.broadcast_to(words[:, None], (len(words), 8, width))
+        place = lax.broadcasted_iota(jnp.int32, copies.shape, 1) * bits
+        cut = signed_bytes(copies >> place.astype(jnp.uint32) & 0x01010101 * (2**bits - 1), 32)
+        return cut[:, : 32 // bits].reshape(-1, width)
 
-    if form.bits == 8:
-        codes = signed_bytes(low, 32)
-    else:
-        codes = jnp.concatenate([signed_bytes(low >> n & 0x0F0F0F0F, 16) for n in (0, 4)], 1)
-    codes = codes.reshape(-1, width)
-    if extra := form.bits % 4:
-        high = jnp.broadcast_to(planes["high"][:, None], (len(planes["high"]), 8, width))
-        place = lax.broadcasted_iota(jnp.int32, high.shape, 1) * extra
-        tops = signed_bytes(high >> place.astype(jnp.uint32) & 0x01010101 * (2**extra - 1), 32)
-        codes |= tops[:, : 32 // extra].reshape(-1, width) << 4
-    weights = (codes - form.zero if form.zero else codes).astype(jnp.float32)
-    weights *= spread("d", form.block)
-    if "scales" in planes:
-        weights *= spread("scales", form.group)
-    if form.has_mins:
-        weights -= spread("dmin", form.block) * spread("mins", form.group)
-    return weights
+    def repeat(rows: Array, times: int) -> Float[Array, "inputs width"]:
+        return jnp.broadcast_to(rows[:, None], (len(rows), times, width)).reshape(-1, width)
+
+    codes = low.astype(jnp.int32) if form.floating else fields("low", form.low_bits)
+    if "high" in planes:
+        codes |= fields("high", form.bits - form.low_bits) << form.low_bits
+    return decode(form, codes, planes, repeat)
 
 
 def _widened(plane: Array) -> Float[Array, "..."]:
-    """From int8, or from float16's bits: the usual shortcut needs tiny floats, which TPUs flush."""
+    """uint16 is float16's bits: the usual shortcut needs tiny floats, which TPUs flush."""
+    if plane.dtype == jnp.float32:
+        return plane
     bits = plane.astype(jnp.int32)
-    if plane.dtype == jnp.int8:
+    if plane.dtype.itemsize == 1:
         return bits.astype(jnp.float32)
     size = bits & 0x7FFF
     bias = jnp.where(size < 0x7C00, 127 - 15 << 23, 255 - 31 << 23)

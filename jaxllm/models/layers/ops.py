@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import AttentionParams, Count, Function, LayerKernels, Placement
 from jaxllm.kernels.interface.layers import Inputs, Normed
+from jaxllm.kernels.matrix import Reordered
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -18,7 +19,7 @@ Hidden = Float[Array, "tokens hidden"]
 class Weights(NamedTuple):
     """Of one linear layer or norm."""
 
-    weight: Any  # a Matrix, or a norm's Float[Array, " size"]
+    weight: Any  # a Matrix or a Reordered one, or a norm's Float[Array, " size"]
     bias: Float[Array, " size"] | None = None
     adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
 
@@ -58,16 +59,25 @@ class Ops:
         if any(weights.adapter for weights in several):
             x = self.computed(x)
 
-        def multiply(x: Inputs, *matrices: Any) -> list[Array]:
-            return self.kernels.fused_linears(x, matrices, self.bounds)
-
         def finish(y: Array, weights: Weights) -> Array:
             if weights.adapter:
                 down, up = weights.adapter
-                y += multiply(multiply(x, down)[0], up)[0]
+                y += self._multiply(self._multiply(x, [down])[0], [up])[0]
             return y if weights.bias is None else y + weights.bias
 
-        return list(map(finish, multiply(x, *(weights.weight for weights in several)), several))
+        return list(map(finish, self._multiply(x, [each.weight for each in several]), several))
+
+    def _multiply(
+        self, x: Inputs, matrices: list[Any], residual: Hidden | None = None
+    ) -> list[Float[Array, "tokens _"]]:
+        if not any(isinstance(matrix, Reordered) for matrix in matrices):
+            return self.kernels.fused_linears(x, matrices, self.bounds, residual)
+        x = self.computed(x)
+        pairs = [
+            (m.inputs(x, self.bounds), m.matrix) if isinstance(m, Reordered) else (x, m)
+            for m in matrices
+        ]
+        return [self._multiply(own, [matrix], residual)[0] for own, matrix in pairs]
 
     def add(
         self,
@@ -78,7 +88,7 @@ class Ops:
     ) -> Hidden:
         if isinstance(y, Projected):
             if y.weights.bias is None and not (y.weights.adapter or post_norm or multiplier != 1):
-                return self.kernels.fused_linears(y.x, [y.weights.weight], self.bounds, residual)[0]
+                return self._multiply(y.x, [y.weights.weight], residual)[0]
             y = self.linear(*y)
         y = self.norm(y, post_norm) if post_norm else y
         return residual + y if multiplier == 1 else self.multiply_add(y, multiplier, residual)

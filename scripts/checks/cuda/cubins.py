@@ -14,10 +14,10 @@ from jaxllm.kernels.cuda import CudaKernels, compiler, trials
 from jaxllm.kernels.first_use import random_weights
 from jaxllm.kernels.interface import Activated, AttentionParams, Normed, Placement
 from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
-from jaxllm.kernels.quantized import FORMATS
+from jaxllm.kernels.quantized import DISTINCT
 from scripts.checks.cuda import host
 
-KINDS = (*PLAIN_KINDS.values(), *FORMATS)
+KINDS = (*PLAIN_KINDS.values(), *DISTINCT)
 TOKENS = (1, 4, 16, 64, 256, 1024)
 HIDDEN, INNER = 4096, 14336  # of Llama-3.1-8B
 # Heads, key heads, their size, and the cache: Llama 3.1 and 3.2, Phi-3 and Gemma 2.

@@ -42,6 +42,12 @@ inline unsigned __float_as_uint(float x) { return cast_bits<unsigned>(x); }
 #define sqrtf __builtin_sqrtf
 inline float fmaxf(float a, float b) noexcept { return a > b || b != b ? a : b; }
 inline float fminf(float a, float b) noexcept { return a < b || b != b ? a : b; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned nibbles) {
+  const unsigned long long both = (unsigned long long)high << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (both >> 8 * (nibbles >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
+}
 inline void atomicAdd(int* to, int x) { *to += x; }
 
 inline void __syncthreads() { sync_threads(0, 0); }

@@ -2,6 +2,7 @@
 // rounded to int8.
 #pragma once
 
+#include "bytes.h"
 #include "dot.h"
 #include "functions.h"
 #include "kernels.h"
@@ -11,23 +12,44 @@ namespace {
 
 constexpr int kBlock = 32;
 
-// The fields of Format in quantized.py.
-template <int Bits, int Zero, int Block, int Group, bool HasMins = false>
+// All that a product depends on once the weights are unpacked. Formats that agree share its code.
+template <int Bits, int Group, bool HasExcess, bool HasOffsets>
+struct Arithmetic {
+  static constexpr int kBits = Bits, kGroup = Group, kGroups = kBlock / Group;
+  static constexpr bool kHasExcess = HasExcess, kHasOffsets = HasOffsets;
+};
+
+enum class Scales { none, int8, e4m3, nibbles };
+enum class Offsets { none, mins, zeros };
+enum class Factor { f16, f32, e8m0, divisor };
+
+// The fields of Format in quantized.py. A Block of 0 is given at run time. If there is a table,
+// its levels fit in TableBits, with their sign.
+template <int Bits, int Zero, int Block, int Group = 32, Scales S = Scales::none,
+          Offsets O = Offsets::none, Factor D = Factor::f16, int TableBits = 0>
 struct Format {
-  static constexpr int kBits = Bits, kGroup = Group, kExcess = Zero + Dot<Bits>::kExcess;
-  static constexpr int kBlocksPerFactor = Block / kBlock, kGroups = kBlock / Group;
-  static constexpr int kLowWords = Bits == 8 ? 8 : 4, kHighWords = Bits == 8 ? 0 : Bits - 4;
-  static constexpr bool kHasScales = Group < Block, kHasMins = HasMins;
+  static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHighBits = Bits - kLowBits;
+  static constexpr int kSpan = Block / kBlock;
+  static constexpr Scales kScales = S;
+  static constexpr Offsets kOffsets = O;
+  static constexpr Factor kFactor = D;
+  static constexpr bool kHasTable = TableBits > 0;
+  // Unsigned levels multiply faster on x86, so those of a narrow table are raised.
+  static constexpr int kRaised = kHasTable && TableBits < 8 ? (1 << TableBits) / 2 : 0;
+  // A Dot of 4 bits widens its sums only after 32 inputs.
+  static constexpr int kDotBits = std::max(kHasTable ? TableBits : Bits, Group == 32 ? 4 : 5);
+  static constexpr int kExcess = Zero + kRaised + Dot<kDotBits>::kExcess;
+  using Sums = Arithmetic<kDotBits, Group, kExcess != 0, O != Offsets::none>;
 };
 
 struct InputBlock {
   int8_t codes[kBlock];
   int32_t excess[2];  // for each group, what a dot product gains from the weights' zero point
-  float scale, negated_sum;
+  float scale, negated_sums[2];
 };
 
-template <class F>
-void round_block(const float* x, InputBlock& block) {
+template <int Group>
+void round_block(const float* x, int excess, InputBlock& block) {
   const float peak = largest_magnitude(x, kBlock), inverse = peak > 1e-30f ? 127.f / peak : 0.f;
   block.scale = peak / 127.f;
   int32_t codes[kBlock];
@@ -36,81 +58,122 @@ void round_block(const float* x, InputBlock& block) {
     std::memcpy(codes + i, &rounded, sizeof rounded);
   }
   for (int i = 0; i < kBlock; ++i) block.codes[i] = static_cast<int8_t>(codes[i]);
-  int32_t whole = 0;
-  for (int group = 0; group < F::kGroups; ++group) {
+  for (int group = 0; group < kBlock / Group; ++group) {
     int32_t total = 0;
-    for (int i = 0; i < F::kGroup; ++i) total += block.codes[F::kGroup * group + i];
-    block.excess[group] = F::kExcess * total;
-    whole += total;
+    for (int i = 0; i < Group; ++i) total += block.codes[Group * group + i];
+    block.excess[group] = excess * total;
+    block.negated_sums[group] = -block.scale * total;
   }
-  block.negated_sum = -block.scale * whole;
 }
 
+// What the blocks of a product's weights are read from.
+struct Packed : Planes {
+  int span_bits;  // one d covers 2^span_bits blocks
+  int8_t table[16];
+};
+
 // A block of weights as it is stored. `at` counts blocks from the start of the planes.
-// A weight is step * (code - zero) - offset; each method gives a vector of outputs.
+// A weight is step * (level - zero) - offset; each method gives a vector of outputs.
 template <class F>
 struct PackedBlock {
-  const Planes& w;
+  static constexpr bool kNibbles = F::kLowBits == 4;
+  const Packed& w;
   uint64_t at;
 
-  // Codes 4j to 4j + 3.
-  INLINE Words codes(int j, int column) const {
-    const Words word = read<Words>(low() + j % F::kLowWords * kPanel + column);
-    if constexpr (F::kBits == 8) return Dot<8>::prepare(word);
-    const Words nibbles = word >> (j / 4 * 4) & 0x0f0f0f0f;
-    if constexpr (F::kBits == 4) return nibbles;
-    const Words top = read<Words>(high() + (F::kBits == 6 ? j / 4 * kPanel : 0) + column);
-    const int bit = F::kBits == 6 ? j % 4 * 2 : j;
-    const Words moved = bit < 4 ? top << (4 - bit) : top >> (bit - 4);
-    return nibbles | (moved & (F::kBits == 6 ? 0x30303030 : 0x10101010));
+  // The levels of codes 4j to 4j + 3.
+  INLINE Words levels(int j, int column) const {
+    Words codes = field<F::kLowBits, 0>(low() + column, j);
+    if constexpr (F::kHighBits > 0) codes |= field<F::kHighBits, F::kLowBits>(high() + column, j);
+    if constexpr (F::kHasTable) codes = look_up(w.table, codes);
+    return Dot<F::kDotBits>::prepare(codes);
   }
 
   INLINE Floats step(int group, int column) const {
-    const Floats factor = load(reinterpret_cast<const F16*>(w.d) + factors() + column);
-    return F::kHasScales ? factor * load(w.scales + scales() + group * kPanel + column) : factor;
+    const int8_t* scale = w.scales + groups() + group * kPanel + column;
+    const Floats d = factor(column);
+    if constexpr (F::kScales == Scales::int8) return d * load(scale);
+    if constexpr (F::kScales == Scales::nibbles) return d * to_floats(load_ints(scale) & 15);
+    if constexpr (F::kScales == Scales::e4m3)
+      return (F::kFactor == Factor::divisor ? kE4M3Unit / d : kE4M3Unit * d) * load((E4M3*)scale);
+    return d;
   }
 
-  INLINE Floats offset(int column) const {
-    return load(reinterpret_cast<const F16*>(w.dmin) + factors() + column) *
-           load(w.mins + scales() + column);
+  INLINE Floats offset(int group, int column) const {
+    if constexpr (F::kOffsets == Offsets::zeros)
+      return factor(column) * load(w.mins + factors() + column);
+    const Floats dmin = load(reinterpret_cast<const F16*>(w.dmin) + factors() + column);
+    const uint64_t own = groups() + group * kPanel + column;
+    if constexpr (F::kScales == Scales::int8) return dmin * load(w.mins + own);
+    if constexpr (F::kScales == Scales::nibbles)
+      return dmin * to_floats(load_ints(w.scales + own) >> 4 & 15);
+    return dmin;
   }
 
   // The block may lie past the planes' end, which a prefetch does not mind.
   INLINE void prefetch() const {
-    UNROLL for (int i = 0; i < F::kLowWords * kPanel; i += 16) fetch(low() + i);
-    UNROLL for (int i = 0; i < F::kHighWords * kPanel; i += 16) fetch(high() + i);
-    fetch(w.d + factors());
-    if constexpr (F::kHasScales) fetch(w.scales + scales());
-    if constexpr (F::kHasMins) fetch(w.mins + scales()), fetch(w.dmin + factors());
+    UNROLL for (int i = 0; i < F::kLowBits * kPanel; i += 16) fetch(low() + i);
+    UNROLL for (int i = 0; i < F::kHighBits * kPanel; i += 16) fetch(high() + i);
+    UNROLL for (int i = 0; i < kPanel; i += 64 / sizeof(D)) fetch(d() + i);
+    if constexpr (F::kScales != Scales::none) fetch(w.scales + groups());
+    if constexpr (F::kOffsets == Offsets::zeros) fetch(w.mins + factors());
+    if constexpr (F::kOffsets == Offsets::mins) fetch(w.dmin + factors());
+    if constexpr (F::kOffsets == Offsets::mins && F::kScales == Scales::int8)
+      fetch(w.mins + groups());
   }
 
  private:
+  using D = std::conditional_t<F::kFactor == Factor::f16, F16,
+                               std::conditional_t<F::kFactor == Factor::e8m0, int8_t, float>>;
+
+  // Those bits of codes 4j to 4j + 3 that a plane holds, moved to bit `To` of their bytes.
+  template <int Bits, int To>
+  static INLINE Words field(const uint32_t* plane, int j) {
+    const int from = Bits == 4 ? j / 4 * 4 : j * Bits % 8;
+    const Words word = read<Words>(plane + (Bits == 4 ? j % 4 : j * Bits / 8) * kPanel);
+    const Words moved = from < To ? word << (To - from) : word >> (from - To);
+    return moved & 0x01010101u * (((1 << Bits) - 1) << To);
+  }
+
+  INLINE Floats factor(int column) const {
+    if constexpr (F::kFactor == Factor::e8m0)
+      return (Floats)((load_ints(d() + column) & 255) << 23) * 0.5f;
+    else
+      return load(d() + column);
+  }
+
   // Into the second cache: on Zen 4, fetching into the first costs a third of the bandwidth.
   static INLINE void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-  const uint32_t* low() const { return (const uint32_t*)w.low + at * F::kLowWords * kPanel; }
-  const uint32_t* high() const { return w.high + at * F::kHighWords * kPanel; }
-  uint64_t factors() const { return at / F::kBlocksPerFactor * kPanel; }
-  uint64_t scales() const { return at * F::kGroups * kPanel; }
+  const uint32_t* low() const { return (const uint32_t*)w.low + at * F::kLowBits * kPanel; }
+  const uint32_t* high() const { return w.high + at * F::kHighBits * kPanel; }
+  const D* d() const { return static_cast<const D*>(w.d) + factors(); }
+  uint64_t groups() const { return at * F::Sums::kGroups * kPanel; }
+  uint64_t factors() const {
+    return (F::kSpan ? at / std::max(F::kSpan, 1) : at >> w.span_bits) * kPanel;
+  }
 };
 
-// The same with every code in a byte of its own, for many rows to share.
-template <class F>
+// The same with every level in a byte of its own, for many rows to share.
+template <class A>
 struct alignas(64) OpenBlock {
+  static constexpr bool kNibbles = false;
   uint32_t words[kBlock / 4][kPanel];
-  float steps[F::kGroups][kPanel], offsets[kPanel];
+  float steps[A::kGroups][kPanel], offsets[A::kHasOffsets ? A::kGroups : 1][kPanel];
 
+  template <class F>
   INLINE void unpack(const PackedBlock<F>& block) {
-    UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+    _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kLanes) {
       UNROLL for (int j = 0; j < kBlock / 4; ++j)
-        store((float*)words[j] + column, (Floats)block.codes(j, column));
-      UNROLL for (int g = 0; g < F::kGroups; ++g) store(steps[g] + column, block.step(g, column));
-      if constexpr (F::kHasMins) store(offsets + column, block.offset(column));
+        store((float*)words[j] + column, (Floats)block.levels(j, column));
+      UNROLL for (int g = 0; g < A::kGroups; ++g) {
+        store(steps[g] + column, block.step(g, column));
+        if constexpr (A::kHasOffsets) store(offsets[g] + column, block.offset(g, column));
+      }
     }
   }
 
-  INLINE Words codes(int j, int column) const { return read<Words>(words[j] + column); }
+  INLINE Words levels(int j, int column) const { return read<Words>(words[j] + column); }
   INLINE Floats step(int group, int column) const { return load(steps[group] + column); }
-  INLINE Floats offset(int column) const { return load(offsets + column); }
+  INLINE Floats offset(int group, int column) const { return load(offsets[group] + column); }
 };
 
 }  // namespace

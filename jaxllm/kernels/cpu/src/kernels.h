@@ -7,12 +7,15 @@ namespace jaxllm {
 
 constexpr int kPanel = 32;  // outputs in a panel of weights
 
-enum class Type : int32_t { f32, f16, bf16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
+enum class Type : int32_t {
+  f32, f16, bf16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k, q4_1, q5_1, q2_k, q3_k,
+  iq1, iq2, iq3_xxs, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, nvfp4div, int4, uint4, int8, fp8
+};
 
 // Each plane is [matrices][panels][n][kPanel]; quantized.py gives their meaning.
 struct Planes {
   const void* low;  // or the plain values
-  const uint16_t* d;
+  const void* d;
   const uint32_t* high;
   const int8_t* scales;
   const uint16_t* dmin;
@@ -32,6 +35,8 @@ struct Linear {
   const float* x;         // [rows][inputs]
   const int32_t* bounds;  // matrix m multiplies rows bounds[m] to bounds[m + 1]
   Type type;
+  const int8_t* table;  // 16 levels, for the types that have one
+  int64_t block;        // inputs that share a factor
   int64_t matrices, inputs, count;
   Product products[kMostProducts];
 };

@@ -45,17 +45,19 @@ ffi::Error with_kernels(int32_t instruction_set, const Body& body) {
 }
 
 // Each product has a result, and those planes whose bits are set in `present`.
-ffi::Error linear(int32_t isa, int32_t type, int32_t present, Buffer x, Buffer bounds,
-                  ffi::RemainingArgs planes, ffi::RemainingRets results) {
+ffi::Error linear(int32_t isa, int32_t type, int32_t present, int32_t block, Buffer x,
+                  Buffer bounds, Buffer table, ffi::RemainingArgs planes,
+                  ffi::RemainingRets results) {
   return with_kernels(isa, [&](const Kernels& kernels) {
-    Linear op{data(x), data<int32_t>(bounds), Type{type}, size(bounds) - 1, dim(x, 1)};
+    Linear op{data(x), data<int32_t>(bounds), Type{type}, data<int8_t>(table), block,
+              size(bounds) - 1, dim(x, 1)};
     for (size_t next = 0; op.count < int64_t(results.size()); ++op.count) {
       const auto plane = [&](int bit) -> const void* {
         return present >> bit & 1 ? planes.get<Buffer>(next++)->untyped_data() : nullptr;
       };
       const Buffer out = **results.get<Buffer>(op.count);
       clear_padding(out, op.bounds[op.matrices]);
-      op.products[op.count] = {{plane(0), (const uint16_t*)plane(1), (const uint32_t*)plane(2),
+      op.products[op.count] = {{plane(0), plane(1), (const uint32_t*)plane(2),
                                 (const int8_t*)plane(3), (const uint16_t*)plane(4),
                                 (const int8_t*)plane(5)},
                                data(out), dim(out, 1)};
@@ -173,8 +175,8 @@ void pack_panels(const T* rows, T* panels, int64_t outputs, int64_t n) {
   }
 
 HANDLER(linear, 0, 0,
-        .Attr<int32_t>("type").Attr<int32_t>("present").Arg<Buffer>().Arg<Buffer>()
-        .RemainingArgs().RemainingRets())
+        .Attr<int32_t>("type").Attr<int32_t>("present").Attr<int32_t>("block")
+        .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs().RemainingRets())
 HANDLER(attention, 12, -1,
         .Attr<int32_t>("type").Attr<int32_t>("window").Attr<float>("scale").Attr<float>("cap"))
 HANDLER(norm, 4, 1, .Attr<float>("eps"))

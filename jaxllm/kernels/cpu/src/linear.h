@@ -1,6 +1,7 @@
 // Matrix products with weights packed in panels.
 #pragma once
 
+#include "fp8.h"
 #include "panel.h"
 #include "quantized.h"
 #include "threads.h"
@@ -77,38 +78,84 @@ void dense_linear(const Linear& op) {
   });
 }
 
-template <class F>
-void quantized_linear(const Linear& op) {
+void fp8_linear(const Linear& op) {
   constexpr int kFew = 4;
+  const int64_t size = op.inputs * kPanel;
+  for_panels(op, 0, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
+    const Fp8Panel panel{static_cast<const E4M3*>(w.low) + panels.first * size,
+                         static_cast<const float*>(w.d) + panels.first * size / op.block,
+                         op.inputs, op.block};
+    const float* x = op.x + first * op.inputs;
+    if (rows <= kFew)
+      return with_constant<kFew>(rows, [&](auto height) { panel.multiply<height>(x, sums); });
+    const auto wide = static_cast<float*>(scratch(Purpose::shared, size * sizeof(float)));
+    panel.widen(wide);
+    for_tiles<kTileRows>(rows, [&](int64_t row, auto height) {
+      multiply_tile<height>(x + row * op.inputs, op.inputs, wide, op.inputs, sums[row], kPanel, {});
+    });
+  });
+}
+
+// Up to `Few` rows have code of their own for this format, which takes time to compile.
+template <class F, int Few = 2>
+void quantized_linear(const Linear& op) {
+  constexpr int kFew = kPortable ? 1 : Few;
   const int64_t blocks = op.inputs / kBlock, all_rows = op.bounds[op.matrices];
   const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(InputBlock);
   const Inputs x{static_cast<InputBlock*>(scratch(Purpose::shared, bytes)), all_rows};
   parallel_for(all_rows, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row)
       for (int64_t b = 0; b < blocks; ++b)
-        round_block<F>(op.x + row * op.inputs + b * kBlock, *x.at(row, b));
+        round_block<F::Sums::kGroup>(op.x + row * op.inputs + b * kBlock, F::kExcess,
+                                     *x.at(row, b));
   });
-  for_panels(op, kFew, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
+  const auto multiply = [&](const Planes& planes, Panels panels, int64_t first, int64_t rows,
+                            Sums sums) {
+    Packed w{planes, __builtin_ctzll(op.block / kBlock)};
+    for (int i = 0; i < 16 * F::kHasTable; ++i) w.table[i] = op.table[i] + F::kRaised;
     std::fill_n(sums[0], panels.count * rows * kPanel, 0.f);
-    if (rows > kFew)
-      return multiply_unpacked<F>(x, first, rows, w, panels.first, blocks, sums);
+    if (rows > kFew) return multiply_unpacked<F>(x, first, rows, w, panels.first, blocks, sums);
     with_constant<kFew>(rows, [&](auto height) {
       multiply_packed<F, height>(x, first, w, panels, blocks, sums);
     });
-  });
+  };
+  for_panels(op, kFew, multiply);
 }
 
+template <int Bits, int TableBits, int Block, int Group, Scales S, Factor D>
+using Table = Format<Bits, 0, Block, Group, S, Offsets::none, D, TableBits>;
+
 void linear(const Linear& op) {
+  constexpr auto none = Scales::none, int8 = Scales::int8, e4m3 = Scales::e4m3;
+  constexpr auto mins = Offsets::mins, zeros = Offsets::zeros;
+  constexpr auto f16 = Factor::f16, f32 = Factor::f32;
   switch (op.type) {
     case Type::f32: return dense_linear<float>(op);
     case Type::f16: return dense_linear<F16>(op);
     case Type::bf16: return dense_linear<BF16>(op);
-    case Type::q8_0: return quantized_linear<Format<8, 0, 32, 32>>(op);
-    case Type::q4_0: return quantized_linear<Format<4, 8, 32, 32>>(op);
-    case Type::q5_0: return quantized_linear<Format<5, 16, 32, 32>>(op);
-    case Type::q4_k: return quantized_linear<Format<4, 0, 256, 32, true>>(op);
-    case Type::q5_k: return quantized_linear<Format<5, 0, 256, 32, true>>(op);
-    case Type::q6_k: return quantized_linear<Format<6, 32, 256, 16>>(op);
+    case Type::fp8: return fp8_linear(op);
+    case Type::q8_0: return quantized_linear<Format<8, 0, 32>, 4>(op);
+    case Type::q4_0: return quantized_linear<Format<4, 8, 32>, 4>(op);
+    case Type::q5_0: return quantized_linear<Format<5, 16, 32>, 4>(op);
+    case Type::q4_k: return quantized_linear<Format<4, 0, 256, 32, int8, mins>, 4>(op);
+    case Type::q5_k: return quantized_linear<Format<5, 0, 256, 32, int8, mins>, 4>(op);
+    case Type::q6_k: return quantized_linear<Format<6, 32, 256, 16, int8>, 4>(op);
+    case Type::q4_1: return quantized_linear<Format<4, 0, 32, 32, none, mins>>(op);
+    case Type::q5_1: return quantized_linear<Format<5, 0, 32, 32, none, mins>>(op);
+    case Type::q2_k: return quantized_linear<Format<2, 0, 256, 16, Scales::nibbles, mins>>(op);
+    case Type::q3_k: return quantized_linear<Format<3, 4, 256, 16, int8>>(op);
+    case Type::int4: return quantized_linear<Format<4, 8, 0, 32, none, Offsets::none, f32>>(op);
+    case Type::uint4: return quantized_linear<Format<4, 0, 0, 32, none, zeros, f32>>(op);
+    case Type::int8: return quantized_linear<Format<8, 0, 0, 32, none, zeros, f32>>(op);
+    case Type::iq1:
+    case Type::iq2: return quantized_linear<Table<3, 7, 256, 16, int8, f32>>(op);
+    case Type::iq3_xxs: return quantized_linear<Table<4, 8, 256, 32, int8, f32>>(op);
+    case Type::iq3_s: return quantized_linear<Table<4, 5, 256, 32, int8, f16>>(op);
+    case Type::iq4_nl: return quantized_linear<Table<4, 8, 32, 32, none, f16>>(op);
+    case Type::iq4_xs: return quantized_linear<Table<4, 8, 256, 32, int8, f16>>(op);
+    case Type::mxfp4: return quantized_linear<Table<4, 5, 32, 32, none, Factor::e8m0>>(op);
+    case Type::nvfp4: return quantized_linear<Table<4, 5, 0, 16, e4m3, f32>>(op);
+    case Type::nvfp4div: return quantized_linear<Table<4, 5, 0, 16, e4m3, Factor::divisor>>(op);
   }
 }
 

@@ -8,7 +8,8 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kQuantizedRows = kRegisters > 16 ? 6 : 5;
+constexpr bool kPortable = kLanes == 4 && kRegisters == 16;  // whose code is kept small
+constexpr int kQuantizedRows = kRegisters > 16 ? 6 : kPortable ? 2 : 5;
 constexpr int kChunk = 8;  // blocks that are unpacked at a time, and stay in the nearest cache
 
 // Rounded inputs, as [chunks][rows][kChunk]: the order in which many rows read them.
@@ -22,32 +23,34 @@ struct Inputs {
 };
 
 // Adds one block of weights to the sums of some rows, `Vectors` of outputs at a time.
-template <class F, int Rows, int Vectors, class Weights>
+template <class A, int Rows, int Vectors, class Weights>
 INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)[kPanel]) {
   _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += Vectors * kLanes) {
     // Hides that the inputs stay the same, or the compiler would copy them all to the stack.
     asm volatile("" : "+r"(x));
-    UNROLL for (int group = 0; group < F::kGroups; ++group) {
-      Dot<F::kBits> dots[Rows][Vectors];
-      UNROLL for (int step = 0; step < F::kGroup / 4; ++step) {
+    UNROLL for (int group = 0; group < A::kGroups; ++group) {
+      Dot<A::kBits> dots[Rows][Vectors];
+      UNROLL for (int step = 0; step < A::kGroup / 4; ++step) {
         // Both halves of a word in turn, so that it is loaded once.
-        const int j = F::kGroups > 1 || F::kBits == 8 ? group * 4 + step : step / 2 + step % 2 * 4;
-        Words codes[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = weights.codes(j, column + v * kLanes);
+        const int j = A::kGroups == 1 && Weights::kNibbles ? step / 2 + step % 2 * 4
+                                                           : group * 4 + step;
+        Words levels[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v)
+          levels[v] = weights.levels(j, column + v * kLanes);
         UNROLL for (int r = 0; r < Rows; ++r)
           UNROLL for (int v = 0; v < Vectors; ++v)
-            dots[r][v].add(step, codes[v], x[r * kChunk].codes + 4 * j);
+            dots[r][v].add(step, levels[v], x[r * kChunk].codes + 4 * j);
       }
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const int lane = column + v * kLanes;
         const Floats step = weights.step(group, lane);
-        const Floats offset = F::kHasMins ? weights.offset(lane) : Floats{};
+        const Floats offset = A::kHasOffsets ? weights.offset(group, lane) : Floats{};
         UNROLL for (int r = 0; r < Rows; ++r) {
           const InputBlock& block = x[r * kChunk];
           Ints dot = dots[r][v].total();
-          if constexpr (F::kExcess != 0) dot -= block.excess[group];
+          if constexpr (A::kHasExcess) dot -= block.excess[group];
           Floats sum = fma(to_floats(dot), step * block.scale, load(sums[r] + lane));
-          if constexpr (F::kHasMins) sum = fma(offset, splat(block.negated_sum), sum);
+          if constexpr (A::kHasOffsets) sum = fma(offset, splat(block.negated_sums[group]), sum);
           store(sums[r] + lane, sum);
         }
       }
@@ -57,33 +60,41 @@ INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)
 
 // A few rows wait for memory, and unpack the weights as they come: `sums` is [panels][Rows].
 template <class F, int Rows>
-void multiply_packed(Inputs x, int64_t row, Planes w, Panels panels, int64_t blocks,
+void multiply_packed(Inputs x, int64_t row, Packed w, Panels panels, int64_t blocks,
                      float (*sums)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, Rows == 1 ? 4 : 2);
-  constexpr int kAhead = 4096 / (F::kLowWords * kPanel * 4);  // blocks
+  constexpr int kAhead = 4096 / (F::kLowBits * kPanel * 4);  // blocks
   for (int64_t b = 0; b < blocks; ++b)
     for (int p = 0; p < panels.count; ++p) {
       const uint64_t at = (panels.first + p * panels.stride) * blocks + b;
       PackedBlock<F>{w, at + kAhead}.prefetch();
-      add_block<F, Rows, kVectors>(x.at(row, b), PackedBlock<F>{w, at}, sums + p * Rows);
+      add_block<typename F::Sums, Rows, kVectors>(x.at(row, b), PackedBlock<F>{w, at}, sums + p * Rows);
     }
+}
+
+template <class A, int Rows>
+__attribute__((noinline)) void add_open_blocks(const InputBlock* x, const OpenBlock<A>* open,
+                                               int count, float (*sums)[kPanel]) {
+  for (int b = 0; b < count; ++b) add_block<A, Rows, 2>(x + b, open[b], sums);
 }
 
 // More rows share the unpacking of one panel.
 template <class F>
-void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Planes w, int64_t panel,
+void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Packed w, int64_t panel,
                        int64_t blocks, float (*sums)[kPanel]) {
-  OpenBlock<F> open[kChunk];
+  OpenBlock<typename F::Sums> open[kChunk];
   for (int64_t first = 0; first < blocks; first += kChunk) {
     const int count = static_cast<int>(std::min<int64_t>(kChunk, blocks - first));
     const uint64_t at = panel * blocks + first;
-    for (int b = 0; b < count; ++b) open[b].unpack({w, at + b});
+    for (int b = 0; b < count; ++b) open[b].unpack(PackedBlock<F>{w, at + b});
     int fetched = 0;
     for_tiles<kQuantizedRows>(rows, [&](int64_t row, auto height) {
       const InputBlock* inputs = x.at(first_row + row, first);
-      for (int b = 0; b < count; ++b) {
-        if (b % 2 == 0 && fetched < kChunk) PackedBlock<F>{w, at + count + fetched++}.prefetch();
-        add_block<F, height, 2>(inputs + b, open[b], sums + row);
+      // The first tiles fetch the next chunk, a little at a time.
+      for (int b = 0, run; b < count; b += run) {
+        run = fetched < kChunk ? std::min(2, count - b) : count - b;
+        if (fetched < kChunk) PackedBlock<F>{w, at + count + fetched++}.prefetch();
+        add_open_blocks<typename F::Sums, height>(inputs + b, open + b, run, sums + row);
       }
     });
   }
