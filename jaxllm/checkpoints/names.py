@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from jaxllm.checkpoints.checkpoint import Inventory
-from jaxllm.checkpoints.weights import FLOATS, LazyTensor, stacked
+from jaxllm.checkpoints.weights import FLOATS, KINDS, LazyTensor, stacked
 from jaxllm.errors import ModelError
-from jaxllm.kernels.quantized import FORMATS
 from jaxllm.models.config import Layer, ModelConfig
 from jaxllm.models.families import conversions
 from jaxllm.models.families.conversions import Conversion, Rows
@@ -58,7 +57,7 @@ def _find(
 
 
 def _take(file: Inventory, stored: str) -> LazyTensor:
-    if (tensor := file.take(stored)).kind not in FLOATS and tensor.kind not in FORMATS:
+    if (tensor := file.take(stored)).kind not in KINDS:
         raise ModelError(f"tensor {stored} has the unsupported type {tensor.kind}")
     return tensor
 

@@ -2,24 +2,18 @@ import struct
 from pathlib import Path
 
 import gguf
-import numpy as np
 import pytest
 
 from jaxllm.checkpoints import open_checkpoint, open_tokenizer
-from jaxllm.checkpoints.gguf.file import read_file
-from jaxllm.kernels.quantized import FORMATS
 from tests import tiny_models
 from tests.checkpoints.gguf_writer import finish, write_gguf
-from tests.checkpoints.helpers import LFS_POINTER, assert_same_model, dequantize, refused
-from tests.equality import assert_equal
+from tests.checkpoints.helpers import LFS_POINTER, assert_same_model, refused
 
 # GGUF fixes these settings for each architecture, so the variants take the published values.
 AS_PUBLISHED = {
     "qwen2": {"use_sliding_window": False},
     "qwen3-moe": {"norm_topk_prob": True},
 }
-HELD_AS = {name.upper(): name for name in FORMATS} | {"Q3_K": "q6_k", "IQ4_NL": "q8_0"}
-HELD_AS |= dict.fromkeys(("Q2_K", "Q4_1", "Q5_1", "IQ4_XS"), "float32")
 
 
 @pytest.fixture
@@ -36,26 +30,6 @@ def test_every_family_equals_its_safetensors(saved, tmp_path, name):
     for context in (32, None):
         actual = open_checkpoint(path, context=context)
         assert_same_model(actual, open_checkpoint(folder, context=context))
-
-
-@pytest.mark.parametrize(("name", "kind"), HELD_AS.items())
-def test_blocks_keep_every_value(tmp_path, name, kind, monkeypatch):
-    monkeypatch.setattr("jaxllm.checkpoints.weights._CHUNK_VALUES", 2048)
-    ggml_type = gguf.GGMLQuantizationType[name]
-    shape = gguf.quant_shape_to_byte_shape((2, 5, 512), ggml_type)
-    blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    writer = gguf.GGUFWriter(tmp_path / "blocks", "llama")
-    writer.add_tensor("t", blocks, raw_dtype=ggml_type)
-    finish(writer)
-    lazy = read_file(tmp_path / "blocks").tensors["t"]
-    with np.errstate(invalid="ignore"):  # random bits make some factors infinite
-        tensor = lazy.read()
-        actual = tensor if kind == "float32" else dequantize(tensor)
-        expected = gguf.dequantize(blocks, ggml_type)
-    numbers = ~np.isnan(expected)
-    assert numbers.mean() > 0.8 and np.isnan(actual[~numbers]).all()
-    assert_equal(actual[numbers], expected[numbers])
-    assert lazy.kind == kind
 
 
 def test_a_files_own_alignment_is_followed(write, saved):
@@ -76,14 +50,6 @@ def test_older_smollm3_files_omit_rope_in_every_fourth_layer(saved, tmp_path):
     path = write_gguf(saved("smollm3", layers=4), tmp_path / "model", edit=drop_pattern)
     layers = open_checkpoint(path).config.layers
     assert [layer.mixer.rope is None for layer in layers] == [False, False, False, True]
-
-
-def test_widened_types_get_one_notice(write, caplog):
-    open_checkpoint(write("q8_0"))
-    assert not caplog.messages
-    assert open_checkpoint(write("q4_1")).kinds["head.weight"] == "float32"
-    [notice] = caplog.messages
-    assert "Q4_1 as float32" in notice
 
 
 def test_the_tokenizer_and_advice_come_along(write, saved):

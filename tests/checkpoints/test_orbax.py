@@ -105,8 +105,8 @@ def test_version_1_still_opens():
 
 
 def test_a_later_version_is_refused(converted):
-    edit_json(converted / "jaxllm.json", version=2)
-    with refused("version 2.*upgrade"):
+    edit_json(converted / "jaxllm.json", version=3)
+    with refused("version 3.*upgrade"):
         open_checkpoint(converted)
 
 

@@ -7,9 +7,10 @@ import pytest
 
 from jaxllm.checkpoints import open_checkpoint
 from jaxllm.checkpoints.weights import FLOATS, planes_of, quantize
+from jaxllm.checkpoints.weights.codes import values
 from tests import tiny_models
 from tests.checkpoints.gguf_writer import write_gguf
-from tests.checkpoints.helpers import assert_same_model, dequantize, refused
+from tests.checkpoints.helpers import assert_same_model, refused
 from tests.equality import assert_equal
 
 
@@ -77,7 +78,7 @@ def test_a_second_start_does_not_quantize(folder, quantized_matrices):
     second = read_all(open_checkpoint(folder, quantize="q4_0"))
     assert len(quantized_matrices) == 16
     name = "layers.1.up.weight"
-    assert_equal(dequantize(second[name]), dequantize(first[name]))
+    assert_equal(values(second[name]), values(first[name]))
 
 
 def test_changed_weights_are_quantized_again(folder, saved):

@@ -71,7 +71,6 @@ def test_the_context_picks_longropes_factors(settings_of, context, last):
         ({"rope_parameters": {"rope_type": "linear"}}, "lack factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with 'awq'"),
         ({"model_type": "mistral", "layer_types": ["conv"] * 2}, "layer type 'conv'"),
         ({"num_key_value_heads": 3}, "cannot share"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),

@@ -55,9 +55,9 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     given = {name: metadata.get(f"general.sampling.{x}") for name, x in _SAMPLING.items()}
     advice, tokenizer = usable_recommendations(given), partial(build_tokenizer, metadata, path)
     model = StoredModel(settings, config, tensors, files.paths, tokenizer, advice)
-    if changes := ", ".join(f"{name} as {kind}" for name, kind in sorted(files.widened.items())):
+    if changes := ", ".join(f"{x} ({n:.2f} times)" for x, n in sorted(files.widened.items())):
         logging.getLogger("jaxllm").warning(
-            "loading %s: the values are the same, but take more memory", changes
+            "some types keep their values, but take more memory than in the file: %s", changes
         )
     return with_mtp(model, gguf.names, files.tensors)
 

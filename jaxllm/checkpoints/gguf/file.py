@@ -8,9 +8,10 @@ import gguf
 import numpy as np
 
 from jaxllm.checkpoints.gguf.header import Header, TensorInfo, read_header
+from jaxllm.checkpoints.gguf.scales import with_scales
 from jaxllm.checkpoints.reading import leading_bytes, parsing, require_size
 from jaxllm.checkpoints.weights import FLOATS, LazyTensor, by_row_chunks, read_array
-from jaxllm.checkpoints.weights.ggml_blocks import CONVERSIONS, to_planes
+from jaxllm.checkpoints.weights.ggml_blocks import CONVERSIONS, kind_of, to_planes
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import Tensor
 
@@ -22,7 +23,9 @@ class GgufFiles:
     paths: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: dict[str, LazyTensor]
-    widened: dict[str, str]  # GGML types that no kernel has, and the kinds that hold them
+    widened: dict[
+        str, float
+    ]  # GGML types that take notably more memory than the file, and how much
 
 
 def read_files(paths: list[Path]) -> GgufFiles:
@@ -40,8 +43,8 @@ def read_files(paths: list[Path]) -> GgufFiles:
     expected = metadata.get("split.tensors.count", total)
     if numbers != list(range(len(parts))) or not len(found) == total == expected:
         raise ModelError(f"the files of {paths[0]} do not belong to one split set")
-    widened = {name: kind for part in parts for name, kind in part.widened.items()}
-    return GgufFiles(tuple(paths), metadata, found, widened)
+    widened = {name: ratio for part in parts for name, ratio in part.widened.items()}
+    return GgufFiles(tuple(paths), metadata, with_scales(found), widened)
 
 
 def read_file(path: Path) -> GgufFiles:
@@ -52,8 +55,8 @@ def read_file(path: Path) -> GgufFiles:
         header = read_header(file, path)
         require_size(path, max((entry.end for entry in header.tensors), default=0))
         tensors = lazy_tensors(path, header)
-    types = {entry.type.name: tensors[entry.name].kind for entry in header.tensors}
-    widened = {t: kind for t, kind in types.items() if t not in _FLOAT_KINDS and t.lower() != kind}
+    ratios = {x.type.name: tensors[x.name].nbytes / (x.end - x.offset) for x in header.tensors}
+    widened = {name: ratio for name, ratio in ratios.items() if ratio > 1.15}
     return GgufFiles((path,), header.metadata, tensors, widened)
 
 
@@ -67,19 +70,14 @@ def _lazy(path: Path, entry: TensorInfo) -> LazyTensor:
         dtype = FLOATS[kind]
         return LazyTensor(kind, shape, lambda: read_array(path, offset, dtype, shape))
 
+    if ggml_type.name not in CONVERSIONS:
+        raise ModelError(f"{path} has tensors of the unsupported type {ggml_type.name}")
     block, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-    row_bytes = shape[-1] // block * block_bytes
-    held_as = CONVERSIONS[ggml_type.name][0] if ggml_type.name in CONVERSIONS else "float32"
-    try:
-        gguf.dequantize(np.zeros(block_bytes, np.uint8), ggml_type)
-    except NotImplementedError:
-        raise ModelError(f"{path} has tensors of the unsupported type {ggml_type.name}") from None
+    row_bytes, held_as = shape[-1] // block * block_bytes, kind_of(ggml_type.name, shape[-1])
 
     def convert(rows: slice) -> Tensor:
         size = (rows.stop - rows.start, row_bytes)
         data = read_array(path, offset + rows.start * row_bytes, np.dtype("uint8"), size)
-        if held_as == "float32":
-            return gguf.dequantize(data, ggml_type)
         return to_planes(data, ggml_type.name, shape[-1])
 
     return LazyTensor(held_as, shape, lambda: by_row_chunks(held_as, shape, convert))

@@ -7,6 +7,8 @@ from pathlib import Path
 from jaxllm.checkpoints import torch_file
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
 from jaxllm.checkpoints.huggingface import safetensors_file
+from jaxllm.checkpoints.huggingface.quantization import read_scheme
+from jaxllm.checkpoints.huggingface.unpacking import unpacked
 from jaxllm.checkpoints.mtp import with_mtp
 from jaxllm.checkpoints.names import find_tensors
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
@@ -38,10 +40,12 @@ def find(path: Path) -> Path | None:
 
 def open_model(path: Path, context: int | None) -> StoredModel:
     folder = folder_of(path)
-    settings = text_settings(read_json(folder / "config.json"))
+    given = read_json(folder / "config.json")
+    settings, scheme = text_settings(given), read_scheme(given)
     config, names = model_config(settings, context), FAMILIES[settings["model_type"]].names
     files = _weight_files(path)
     found = {_unwrapped(name): x for file in files for name, x in list_tensors(file).items()}
+    found = unpacked(found, scheme)
     inventory, layers = Inventory(found, folder), _unwrapped(names.layers)
     tensors = find_tensors(config, replace(names, layers=layers), inventory)
     inventory.refuse_leftovers(lambda x: not x.startswith(f"{layers}.") or x.endswith(_BUFFERS))

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import safe_open
 
 from jaxllm.checkpoints.reading import leading_bytes, parsing, require_size
@@ -11,6 +12,9 @@ from jaxllm.checkpoints.weights import FLOATS, LazyTensor, read_array
 from jaxllm.errors import ModelError
 
 _KINDS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# The parts of quantized matrices keep the file's names for their types. Floats come as bits.
+_PARTS = {"I8": "i1", "I32": "i4", "I64": "i8", "U8": "u1", "F8_E4M3": "u1", "F8_E8M0": "u1"}
+_DTYPES = FLOATS | {name: np.dtype(code) for name, code in _PARTS.items()}
 _LARGEST_HEADER = 100_000_000
 
 
@@ -36,6 +40,6 @@ def list_tensors(path: Path) -> dict[str, LazyTensor]:
     def lazy(entry: dict[str, Any]) -> LazyTensor:
         kind, shape = _KINDS.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
         offset = data_start + entry["data_offsets"][0]
-        return LazyTensor(kind, shape, lambda: read_array(path, offset, FLOATS[kind], shape))
+        return LazyTensor(kind, shape, lambda: read_array(path, offset, _DTYPES[kind], shape))
 
     return {name: lazy(entry) for name, entry in entries.items()}

@@ -4,7 +4,8 @@
     tokenizer.json
     weights/         an Orbax checkpoint of {tensor: {plane: array}}
 
-Arrays are whole and in their canonical order, so no CPU or mesh is built into them.
+Arrays are whole and in their canonical order, so no CPU or mesh is built into them. Version 2
+added kinds of tensor.
 """
 
 import logging
@@ -17,14 +18,14 @@ from typing import Any
 from jaxllm.checkpoints.checkpoint import StoredModel, usable_recommendations
 from jaxllm.checkpoints.reading import parsing, read_json
 from jaxllm.checkpoints.tokenizers import read_tokenizer_json
-from jaxllm.checkpoints.weights import FLOATS, LazyTensor, digest, from_planes, plane_layout
+from jaxllm.checkpoints.weights import KINDS, LazyTensor, digest, from_planes, plane_layout
 from jaxllm.errors import ModelError
-from jaxllm.kernels.quantized import FORMATS, Tensor
+from jaxllm.kernels.quantized import Tensor
 from jaxllm.models.families import model_config
 from jaxllm.models.families.settings import Settings
 from jaxllm.text.tokenizer import Tokenizer
 
-VERSION = 1
+VERSION = 2
 MANIFEST, TOKENIZER, WEIGHTS = "jaxllm.json", "tokenizer.json", "weights"
 TRACES = ()
 
@@ -42,7 +43,7 @@ def open_model(folder: Path, context: int | None) -> StoredModel:
         if name not in entries:
             raise ModelError(f"{folder} lacks the tensor {name}")
         kind, expected = entries.section(name).text("kind"), entries.section(name).text("digest")
-        if kind not in FLOATS and kind not in FORMATS:
+        if kind not in KINDS:
             raise ModelError(f"tensor {name} has the unsupported type {kind!r}")
         arrays = {
             plane: _open_array(folder / WEIGHTS / f"{name}.{plane}", *layout)

@@ -14,12 +14,16 @@ from jaxllm.checkpoints.weights import (
     size_in_bytes,
 )
 from jaxllm.checkpoints.weights.cache import QuantizeCache
+from jaxllm.checkpoints.weights.codes import values
 from jaxllm.checkpoints.weights.ggml_blocks import to_planes
+from jaxllm.checkpoints.weights.released import ONCE_FLOAT32
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 from jaxllm.models.config import ModelConfig
 
 KINDS = ("q8_0", "q4_0")
+# Fingerprints rest on quantizing the types that were once held as float32.
+_SOURCES = {*FLOATS, *ONCE_FLOAT32}
 
 
 def quantize_matrix(matrix: np.ndarray, kind: str) -> Tensor:
@@ -54,18 +58,20 @@ def chosen_kinds(config: ModelConfig, kind: str) -> dict[str, str]:
 
 def quantized(model: StoredModel, kind: str) -> StoredModel:
     tensors, chosen = dict(model.tensors), chosen_kinds(model.config, kind)
-    targets = {name: x for name, x in chosen.items() if tensors[name].kind in FLOATS}
+    targets = {name: x for name, x in chosen.items() if tensors[name].kind in _SOURCES}
     nbytes = sum(size_in_bytes(x, tensors[name].shape) for name, x in targets.items())
     cache = QuantizeCache(model.files, kind, nbytes)
 
     def make(name: str) -> Tensor:
-        return quantize_matrix(np.asarray(model.tensors[name].read()), targets[name])
+        source = model.tensors[name].read()
+        floats = values(source) if isinstance(source, Quantized) else source
+        return quantize_matrix(floats, targets[name])
 
     for name, target in targets.items():
         shape = tensors[name].shape
         read = partial(cache.get, name, target, shape, partial(make, name))
         tensors[name] = LazyTensor(target, shape, read)
-    if already := {tensor.kind for tensor in model.tensors.values()} - FLOATS.keys():
+    if already := {tensor.kind for tensor in model.tensors.values()} - _SOURCES:
         kinds = ", ".join(sorted(already))
         logging.getLogger("jaxllm").warning("tensors that are already %s stay as they are", kinds)
     return replace(model, tensors=tensors)

@@ -66,9 +66,6 @@ def model_config(values: Mapping[str, Any], context: int | None = None) -> Model
     if not (family := FAMILIES.get(kind := given.text("model_type"))):
         supported = ", ".join(sorted(FAMILIES))
         raise ModelError(f"unsupported architecture {kind!r}; supported: {supported}")
-    if "quantization_config" in given:
-        method = given.section("quantization_config").text("quant_method", "bitsandbytes")
-        raise ModelError(f"weights quantized with {method!r} are not supported; use a GGUF file")
     for name in _UNSUPPORTED:
         if values.get(name) and values[name] != "vision":  # which only images would meet
             raise ModelError(f"the model's setting {name} is not supported")

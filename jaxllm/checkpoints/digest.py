@@ -1,0 +1,69 @@
+"""The digest of a model's settings and weights, whatever format they came in.
+
+A digest is for ever. Release 0.1.0 held some GGUF types in wider forms and hashed those, so a model
+that it could open is still hashed in them.
+"""
+
+import contextlib
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from jaxllm.checkpoints.checkpoint import Checkpoint
+from jaxllm.checkpoints.weights import planes_of
+from jaxllm.checkpoints.weights.released import ONCE_FLOAT32, WIDENED, as_released
+from jaxllm.files.disk import cache_folder, replacing
+from jaxllm.kernels.matrix import PLAIN_KINDS
+from jaxllm.kernels.quantized import Quantized, Tensor
+
+_RELEASED_FAMILIES = (
+    *("llama", "smollm3", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma2", "gemma3_text", "phi3", "gpt2"),
+)
+
+
+class Digest:
+    """Takes the tensors in the order of `config.tensors()`, as they are loaded."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._kinds = checkpoint, set[str]()
+        self._hasher = xxhash.xxh3_128(checkpoint.config.canonical().encode())
+
+    def add(self, tensor: Tensor) -> None:
+        if len(tensor.shape) < 2:  # vectors are used as float32, and some formats store them so
+            tensor = np.asarray(tensor, np.float32)
+        kind = tensor.kind if isinstance(tensor, Quantized) else PLAIN_KINDS[tensor.dtype.name]
+        self._kinds.add(kind)
+        self._hasher.update(kind.encode())
+        for _, plane in sorted(planes_of(tensor).items()):
+            self._hasher.update(np.ascontiguousarray(plane).view(np.uint8).data)
+
+    @property
+    def revision(self) -> str:
+        """What to add to the kernels' revision: the same values as float32 give other bits."""
+        compact = sorted(self._kinds & ONCE_FLOAT32)
+        return f", compact {' '.join(compact)}" if compact else ""
+
+    def result(self, progress: bool) -> str:
+        """Widening takes a while, so its digest is kept, under that of the weights as they are."""
+        own, family = self._hasher.hexdigest(), self._checkpoint.settings.get("model_type")
+        if family not in _RELEASED_FAMILIES or not self._kinds & WIDENED:
+            return own
+        path = cache_folder() / "digests" / own
+        with contextlib.suppress(OSError):
+            if (kept := path.read_bytes())[16:] == _seal(own, kept[:16]):
+                return kept[:16].hex()
+        wide, names = Digest(self._checkpoint), self._checkpoint.config.tensors()
+        for name in tqdm(names, "hashing", leave=False, disable=None if progress else True):
+            wide.add(as_released(self._checkpoint.read(name)))
+        found = wide._hasher.digest()
+        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as draft:
+                draft.write_bytes(found + _seal(own, found))
+        return found.hex()
+
+
+def _seal(own: str, released: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(own.encode() + released)
