@@ -1,6 +1,7 @@
 """From a model's name to an `LLM`."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +19,14 @@ from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
 from jaxllm.engine.core import Core
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.drafts.model import ModelDrafter
+from jaxllm.engine.drafts.mtp import MtpDrafter
 from jaxllm.engine.drafts.ngram import NgramDrafter
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.parallel.devices import arrange, on_this_host
 from jaxllm.engine.parallel.replicas import Replicas
 from jaxllm.engine.scheduler.lookahead import DraftLimits
+from jaxllm.engine.scheduler.window import Window
 from jaxllm.errors import InputError
 from jaxllm.files.compilation_cache import use_compilation_cache
 from jaxllm.files.prompt_cache import Identity
@@ -32,7 +35,7 @@ from jaxllm.kernels.interface import Needs
 from jaxllm.kernels.matrix import PLAIN_KINDS, planes_of
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.cache import checked_cache_type
-from jaxllm.models import adapters, sharding
+from jaxllm.models import adapters, mtp, sharding
 from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
 from jaxllm.options import LLAMA_CPP_DEFAULTS, number
@@ -52,12 +55,14 @@ def load(
     lora: PathLike | None = None,
     slots: int = 8,
     cells: int | None = None,
+    snapshot_memory: int | None = None,
     batch_size: int | None = None,
     threads: int | None = None,
     tensor_parallel: int = 1,
     data_parallel: int = 1,
     draft: PathLike | Checkpoint | None = None,
     draft_ngram: bool = False,
+    draft_mtp: bool = False,
     draft_min: int = 0,
     draft_max: int = 16,
     tokenizer: PathLike | None = None,
@@ -67,10 +72,11 @@ def load(
 ) -> LLM:
     """Loads a model from a hub name, a folder or a file.
 
-    `context` is each sequence's limit: by default the model's, up to 8,192; 0 is the model's own.
+    `context` is each sequence's limit: by default the model's, up to 32,768 (8,192 in the older
+    families); 0 is the model's own. `snapshot_memory` is the MB for snapshots of recurrent state.
     `slots` sequences run at once, in a pool of `cells`, with `batch_size` tokens a step at most.
     The model is split over `tensor_parallel` devices, and `data_parallel` such copies share a list
-    of prompts. None of those five, nor `threads`, nor a draft, changes a bit of any result.
+    of prompts. None of those six, nor `threads`, nor a draft, changes a bit of any result.
     """
     if jax.config.values["jax_enable_x64"]:
         raise InputError("jaxllm needs JAX's 32-bit types: turn jax_enable_x64 off")
@@ -83,8 +89,8 @@ def load(
         context = number("context", context, 0, MAX_CONTEXT)
     draft_max = number("draft_max", draft_max, 1, 63)
     draft_min = number("draft_min", draft_min, 0, draft_max)
-    if draft is not None and draft_ngram:
-        raise InputError("choose either a draft model or draft_ngram")
+    if sum(map(bool, (draft is not None, draft_ngram, draft_mtp))) > 1:
+        raise InputError("choose either a draft model, or draft_ngram, or draft_mtp")
     if threads is not None:
         threads = number("threads", threads, 1, 1024)
         if isinstance(chosen, kernels.CpuKernels):
@@ -107,20 +113,28 @@ def load(
     sharding.require_division(config, len(devices) or 1)
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
-    recurrent = config.has_sequence_state or (small and small.config.has_sequence_state)
-    if recurrent and (small or draft_ngram):
-        raise InputError("a model with recurrent state cannot take a draft back: leave drafts out")
-    both = [(checkpoint, _kernels_for(checkpoint, chosen, devices, cache_type, adapter))]
+    head = checkpoint.mtp() if draft_mtp else None
+    own = _kernels_for(checkpoint, chosen, devices, cache_type, adapter, head)
+    both = [(checkpoint, own)]
     both += [(small, _kernels_for(small, chosen, devices, cache_type))] if small else []
     weights = sum(int(each.nbytes * sharding.share_of_weights(each.config, k)) for each, k in both)
+    if head:
+        both.append((head, own))
+        weights += int(head.nbytes * _unshared(head) * sharding.share_of_weights(config, own))
+    capacity = capacity.with_snapshots([each.config for each, _ in both], snapshot_memory)
+    widest = max(filter(None, config.cell_windows), default=0)
+    window = Window(widest, own.key_block) if widest else None
 
-    def cache_bytes(capacity: Capacity) -> int:
-        return sum(capacity.cache_bytes(each.config, k, cache_type) for each, k in both)
+    def cache_bytes(capacity: Capacity, grown: bool = True) -> int:
+        window_cells = capacity.window_cells(config, window)[-1 if grown else 0]
+        sizes = zip(both, (window_cells, 0), strict=False)  # a draft keeps every cell
+        hidden = 4 * capacity.cells * config.hidden_size if head else 0  # its own, and the model's
+        return hidden + sum(capacity.cache_bytes(x.config, k, cache_type, n) for (x, k), n in sizes)
 
     if cells is None and jax.default_backend() != "cpu":
         free = available_memory(replicas) - weights
         capacity = capacity.filling(free, config.vocab_size, cache_bytes)
-    capacity.require_memory(config, weights, cache_bytes(capacity), replicas)
+    capacity.require_memory(config, weights, cache_bytes(capacity, grown=False), replicas)
     if capacity.context > config.trained_context:
         log.warning(
             f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
@@ -130,19 +144,24 @@ def load(
     if adapter:
         target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"
     guide = small and _build(*both[1], capacity.context, progress)[0]
+    guide = mtp.build(target, head.config, head.read) if head else guide
     backend_used = target.kernels.name, target.kernels.revision
     text = checkpoint.tokenizer
     identity = Identity(digest, text.identity, cache_type, *backend_used, text.former_identity)
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
     template = chat_template or text.chat_template
     _, layout = sharding.cell_layouts(target, cache_type)
-    inputs = InputProcessor(name, config, text, template, identity, capacity.context, layout)
-    drafts = DraftLimits(draft_min, draft_max, small.nbytes / checkpoint.nbytes if small else 0)
+    inputs = InputProcessor(
+        name, config, text, template, identity, capacity.context, layout, window
+    )
+    drafts = DraftLimits(
+        draft_min, draft_max, sum(x.nbytes for x, _ in both[1:]) / checkpoint.nbytes
+    )
 
     def allocate(target: Model, guide: Model | None = None) -> Core:
         drafter: Drafter | None = NgramDrafter() if draft_ngram else None
         if guide:
-            drafter = ModelDrafter(guide, target, capacity, cache_type)
+            drafter = (MtpDrafter if head else ModelDrafter)(guide, target, capacity, cache_type)
         return Core.allocate(target, inputs, capacity, drafter, drafts)
 
     engine = _engine(inputs, allocate, [target, guide] if guide else [target], replicas)
@@ -155,16 +174,27 @@ def _kernels_for(
     devices: list[Any],
     cache_type: str,
     adapter: adapters.Adapter | None = None,
+    head: Checkpoint | None = None,
 ) -> kernels.Kernels:
     config = checkpoint.config
-    specs, kinds = config.tensors().items(), checkpoint.kinds
-    matrices = [(kinds.get(name, "float32"), x.shape) for name, x in specs if x.part == "panels"]
+    matrices = [
+        (each.kinds.get(name, "float32"), spec.shape)
+        for each in filter(None, (checkpoint, head))
+        for name, spec in each.config.tensors().items()
+        if spec.part == "panels"
+    ]
     if adapter:
         matrices += [(x.dtype.name, x.shape) for pair in adapter.factors.values() for x in pair]
     sizes = frozenset((PLAIN_KINDS.get(kind, kind), x[-2], x[-1]) for kind, x in matrices)
     recurrent = frozenset(shape for mixer in config.mixers.values() for shape in mixer.needs)
     needs = Needs(sizes, config.head_shapes, cache_type, recurrent)
     return sharding.spread(chosen, config, devices).checked(needs)
+
+
+def _unshared(head: Checkpoint) -> float:
+    """How much of a multi-token head's weights are not the model's."""
+    sizes = {name: math.prod(shape) for name, shape in head.config.tensor_shapes().items()}
+    return 1 - sum(sizes.get(name, 0) for name in mtp.SHARED) / sum(sizes.values())
 
 
 def _engine(

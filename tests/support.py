@@ -24,6 +24,20 @@ def set_burst(engine, length):
         core.scheduler.lookahead.burst = length
 
 
+def assert_table_is_the_devices(engine):
+    """Also that each pool counts exactly the cells that the rows list."""
+    with engine.paused() as core:
+        table, cache = core.scheduler.table, core.cache().kv
+    lines = [np.asarray(x) for x in (cache.pos, cache.cells, cache.window_cells) if x is not None]
+    for row, written in enumerate(table.written):
+        for ours, theirs in zip(table.entries(row)[1:, :written], lines, strict=False):
+            assert (ours == theirs[row, :written]).all(where=ours >= 0)
+    listed = np.concatenate([table.entries(row) for row in range(table.rows)], axis=1)
+    for pool, cells in zip(table.pools, listed[2:], strict=False):
+        users = np.bincount(cells[cells >= 0], minlength=pool.size)
+        assert (users == pool.users[: pool.size]).all() and pool.free == (users == 0).sum()
+
+
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(4, 320, count).tolist()
 

@@ -15,6 +15,7 @@ from jaxllm.engine import saving
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion
+from jaxllm.engine.scheduler.shifts import ContextShift
 from jaxllm.errors import CacheFileError, InputError
 from jaxllm.files import prompt_cache
 from jaxllm.files.prompt_cache import SavedState
@@ -32,7 +33,7 @@ class Conversation:
 
     `messages` is the history that is kept. When it outgrows the context, whole old turns are
     dropped, never the system prompt, and the rest is evaluated afresh; with `context_shift`, its
-    cells are moved instead.
+    cells are moved instead, unless the model has recurrent state.
     """
 
     def __init__(
@@ -95,7 +96,10 @@ class Conversation:
         if state is None:
             # The last turn's prompt is known to fit, and its cells are usually still there.
             tokens = self._template.encode(self.messages[: turns[-1] + 1])
-            request = self._engine.inputs.prefill(tokens[: self._engine.inputs.context])
+            inputs = self._engine.inputs
+            request = inputs.prefill(tokens[: inputs.context])
+            if options.context_shift:  # so that it has every cell that a move can need
+                request = replace(request, policy=ContextShift(inputs.context, keep=1, discard=1))
             with self._engine.submitted([replace(request, save_end=True)]) as [output]:
                 state = self._engine.save(self._engine.wait(output).check())
         assert state is not None
@@ -124,8 +128,9 @@ class Conversation:
         kept, tokens = self._fit(messages, options)
         if options.context_shift and not options.keep:
             options = replace(options, keep=self._system_length(kept))
-        request = replace(inputs.request(tokens, options), save_end=options.context_shift)
-        if self._saved and options.context_shift and self._saved.identity == inputs.identity:
+        moves = options.context_shift and not inputs.config.has_sequence_state
+        request = replace(inputs.request(tokens, options), save_end=moves)
+        if moves and self._saved and self._saved.identity == inputs.identity:
             request = self._move_cells(request, self._saved, dropped=len(kept) < len(messages))
         elif self._saved:
             request = self._engine.restore(request, self._saved)
@@ -170,7 +175,7 @@ class Conversation:
         """Reuses the last turn's cells, shifted or not, closing the gap of dropped turns."""
         snapshot, tokens = saved.snapshot, np.array(request.tokens[: request.reusable])
         same = common_prefix(snapshot.tokens, tokens)
-        if dropped and same < len(tokens):
+        if dropped and same < len(tokens) and snapshot.held.all():
             starts = np.flatnonzero(snapshot.tokens[same:] == tokens[same]) + same
             runs = [common_prefix(snapshot.tokens[start:], tokens[same:]) for start in starts]
             if runs and max(runs) >= WORTH_MOVING:

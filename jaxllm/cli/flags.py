@@ -59,11 +59,17 @@ source_flags = Flags(
 )
 
 engine_flags = Flags(
-    ("-c --ctx-size", "context", int, "Each sequence's context; 0 is the model's.  [up to 8192]"),
+    (
+        "-c --ctx-size",
+        "context",
+        int,
+        "Each sequence's context; 0 is the model's.  [up to 32768; 8192 in older families]",
+    ),
     ("-b --batch-size", "batch_size", int, "The most tokens in one step.  [256 on a CPU]"),
     ("-t --threads", "threads", int, "Threads of the cpu back end.  [one a core]"),
     ("-np --parallel", "slots", int, "Sequences that run at once."),
     ("--cells", "cells", int, "The size of the pool of cells that sequences share."),
+    ("--snapshot-memory", "snapshot_memory", int, "MB for snapshots of recurrent state.  [1000]"),
     ("--tensor-parallel", "tensor_parallel", int, "Split the model over this many devices.  [1]"),
     ("--data-parallel", "data_parallel", int, "Copies of the model that share the prompts.  [1]"),
     ("--backend", "backend", _BACKEND, "The kernels.  [auto]"),
@@ -78,6 +84,7 @@ engine_flags = Flags(
     ("--cache-type", "cache_type", click.Choice(_CACHE_TYPES, False), "[16 bits]"),
     ("-md --model-draft", "draft", str, "A small model that guesses ahead."),
     ("--draft-ngram", "draft_ngram", bool, "Guess ahead from the text so far."),
+    ("--draft-mtp", "draft_mtp", bool, "Guess ahead with the model's multi-token head."),
     ("--draft-min", "draft_min", int, "Draft this many tokens even if it does not pay.  [0]"),
     ("--draft-max", "draft_max", int, "The longest draft.  [16]"),
     ("--chat-template-file", "chat_template", FILE, "A Jinja template in place of the model's."),

@@ -1,5 +1,6 @@
 """Speed through the public calls, with the command line's default sampler."""
 
+import math
 import resource
 import statistics
 import sys
@@ -13,9 +14,11 @@ import numpy as np
 from jaxllm import steps
 from jaxllm.api import LLM
 from jaxllm.diagnostics.machine import copy_bandwidth, matmul_rate, read_bandwidth
-from jaxllm.engine.runner.batches import Span, make_batch
+from jaxllm.engine.runner.batches import Span, burst_entries, make_batch
 from jaxllm.engine.runner.programs import compiled
-from jaxllm.kv import KVCache
+from jaxllm.engine.runner.step import paged_step
+from jaxllm.engine.scheduler.lookahead import LONGEST_BURST
+from jaxllm.kv.paged import PagedCache
 from jaxllm.models.model import Model
 from jaxllm.options import LLAMA_CPP_DEFAULTS
 
@@ -36,13 +39,18 @@ def measure(
     with llm.engine.paused() as core:
         kv = core.cache().kv
         cache = sum(pool.nbytes for pool in kv.keys + kv.values)
-        per_cell = cache / len(kv.users)
+        windows = 2 * llm.model.config.cell_windows
+        reach = (min(depth + new / 2, window or math.inf) for window in windows)
+        pools = zip(kv.keys + kv.values, reach, strict=True)
+        per_sequence = sum(pool.nbytes / len(pool) * cells for pool, cells in pools)
+        states = sum(state.nbytes for state in kv.states)
+        per_sequence += 2 * states / len(kv.cells)  # read and written
     peak = _peak_memory()
     sharding = llm.model.kernels.sharding()
     # A CPU's devices share one memory and one set of cores.
     devices = sharding.num_devices if sharding and jax.default_backend() != "cpu" else 1
     read, copy = devices * read_bandwidth(threads), devices * copy_bandwidth(threads)
-    moved = (llm.model.bytes_read(sequences) + per_cell * sequences * (depth + new / 2)) / step
+    moved = (llm.model.bytes_read(sequences) + per_sequence * sequences) / step
     computed = llm.model.config.prefill_operations(prompt) * prefill / prompt
     matmul = devices * matmul_rate()
     return {
@@ -59,7 +67,7 @@ def measure(
         "overhead_share": overhead,
         "peak_memory_mb": peak / 1e6,
         "weights_mb": llm.model.nbytes / 1e6,
-        "cache_mb": cache / 1e6,
+        "cache_mb": (cache + states) / 1e6,
         "fingerprint": llm.fingerprint,
         "device": jax.local_devices()[0].device_kind,
     }
@@ -88,28 +96,34 @@ def _texts(llm: LLM, count: int, length: int) -> list[list[int]]:
 def _bare_step(llm: LLM, pasts: list[list[int]], new: int) -> float:
     """The seconds of a decode step in a compiled loop, with no sampler and no Python."""
     with llm.engine.paused() as core:
-        table, rows = core.scheduler.table, dict[int, int]()
+        table = core.scheduler.table
+        lengths: dict[int, int] = {}
         for past in pasts:
             matches = table.matches(past)
-            matches[list(rows)] = -1
-            rows[int(matches.argmax())] = len(past)
+            matches[list(lengths)] = -1
+            lengths[int(matches.argmax())] = len(past)
         for row in range(table.rows):
-            table.truncate(row, rows.get(row, 0))
-        cache = core.cache()
-        batch = make_batch([Span(row, [0], 1) for row in rows], core.scheduler.max_outputs)
+            table.truncate(row, lengths.get(row, 0))
+        rounds = min(new - 1, LONGEST_BURST, table.free // len(lengths))
+        spans = [Span(row, [0], table.append(row, [0] * rounds), 1) for row in lengths]
+        cache, batch = core.cache(), make_batch(spans, core.scheduler.max_outputs)
         repeat = compiled(_repeat, llm.model.kernels, donate_argnames="cache")
-        for row in rows:
-            table.append(row, [0] * (new - 1))
+        arguments = batch, burst_entries(spans), rounds
         jax.block_until_ready(cache.kv)
         started = time.perf_counter()
-        cache.kv, _ = jax.block_until_ready(repeat(llm.model, cache.kv, batch, new - 1))
-        return (time.perf_counter() - started) / (new - 1)
+        cache.kv, _ = jax.block_until_ready(repeat(llm.model, cache.kv, *arguments))
+        seconds = time.perf_counter() - started
+        for row, length in lengths.items():  # A recurrent state was not cut back with its row.
+            table.truncate(row, 0 if table.recurrent else length)
+        return seconds / rounds
 
 
-def _repeat(model: Model, cache: KVCache, batch: steps.Batch, count: int) -> tuple[KVCache, Any]:
-    def once(_: int, carry: tuple[KVCache, Any]) -> tuple[KVCache, Any]:
-        cache, out = steps.step(model, carry[0], batch)
-        return cache, out.logits[0, 0]
+def _repeat(
+    model: Model, cache: PagedCache, batch: steps.Batch, entries: jax.Array, count: int
+) -> tuple[PagedCache, Any]:
+    def once(round: int, carry: tuple[PagedCache, Any]) -> tuple[PagedCache, Any]:
+        cache, logits = paged_step(model, carry[0], batch, entries[round])
+        return cache, logits[0, 0]
 
     return jax.lax.fori_loop(0, count, once, (cache, jnp.float32(0)))
 

@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.api import LLM
 from jaxllm.diagnostics.verify_probe import SLOTS, Probe, Token, trace
+from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.runner.samplers import Samplers
 from jaxllm.engine.scheduler.plan import Scheduled
 from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels.cpu import CpuKernels, library
 from jaxllm.kernels.sharded import ShardedKernels
-from jaxllm.kv import KVCache
+from jaxllm.kv.paged import PagedCache
 
-Attempt = tuple[str, list[Token]]  # what was done, and what came of it
+# What was done and what came of it; then what should have, if that is not the probe's own result.
+Attempt = tuple[str, list[Token]] | tuple[str, list[Token], list[Token]]
 
 
 class Verdict(NamedTuple):
@@ -48,8 +48,8 @@ def verify(
 def _judge(probe: Probe, expected: list[Token], name: str, trials: Iterator[Attempt]) -> Verdict:
     done = []
     try:
-        for what, actual in trials:
-            if difference := probe.first_difference(expected, actual):
+        for what, actual, *own in trials:
+            if difference := probe.first_difference(own[0] if own else expected, actual):
                 return Verdict(name, "differs", f"{what}: {difference}")
             done.append(what)
     except _Inapplicable as reason:
@@ -80,6 +80,7 @@ class _Checks:
             "reused cache": self.reuse,
             "restored cache": self.restore,
             "speculation": self.speculation,
+            **({"sliding window": self.window} if self.probe.llm.engine.inputs.window else {}),
             "streaming": self.streaming,
             "log-probabilities": self.alternatives,
             "scoring": self.scoring,
@@ -109,12 +110,12 @@ class _Checks:
         yield f"{len(half)} generated tokens given as prompt", half + trace(rest)
 
     def layout(self) -> Iterator[Attempt]:
-        llm = self.probe.engine()
-        with llm.stream(self.probe.prompt, **self.probe.options) as stream:
-            next(stream)
-            with llm.engine.paused() as core:
-                core.cache().kv = _shuffled(core.cache().kv)
-            yield "cells shuffled after the prompt", trace(stream.completion())
+        llm = self.probe.engine(page_size=1)
+        with llm.engine.paused() as core:
+            for pool in core.scheduler.table.pools:
+                cells = np.array(pool.take(pool.size, -1))
+                pool.release(np.random.default_rng(0).permutation(cells[1:])[: pool.size // 2])
+        yield "cells scattered at random", trace(self.probe.run(llm))
 
     def small_pool(self) -> Iterator[Attempt]:
         probe = self.probe
@@ -126,7 +127,8 @@ class _Checks:
 
     def reuse(self) -> Iterator[Attempt]:
         llm, prompt = self.probe.engine(), self.probe.prompt
-        llm.generate([prompt[: len(prompt) // 2 + 1] + self.probe.stranger(0, 2)], max_tokens=1)
+        # It parts from the prompt at its last token, before which a snapshot is kept.
+        llm.generate([prompt[: len(prompt) // 2 + 1] + self.probe.stranger(0, 1)], max_tokens=1)
         for _ in ("a part", "the whole"):
             result = self.probe.run(llm)
             _require(result.cached_tokens, "no token was reused")
@@ -140,14 +142,24 @@ class _Checks:
         yield f"{result.cached_tokens} tokens from a file", trace(result)
 
     def speculation(self) -> Iterator[Attempt]:
-        recurrent = self.probe.llm.model.config.has_sequence_state
-        _require(not recurrent, "a recurrent state cannot take a draft back")
         guesses = [token.id for token in self.expected]
         guesses[3::4] = [int(not token) for token in guesses[3::4]]
         result = self.probe.run(self.probe.engine(drafter=_Scripted(guesses)))
         kept, drafted = (result.timings.get(name, 0) for name in ("draft_n_accepted", "draft_n"))
         yield f"{kept} of {drafted} drafted tokens kept", trace(result)
         _require(kept, "no drafted token was kept")
+
+    def window(self) -> Iterator[Attempt]:
+        """The probe may be too short to leave a window, so this has a long prompt of its own."""
+        probe, window = self.probe, self.probe.llm.engine.inputs.window
+        assert window is not None
+        long = Probe.fitting(probe.llm, window.span + window.block, probe.new, probe.seed)
+        _require(window.edge(len(long.prompt)), "in this context (-c), no cell leaves the window")
+        with tempfile.TemporaryDirectory() as folder:  # A text to be saved keeps every cell.
+            expected = trace(long.run(prompt_cache=Path(folder, "cache")))
+        llm = long.engine(batch_size=window.block)
+        yield f"cells given back in a prompt of {len(long.prompt)}", trace(long.run(llm)), expected
+        yield "that prompt reused", trace(long.run(llm)), expected
 
     def streaming(self) -> Iterator[Attempt]:
         chunks = self.probe.engine().stream(self.probe.prompt, **self.probe.options)
@@ -210,24 +222,14 @@ class _Checks:
 
 
 @dataclass
-class _Scripted:
+class _Scripted(Drafter):
     """Guesses from a list, so that drafts are both kept and rejected whatever the model."""
 
     guesses: list[int]
 
-    def guess(self, scheduled: list[Scheduled], samplers: Samplers) -> dict[Sequence, list[int]]:
+    def guess(
+        self, scheduled: list[Scheduled], samplers: Samplers, cache: PagedCache
+    ) -> dict[Sequence, list[int]]:
         return {
             x.sequence: self.guesses[len(x.sequence.output.chunks) :][: x.draft] for x in scheduled
         }
-
-
-def _shuffled(cache: KVCache) -> KVCache:
-    source = np.random.default_rng(0).permutation(len(cache.users))
-
-    def shuffle(cache: KVCache) -> KVCache:
-        pools = cache.keys, cache.values, cache.users
-        keys, values, users = jax.tree.map(lambda pool: pool[source], pools)
-        cells = jnp.where(cache.cells >= 0, jnp.argsort(source)[cache.cells], -1)
-        return cache.replace(keys=keys, values=values, users=users, cells=cells)
-
-    return jax.jit(shuffle, out_shardings=jax.tree.map(lambda array: array.sharding, cache))(cache)

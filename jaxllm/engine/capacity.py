@@ -1,6 +1,7 @@
 """How much of everything an engine gets, and whether that fits in memory."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +12,11 @@ import psutil
 
 from jaxllm.engine.parallel.devices import on_this_host
 from jaxllm.engine.parallel.hosts import exchange
+from jaxllm.engine.scheduler.window import Window
 from jaxllm.errors import InputError
 from jaxllm.kernels import Kernels
 from jaxllm.models import sharding
-from jaxllm.models.config import DEFAULT_CONTEXT, ModelConfig
+from jaxllm.models.config import ModelConfig
 from jaxllm.options import number
 from jaxllm.steps import bucket
 
@@ -22,6 +24,8 @@ MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart
 _LARGEST_ADVISED = 256  # devices
 _USABLE = 0.9  # of a device's free memory; the rest is for programs and activations
 _LOGITS_COPIES = 4  # that a step may hold at once
+_SNAPSHOT_MEMORY = 1000  # MB, by default
+_FEWEST_SNAPSHOTS = 8  # by default, whatever they take: one chat needs about so many
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Capacity:
     slots: int
     cells: int
     batch_size: int
+    snapshots: int = 0  # rows beyond the two of each slot
 
     @classmethod
     def choose(
@@ -41,7 +46,7 @@ class Capacity:
         batch_size: int | None,
     ) -> "Capacity":
         if context is None:
-            context = min(config.trained_context, DEFAULT_CONTEXT)
+            context = min(config.trained_context, config.default_context)
         context = context or config.trained_context
         if config.learned_positions and context > config.trained_context:
             raise InputError(
@@ -59,28 +64,65 @@ class Capacity:
             number("batch_size", batch_size, 1, 1 << 16),
         )
 
+    def with_snapshots(self, configs: list[ModelConfig], megabytes: int | None) -> "Capacity":
+        """Of a model and its draft. Each snapshot costs a row of their recurrent states."""
+        size = sum(4 * math.prod(x.shape) for config in configs for x in config.sequence_states)
+        if megabytes is not None:
+            megabytes = number("snapshot_memory", megabytes, 0, 1 << 30)
+            if not size:
+                raise InputError("this model has no recurrent state: leave snapshot_memory out")
+            return replace(self, snapshots=min(megabytes * 10**6 // size, 1024))
+        if not size:  # A snapshot of a window takes only cells.
+            return replace(self, snapshots=_FEWEST_SNAPSHOTS * any(configs[0].cell_windows))
+        count = min(_SNAPSHOT_MEMORY * 10**6 // size, max(32, 4 * self.slots))
+        return replace(self, snapshots=max(count, _FEWEST_SNAPSHOTS))
+
     @property
     def rows(self) -> int:
         """As many rows again as slots keep finished requests, for reuse."""
-        return 2 * self.slots
+        return 2 * self.slots + self.snapshots
+
+    def window_cells(self, config: ModelConfig, window: Window | None) -> list[int]:
+        """The size of the window pool, and then those that it grows to if it must.
+
+        A slot has its window, and a second for the end of its prompt. That one is there from the
+        start as far as it adds no more than a quarter to what the layers need.
+        """
+        if window is None:
+            return [0]
+        sizes = [0, 0]
+        for heads, sliding in zip(config.cell_heads, config.cell_windows, strict=True):
+            sizes[bool(sliding)] += heads.kv_heads * heads.head_dim
+        allowed = window.size + (window.size + self.context * sizes[0] // sizes[1]) // 4
+        least = self.slots * window.span + self.batch_size
+        both = self.slots * 2 * window.span + self.batch_size
+        steps = min(max(least, self.slots * allowed), both), both, both + self.context
+        return sorted({min(size, self.cells) for size in steps})
 
     @property
     def max_outputs(self) -> int:
         """Of the usual step: logits for each slot, and for drafts."""
         return bucket(max(64, self.slots))
 
-    def cache_bytes(self, config: ModelConfig, kernels: Kernels, cache_type: str) -> int:
+    def cache_bytes(
+        self, config: ModelConfig, kernels: Kernels, cache_type: str, window_cells: int = 0
+    ) -> int:
         """On each device: of the KV cache, and of the samplers' tables beside it."""
-        sizes = {"rows": self.rows, "cells": self.cells, "context": self.context}
+        sizes = self.context, self.rows, self.cells, window_cells
         samplers = 4 * self.rows * (self.context + 2 * config.vocab_size)
-        return sharding.cache_bytes(config, kernels, cache_type, **sizes) + samplers
+        return sharding.cache_bytes(config, kernels, cache_type, *sizes) + samplers
 
     def filling(self, free: int, vocab_size: int, size: Callable[["Capacity"], int]) -> "Capacity":
         """With as many cells as the rows can use, if their `size` in bytes leaves room to work."""
         logits = 4 * vocab_size * max(bucket(self.batch_size), self.max_outputs)
-        one, two = (size(replace(self, cells=count * self.context)) for count in (1, 2))
-        more = (_USABLE * free - _LOGITS_COPIES * logits - one) * self.context // max(two - one, 1)
-        cells = min(self.context + max(int(more), 0), self.rows * self.context)
+        room = _USABLE * free - _LOGITS_COPIES * logits
+        counts = range(self.context, 2 * self.slots * self.context + 1)
+        # Window pools stop growing at some point, so the size is linear only in two pieces.
+        cells = counts[-1]
+        least = size(replace(self, cells=counts[0]))
+        while cells > counts[0] and (needed := size(replace(self, cells=cells))) > room:
+            share = max(room - least, 0) / max(needed - least, 1)
+            cells = counts[int(0.99 * share * (cells - counts[0]))]
         # Hosts must plan alike, whatever else each has in its memory.
         return replace(self, cells=min(exchange(cells)) if jax.process_count() > 1 else cells)
 

@@ -10,10 +10,15 @@ from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.runner.burst import burst_length
 from jaxllm.engine.runner.cache import DeviceCache
 from jaxllm.engine.runner.runner import Runner
+from jaxllm.engine.scheduler.idle import IdleRows
 from jaxllm.engine.scheduler.lookahead import DraftLimits, Lookahead
+from jaxllm.engine.scheduler.reuse import Reuse
 from jaxllm.engine.scheduler.scheduler import Scheduler
 from jaxllm.engine.scheduler.table import Table
+from jaxllm.kv.snapshot import Snapshot
 from jaxllm.models.model import Model
+
+_EARLIER_STATES = 3  # in a file, beside the last: the next prompt may part from it before its end
 
 
 class Core(NamedTuple):
@@ -32,13 +37,16 @@ class Core(NamedTuple):
         drafts: DraftLimits | None = None,
         page_size: int | None = None,
     ) -> "Core":
-        table = Table(capacity.rows, capacity.context, capacity.cells)
-        outputs = capacity.max_outputs
-        cache = DeviceCache(model, table.rows, table.cells, inputs.identity.cache_type, page_size)
+        window_cells, *larger = capacity.window_cells(model.config, inputs.window)
+        sizes = capacity.cells, page_size or model.kernels.page_size, window_cells
+        table = Table(capacity.rows, capacity.context, *sizes, model.config.has_sequence_state)
+        reuse, outputs = Reuse(IdleRows(table, larger), inputs.window), capacity.max_outputs
+        keeps_hidden = drafter is not None and drafter.reads_hidden
+        cache = DeviceCache(model, table, inputs.identity.cache_type, keeps_hidden)
         free_tokens = 8 if jax.default_backend() == "cpu" else 128
         lookahead = Lookahead(burst_length(model), free_tokens, drafts if drafter else None)
         return cls(
-            Scheduler(table, capacity.slots, capacity.batch_size, outputs, lookahead),
+            Scheduler(reuse, capacity.slots, capacity.batch_size, outputs, lookahead),
             Runner(model, cache, inputs.tokenizer, inputs.grammars, outputs, drafter),
         )
 
@@ -46,3 +54,10 @@ class Core(NamedTuple):
         """The device's cache, with the edits that have been made since the last step."""
         self.runner.cache.apply(self.scheduler.table.take_edits())
         return self.runner.cache
+
+    def snapshot(self, row: int) -> Snapshot:
+        """A row on the host, for a file."""
+        earlier = self.scheduler.idle.snapshots(row)
+        earlier.pop(self.scheduler.table.lengths[row], None)
+        parts = self.scheduler.table.contents(row, [*earlier.values()][-_EARLIER_STATES:])
+        return self.cache().snapshot(parts)

@@ -18,6 +18,7 @@ from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.interrupts import deferred_interrupt
 from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
+from jaxllm.engine.scheduler.edits import CELL
 from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import JaxllmError
 from jaxllm.files.prompt_cache import SavedState
@@ -100,16 +101,16 @@ class Engine:
 
     def stats(self) -> Stats:
         with self.paused() as (scheduler, _):
-            cells, free = scheduler.table.cells, scheduler.table.free
+            cells, free = scheduler.table.pools[0].size, scheduler.table.pools[0].free
             counts = len(scheduler.running), len(scheduler.waiting), scheduler.preemptions
             return Stats(scheduler.slots, scheduler.batch_size, cells, cells - free, *counts)
 
     def rows(self) -> list[Row]:
-        """Where the cells lie. Unlike `stats`, this reads from the device."""
-        with self.paused() as core:
-            cells, table = np.array(core.cache().kv.cells), core.scheduler.table
+        """Where the cells lie."""
+        with self.paused() as (scheduler, _):
+            table, idle = scheduler.table, scheduler.idle.rows
             return [
-                Row(row, row not in core.scheduler.idle, table.prefixes[row], cells[row, :length])
+                Row(row, row not in idle, table.prefixes[row], table.entries(row)[CELL].copy())
                 for row, length in enumerate(table.lengths)
                 if length
             ]
@@ -127,7 +128,7 @@ class Engine:
         with self.paused() as (scheduler, _):
             table = scheduler.table
             matches = table.prefixes if tokens is None else table.matches(tokens)
-            for row in scheduler.idle:
+            for row in scheduler.idle.rows:
                 if matches[row] >= table.prefixes[row]:
                     table.truncate(row, 0)
 
@@ -185,10 +186,14 @@ class Engine:
 
     def _abandon(self, core: Core, output: Output, error: JaxllmError | None, evict: bool) -> None:
         if sequence := self._sequences.get(output):
-            table, row = core.scheduler.table, sequence.row
+            idle, row = core.scheduler.idle, sequence.row
             self._finish(core, sequence, "error" if error else "cancelled", error)
             if evict and row >= 0:  # A prefix that it only reused stays cached.
-                table.truncate(row, output.cached if table.is_true_prefix(row) else 0)
+                kept = output.cached if idle.table.is_true_prefix(row) else 0
+                for length, snapshot in idle.snapshots(row).items():
+                    if length > kept and snapshot != row:
+                        idle.evict(snapshot)
+                idle.rewind(row, kept)
 
     def _finish(
         self, core: Core, sequence: Sequence, reason: str, error: JaxllmError | None
@@ -205,5 +210,5 @@ class Engine:
 
     def _keep(self, core: Core, sequence: Sequence, progress: Request) -> None:
         if core.scheduler.table.lengths[sequence.row]:
-            snapshot = core.cache().snapshot(sequence.row)
+            snapshot = core.snapshot(sequence.row)
             self._saved[sequence.output] = saving.saved_state(self.inputs, progress, snapshot)

@@ -12,6 +12,7 @@ from jaxllm import sampling
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner.breakers import check_breakers
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
+from jaxllm.engine.scheduler.window import Window
 from jaxllm.errors import InputError, concerning
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kv.snapshot import CellLayout
@@ -35,6 +36,7 @@ class InputProcessor:
     identity: Identity
     context: int
     file_layout: list[CellLayout]
+    window: Window | None
 
     def __post_init__(self) -> None:
         self.grammars = GrammarCompiler(self.tokenizer, self.config.vocab_size)
@@ -64,15 +66,13 @@ class InputProcessor:
                 self.grammars.matcher(options.grammar)
         if options.transform:
             self._check_transform(options.transform)
-        # The last token gives the logits. A recurrent state is of a whole row, never of a prefix.
-        reusable = 0 if self.config.has_sequence_state else min(len(tokens) - 1, policy.room(0, 0))
         return Request(
             tokens=tokens,
             options=self._with_bias_ids(options),
             policy=policy,
             end_tokens=self.tokenizer.end_tokens,
             limit=limit,
-            reusable=reusable,
+            reusable=min(len(tokens) - 1, policy.room(0, 0)),  # the last one gives the logits
             prompt_length=first_length or len(tokens),
             grammar_start=len(tokens),
         )
@@ -109,7 +109,9 @@ class InputProcessor:
     def _policy(self, options: Options, first_token: int, prompt_length: int) -> ContextPolicy:
         if options.group_factor == 1 and not options.context_shift:
             return ContextPolicy(self.context)
-        if self.config.learned_positions or self.config.has_sequence_state:
+        # With a recurrent state, a context shift evaluates what stays afresh.
+        grouped_state = self.config.has_sequence_state and options.group_factor > 1
+        if self.config.learned_positions or grouped_state:
             what = "learned positions" if self.config.learned_positions else "recurrent state"
             option = "group_factor" if options.group_factor > 1 else "context_shift"
             raise InputError(f"this model has {what}, so its context cannot be shifted", option)

@@ -32,9 +32,12 @@ def saved_state(inputs: InputProcessor, request: Request, snapshot: Snapshot) ->
 
 def matching(inputs: InputProcessor, request: Request, state: SavedState) -> int:
     """For how many of the prompt's tokens the saved cells can stand."""
-    if state.identity != inputs.identity or inputs.config.has_sequence_state:
+    if state.identity != inputs.identity:
         return 0
-    return min(common_prefix(request.tokens, state.snapshot.tokens), state.snapshot.prefix)
+    count = min(common_prefix(request.tokens, state.snapshot.tokens), state.snapshot.prefix)
+    wanted = min(count, request.reusable)
+    usable = _usable_length(inputs, request, state.snapshot, wanted)
+    return count if usable == wanted else usable
 
 
 def restore(inputs: InputProcessor, request: Request, state: SavedState) -> Request:
@@ -68,19 +71,36 @@ def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Reque
 def with_cells(
     inputs: InputProcessor, request: Request, snapshot: Snapshot, evaluated: int
 ) -> Request:
-    """The request, starting from cells that stand for its first `evaluated` tokens."""
-    if not evaluated:
+    """The request, from as much as it can use of cells for its first `evaluated` tokens."""
+    length = len(snapshot.tokens)
+    if not (usable := _usable_length(inputs, request, snapshot, length)):
         return request
-    if not snapshot.fits(inputs.file_layout):
+    if not _fits(inputs, snapshot):
         raise InputError("the saved cells do not have this model's shape")
-    return replace(request, snapshot=snapshot, evaluated=evaluated)
+    return replace(request, snapshot=snapshot.head(usable), evaluated=evaluated - length + usable)
+
+
+def _usable_length(inputs: InputProcessor, request: Request, snapshot: Snapshot, most: int) -> int:
+    """The longest start of a snapshot from which every layer can go on."""
+
+    def in_window(length: int) -> int:
+        return inputs.window.usable(snapshot.held[:length], request) if inputs.window else length
+
+    if not inputs.config.has_sequence_state:
+        return in_window(most)
+    return max((n for n in snapshot.states if n <= most and in_window(n) == n), default=0)
+
+
+def _fits(inputs: InputProcessor, snapshot: Snapshot) -> bool:
+    config = inputs.config
+    counts = [snapshot.held.sum() if x else len(snapshot.held) for x in config.cell_windows]
+    pools = [(n, *x.shape) for n, x in zip(2 * counts, inputs.file_layout, strict=True)]
+    states = [x.shape for x in config.sequence_states]
+    given = [snapshot.pools, *snapshot.states.values()]
+    return [[x.shape for x in own] for own in given] == [pools] + [states] * len(snapshot.states)
 
 
 def _usable(inputs: InputProcessor, state: SavedState) -> bool:
     if state.identity != inputs.identity:
         log.warning("the saved cells come from another release or device; evaluating afresh")
-    elif inputs.config.has_sequence_state:
-        log.warning("a file does not hold this model's recurrent state; evaluating afresh")
-    else:
-        return True
-    return False
+    return state.identity == inputs.identity

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk
+from jaxllm.engine.scheduler.reuse import Marks
+from jaxllm.engine.scheduler.shifts import ContextShift
 
 if TYPE_CHECKING:
     from jaxllm.text.stream import TextStream
@@ -21,12 +23,19 @@ class Sequence:
         self.evaluated = request.evaluated
         self.row = -1  # in the KV cache, while it runs
         self.snapshot = request.snapshot  # its cells, while it has no row
+        self.marks = Marks()
         self.mu = request.mu
         self._text = text
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.evaluated
+
+    def next_tokens(self, length: int, count: int) -> list[int]:
+        """For a row of that length. After a shift, it may have yet to take the head again."""
+        policy = self.request.policy
+        head = self.tokens[length : policy.keep][:count] if isinstance(policy, ContextShift) else []
+        return head + self.tokens[self.evaluated + len(head) : self.evaluated + count]
 
     def due_targets(self, count: int) -> tuple[int, tuple[int, ...]]:
         """Of its next `count` tokens, the first whose logits score a target, and those targets."""

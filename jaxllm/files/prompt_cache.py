@@ -12,11 +12,12 @@ import safetensors.numpy
 import xxhash
 
 from jaxllm.errors import CacheFileError
+from jaxllm.files import snapshot_tensors
 from jaxllm.files.disk import replacing
 from jaxllm.kv.snapshot import Snapshot
 
 FORMAT = "jaxllm-prompt-cache"
-VERSION = 1
+VERSIONS = "1", "2"
 
 # Fingerprints and files hold these names in this order, whatever becomes of the classes below.
 _IDENTITY_FIELDS = ("weights", "tokenizer", "cache_type", "backend", "revision")
@@ -71,16 +72,12 @@ class SavedState:
 def write(path: str | os.PathLike[str], state: SavedState) -> None:
     path = Path(path)
     check_target(path, state.identity, spare_conversation=state.messages is None)
-    tensors = {
-        "history": np.array(state.tokens, np.int32),
-        "contents": np.ascontiguousarray(state.snapshot.contents),
-        "pos": np.ascontiguousarray(state.snapshot.pos),
-        "tokens": np.ascontiguousarray(state.snapshot.tokens),
-    }
+    version, tensors = snapshot_tensors.flatten(state.snapshot)
+    tensors["history"] = np.array(state.tokens, np.int32)
     fields = {name: getattr(state, name) for name in _HEADER_FIELDS}
     fields |= {"identity": state.identity.to_json(), "held": state.held.hex()}
     header = json.dumps(fields | {"prefix": state.snapshot.prefix})
-    metadata = {"format": FORMAT, "version": str(VERSION), "state": header}
+    metadata = {"format": FORMAT, "version": version, "state": header}
     try:
         with replacing(path) as partial:
             checksum = {"checksum": _checksum(header, tensors)}
@@ -100,7 +97,7 @@ def read(path: str | os.PathLike[str], identity: Identity | None = None) -> Save
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if _checksum(metadata["state"], tensors) != metadata["checksum"]:
                 raise ValueError("its checksum does not match")
-            state = _assemble(json.loads(metadata["state"]), tensors)
+            state = _assemble(metadata["version"], json.loads(metadata["state"]), tensors)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CacheFileError(f"{path} is corrupted: {error}") from None
     if identity:
@@ -152,9 +149,10 @@ def _open(path: Path) -> Any:
     metadata = file.metadata() or {}
     if metadata.get("format") != FORMAT:
         raise CacheFileError(f"{path} is not a jaxllm prompt cache; it was left as it is")
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in VERSIONS:
         raise CacheFileError(
-            f"{path} has format version {version}, and this jaxllm reads {VERSION}: upgrade jaxllm"
+            f"{path} has format version {version}, "
+            f"and this jaxllm reads {' and '.join(VERSIONS)}: upgrade jaxllm"
         )
     return file
 
@@ -177,16 +175,13 @@ def _check_identity(path: Path, stored: dict[str, str], model: str, identity: Id
             raise CacheFileError(f"{path} was made {difference}; name another file")
 
 
-def _assemble(fields: dict[str, Any], tensors: dict[str, np.ndarray]) -> SavedState:
-    snapshot = Snapshot(
-        tensors["contents"], tensors["pos"], tensors["tokens"], fields.pop("prefix")
-    )
+def _assemble(version: str, fields: dict[str, Any], tensors: dict[str, np.ndarray]) -> SavedState:
+    snapshot = snapshot_tensors.assemble(version, tensors, fields.pop("prefix"))
     fields["identity"] = Identity(**fields["identity"])
     fields["held"] = bytes.fromhex(fields["held"])
     state = SavedState(**fields, tokens=tuple(tensors["history"].tolist()), snapshot=snapshot)
     cells = len(snapshot.tokens)
-    same_length = snapshot.pos.shape == snapshot.contents.shape[1:2] == (cells,)
-    if not same_length or not 0 <= snapshot.prefix <= cells <= state.evaluated <= len(state.tokens):
+    if not 0 <= snapshot.prefix <= cells <= state.evaluated <= len(state.tokens):
         raise ValueError("its parts disagree")
     if not cells or snapshot.pos.min() < 0 or min(state.tokens) < 0:
         raise ValueError("it is empty, or has a negative position or token")

@@ -48,9 +48,7 @@ def append(
         Status.POOL_FULL: added.sum() > cache.free_cells,
     }
     if cache.state_lengths is not None:
-        # A state sums up a whole row, so it holds only while the row has done nothing but grow.
-        current = (cache.state_lengths == cache.lengths) & (cache.prefix == cache.lengths)
-        problems[Status.STATE_LOST] = (~current & (cache.lengths > 0))[seq]
+        problems[Status.STATE_LOST] = state_is_lost(cache)[seq]
     found = jnp.stack([real & bad for bad in problems.values()]).any(1)
     status = jnp.select(list(found), list(problems))
     ok = status == Status.OK
@@ -69,6 +67,12 @@ def append(
         appended = appended.replace(state_lengths=lengths)
     written = jnp.where(ok, added.sum(dtype=jnp.int32), 0)
     return appended, Placement(appended.cells, appended.pos, seq, index, written), status
+
+
+def state_is_lost(cache: KVCache) -> Bool[Array, " sequences"]:
+    """A state sums up a whole row, so it holds only while the row has done nothing but grow."""
+    lengths = cache.lengths
+    return ((cache.state_lengths != lengths) | (cache.prefix != lengths)) & (lengths > 0)
 
 
 def _allocate(

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from jaxllm.errors import InputError
 from jaxllm.kernels.cells import DTYPES
 
-Pools = tuple[Shaped[Array, "cells _kv_heads _head_dim"], ...]  # one for each layer that attends
+Pools = tuple[Shaped[Array, "_cells _kv_heads _head_dim"], ...]  # one for each layer that attends
 
 
 def checked_cache_type(name: str) -> str:
@@ -36,6 +36,7 @@ class KVCache(struct.PyTreeNode):
     # One for each recurrent layer, as of the first `state_lengths` entries of each row.
     states: tuple[Float[Array, "sequences ..."], ...] = ()
     state_lengths: Int[Array, " sequences"] | None = None
+    state_kind: str = struct.field(default="", pytree_node=False)  # of layer, for errors to name
 
     @classmethod
     def empty(

@@ -3,18 +3,20 @@
 A range is the positions `start <= p < end`; an `end` of None or below zero means no end. `seq` is a
 sequence's number, or None or below zero for all of them. Every argument may be traced.
 
-A recurrent layer's state follows the emptying of a sequence and a copy of a whole one. After any
-other edit, the sequence's next step ends with `Status.STATE_LOST`.
+A recurrent layer's state follows the emptying of a sequence and a copy of a whole one. Any other
+edit raises. Under `jit` it cannot, and the sequence's next step ends with `Status.STATE_LOST`.
 """
 
 import math
 import numbers
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from jaxllm.errors import InputError
+from jaxllm.kv.append import state_is_lost
 from jaxllm.kv.cache import KVCache
 
 Rows = Int[Array, "sequences context"]
@@ -25,21 +27,21 @@ def remove(
     cache: KVCache, seq: ArrayLike | None = None, start: ArrayLike = 0, end: ArrayLike | None = None
 ) -> KVCache:
     """Drops the tokens in a range. The others keep their positions."""
-    return move(cache, jnp.where(_select(cache, seq, start, end), -1, cache.pos))
+    return _move(cache, jnp.where(_select(cache, seq, start, end), -1, cache.pos))
 
 
 def keep(
     cache: KVCache, seq: ArrayLike | None, start: ArrayLike = 0, end: ArrayLike | None = None
 ) -> KVCache:
     """Drops everything but a range of `seq`, other sequences included."""
-    return move(cache, jnp.where(_select(cache, seq, start, end), cache.pos, -1))
+    return _move(cache, jnp.where(_select(cache, seq, start, end), cache.pos, -1))
 
 
 def shift(
     cache: KVCache, seq: ArrayLike | None, start: ArrayLike, end: ArrayLike | None, delta: ArrayLike
 ) -> KVCache:
     """Adds `delta` to the positions in a range, and drops the tokens that fall below zero."""
-    return move(cache, jnp.where(_select(cache, seq, start, end), cache.pos + delta, cache.pos))
+    return _move(cache, jnp.where(_select(cache, seq, start, end), cache.pos + delta, cache.pos))
 
 
 def divide(
@@ -47,7 +49,7 @@ def divide(
 ) -> KVCache:
     """Divides the positions in a range, rounding down. A divisor below 1 changes nothing."""
     divided = cache.pos // jnp.maximum(by, 1)
-    return move(cache, jnp.where(_select(cache, seq, start, end), divided, cache.pos))
+    return _move(cache, jnp.where(_select(cache, seq, start, end), divided, cache.pos))
 
 
 def copy(
@@ -81,15 +83,28 @@ def copy(
         true_prefix_of(cache.cells, cache.pos, cache.prefix),
         true_prefix_of(cache.cells[source], cache.pos[source], cache.prefix[source]),
     )
+    copied = _with_rows(cache, cells, pos, tokens, prefix)
     if cache.state_lengths is not None:
         whole = (cells == cache.cells[source]).all(1)
         origin = jnp.where(whole & takers[:, 0], source, jnp.arange(cache.sequences))
         follows = whole | (cells == cache.cells).all(1)
-        cache = cache.replace(
+        copied = copied.replace(
             states=tuple(state[origin] for state in cache.states),
             state_lengths=jnp.where(follows, cache.state_lengths[origin], -1),
         )
-    return _with_rows(cache, cells, pos, tokens, prefix)
+    return _followed(cache, copied)
+
+
+def _followed(old: KVCache, new: KVCache) -> KVCache:
+    """Refuses an edit that a recurrent state cannot follow, unless it is traced."""
+    if new.state_lengths is not None:
+        lost = state_is_lost(new) & ~state_is_lost(old)
+        if not isinstance(lost, jax.core.Tracer) and lost.any():
+            raise InputError(
+                f"{new.state_kind} layers cannot follow this edit of sequence {lost.argmax()}: "
+                "their recurrent state can only be copied whole, or emptied"
+            )
+    return new
 
 
 def _require_known(cache: KVCache, seq: ArrayLike | None, lowest: float = -math.inf) -> None:
@@ -112,11 +127,11 @@ def _select(
     return _sequences(cache, seq) & in_range
 
 
-def move(cache: KVCache, pos: Rows) -> KVCache:
+def _move(cache: KVCache, pos: Rows) -> KVCache:
     """Gives every entry a new position, and drops those whose position is negative."""
     prefix = jnp.minimum(cache.prefix, _leading(pos == cache.pos))
     cells, new_pos, tokens = (_compact(rows, pos >= 0) for rows in (cache.cells, pos, cache.tokens))
-    return _with_rows(cache, cells, new_pos, tokens, prefix)
+    return _followed(cache, _with_rows(cache, cells, new_pos, tokens, prefix))
 
 
 def _leading(same: Chosen) -> Int[Array, " sequences"]:

@@ -9,8 +9,11 @@ from jaxtyping import Array, Float
 
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
+from jaxllm.kv import memory
 from jaxllm.kv.cache import KVCache, checked_cache_type
+from jaxllm.kv.paged import PagedCache
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.layers.kind import SequenceState
 from jaxllm.models.layers.ops import LayerWeights, Weights
 
 
@@ -61,19 +64,41 @@ class Model(struct.PyTreeNode):
         sizes = {"sequences": sequences, "context": context, "cells": cells}
         sizes["page_size"] = page_size or kernels.page_size
         rows = KVCache.empty(layers=0, kv_heads=0, head_dim=0, row_sharding=whole, **sizes)  # type: ignore[arg-type]
+        contents = self._contents(sequences, cache_type, cells)
+        kinds = (type(mixer).__name__ for mixer in self.config.owners(SequenceState).values())
+        lengths = jnp.zeros_like(rows.prefix) if contents["states"] else None
+        return rows.replace(**contents, state_lengths=lengths, state_kind=next(kinds, ""))
 
-        def pool(kv_heads: int, head_dim: int) -> Array:
-            shape = cells, *kernels.cell_shape(kv_heads, stored_size(head_dim, cache_type))
-            return jnp.zeros(shape, DTYPES[cache_type], device=kernels.sharding("heads"))
+    def paged_cache(
+        self, rows: int, cache_type: str, cells: int, window_cells: int = 0
+    ) -> PagedCache:
+        """The engine's cache. With `window_cells`, sliding-window layers have smaller pools."""
 
-        keys = tuple(pool(x.kv_heads, x.head_dim) for x in self.config.cell_heads)
-        values = tuple(pool(x.kv_heads, x.value_dim) for x in self.config.cell_heads)
-        states = tuple(
-            jnp.zeros((sequences, *shape), jnp.float32, device=kernels.sharding(part))
-            for shape, part in self.config.sequence_states
-        )
-        lengths = jnp.zeros_like(rows.prefix) if states else None
-        return rows.replace(keys=keys, values=values, states=states, state_lengths=lengths)
+        def lists() -> Array:
+            return memory.zeros((rows, self.positions), jnp.int32, self.kernels.sharding())
+
+        own = {"pos": lists(), "cells": lists(), "window_cells": lists() if window_cells else None}
+        return PagedCache(**self._contents(rows, cache_type, cells, window_cells), **own)
+
+    def _contents(
+        self, rows: int, cache_type: str, cells: int, window_cells: int = 0
+    ) -> dict[str, Any]:
+        config, kernels = self.config, self.kernels
+
+        def pool(kv_heads: int, head_dim: int, window: int | None) -> Array:
+            cell = kernels.cell_shape(kv_heads, stored_size(head_dim, cache_type))
+            shape = (window and window_cells) or cells, *cell
+            return memory.zeros(shape, DTYPES[cache_type], kernels.sharding("heads"))
+
+        pools = list(zip(config.cell_heads, config.cell_windows, strict=True))
+        return {
+            "keys": tuple(pool(x.kv_heads, x.head_dim, window) for x, window in pools),
+            "values": tuple(pool(x.kv_heads, x.value_dim, window) for x, window in pools),
+            "states": tuple(
+                memory.zeros((rows, *shape), jnp.float32, kernels.sharding(part))
+                for shape, part in config.sequence_states
+            ),
+        }
 
 
 def _bytes(tree: Any) -> int:

@@ -6,7 +6,7 @@ How each kind of array is split is in one table, `RULES` in kernels/sharded.py.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 from jaxllm.kernels.sharded import AXES, ShardedKernels, ShardedMatrix
 from jaxllm.kv.cache import KVCache
+from jaxllm.kv.paged import PagedCache
 from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models.build import assemble
 from jaxllm.models.config import ModelConfig
@@ -61,8 +62,10 @@ def spread(kernels: Kernels, config: ModelConfig, devices: Sequence[Any]) -> Ker
 
 
 def cell_layouts(model: Model, cache_type: str) -> tuple[list[CellLayout], list[CellLayout]]:
-    """How each of the model's pools holds a cell, and how one device alone would, as files do."""
-    cells = [(x.kv_heads, stored_size(x.head_dim, cache_type)) for x in model.config.cell_heads]
+    """How each pool of keys, then of values, holds a cell; and how a file does."""
+    heads = model.config.cell_heads
+    sizes = [(x.kv_heads, x.head_dim) for x in heads] + [(x.kv_heads, x.value_dim) for x in heads]
+    cells = [(kv_heads, stored_size(size, cache_type)) for kv_heads, size in sizes]
 
     def layouts(kernels: Kernels, groups: int = 1) -> list[CellLayout]:
         return [CellLayout(math.prod(x), groups, kernels.cell_shape(*x)) for x in cells]
@@ -120,22 +123,29 @@ def abstract_model(config: ModelConfig, kernels: Kernels, kind: str, positions: 
 
 def abstract_cache(model: Model, sequences: int = 1, **settings: Any) -> KVCache:
     """The shapes and shardings of `model.new_cache(sequences, **settings)`."""
+    return _abstract_cache(model, lambda: model.new_cache(sequences, **settings))
 
+
+def abstract_paged_cache(model: Model, rows: int, cache_type: str, *cells: int) -> PagedCache:
+    return _abstract_cache(model, lambda: model.paged_cache(rows, cache_type, *cells))
+
+
+def _abstract_cache(model: Model, make: Callable[[], Any]) -> Any:
     def abstract(part: Part, tree: Any) -> Any:
         return jax.tree.map(lambda x: _abstract(model.kernels, part, x.shape, x.dtype), tree)
 
-    cache = jax.eval_shape(lambda: model.new_cache(sequences, **settings))
+    cache = jax.eval_shape(make)
     keys, values = abstract("heads", (cache.keys, cache.values))
     states = tuple(map(abstract, (x.part for x in model.config.sequence_states), cache.states))
     return abstract("whole", cache).replace(keys=keys, values=values, states=states)
 
 
 def cache_bytes(
-    config: ModelConfig, kernels: Kernels, cache_type: str, *, rows: int, cells: int, context: int
+    config: ModelConfig, kernels: Kernels, cache_type: str, context: int, rows: int, *cells: int
 ) -> int:
-    """On each device: of such a cache, and of the rope tables for its context."""
+    """On each device: of the engine's cache, and of the rope tables for its context."""
     model = abstract_model(config, kernels, "bf16", context)
-    cache = abstract_cache(model, rows, cells=cells, cache_type=cache_type)
+    cache = abstract_paged_cache(model, rows, cache_type, *cells)
     return bytes_on_each_device((cache, model.ropes))
 
 

@@ -48,7 +48,7 @@ def path(generate, tmp_path):
         (lambda data: data[:100], "truncated"),
         (lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:], "corrupted"),
         (lambda data: data.replace(b'seed\\": 7', b'seed\\": 8'), "corrupted"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "upgrade jaxllm"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "upgrade jaxllm"),
         (lambda data: b"My only copy of a novel.\n", "not a jaxllm prompt cache"),
         (lambda data: safetensors.numpy.save({"w": np.ones(3)}), "not a jaxllm prompt cache"),
     ],

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm import steps
 from jaxllm.diagnostics.verify import verify
 from jaxllm.diagnostics.verify_probe import Probe, Token
+from jaxllm.engine.runner.cache import DeviceCache
 from jaxllm.kernels.cpu import CpuKernels, library
 from tests.cli.conftest import SHAPE
 
@@ -27,17 +27,16 @@ def few_programs(monkeypatch):
 @pytest.fixture
 def inject(monkeypatch):
     """Puts every step's logits off by some last bits, on the host, where it compiles nothing."""
-    step = steps.step
+    step = DeviceCache.step
 
     def put(fault):
-        def faulty(model, cache, batch, **how):
-            cache, out = step(model, cache, batch, **how)
-            rows = batch.seq[batch.seq >= 0]
-            size = fault(rows=rows, cell=np.asarray(cache.cells)[rows[-1], 0])
-            scaled = np.asarray(out.logits) * np.float32(1 + 2.0**-20 * size)
-            return cache, out._replace(logits=jnp.asarray(scaled))
+        def faulty(cache, model, spans, max_outputs):
+            logits = np.asarray(step(cache, model, spans, max_outputs))
+            rows = [span.row for span in spans for _ in span.tokens]
+            size = fault(rows=rows, cell=np.asarray(cache.kv.cells)[rows[-1], 0])
+            return jnp.asarray(logits * np.float32(1 + 2.0**-20 * size))
 
-        monkeypatch.setattr(steps, "step", faulty)
+        monkeypatch.setattr(DeviceCache, "step", faulty)
 
     return put
 

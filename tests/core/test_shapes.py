@@ -57,7 +57,6 @@ def hold_to(interface, backend):
 
 def trace_the_core(backend):
     from jaxllm import kernels, kv, sampling, steps
-    from jaxllm.kv import snapshot
     from jaxllm.models.build import build_model
     from jaxllm.models.families import model_config
     from tests.core import toy_family  # noqa: F401 (registers it)
@@ -86,7 +85,9 @@ def trace_the_core(backend):
         logits = jax.eval_shape(everything, model, cache)
     jax.make_jaxpr(draw)(logits)
     cache, _ = steps.prefill(model, cache, [1, 2, 3])
-    kv.picture(cache := snapshot.restore(cache, 1, snapshot.take(cache, 0)))
+    kv.picture(cache)
+    seq, entries = jnp.zeros(3, jnp.int32), jnp.ones((4, 3), jnp.int32)
+    model.paged_cache(3, cache_type, 20, 10).listing(seq, entries).placements(seq, seq)
 
     # The checks are really on: without them, this weight would be broadcast or read past its end.
     with pytest.raises(jaxtyping.TypeCheckError, match="weight"):

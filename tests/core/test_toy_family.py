@@ -3,18 +3,17 @@
 import json
 
 import chex
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jaxllm
 from jaxllm import kv
-from jaxllm.kv import snapshot
-from jaxllm.kv.snapshot import CellLayout
 from tests import tiny_models
-from tests.core import toy_family  # noqa: F401 (registers it)
+from tests.core import toy_family
 from tests.equality import assert_equal
-from tests.support import outcome, random_tokens
+from tests.support import random_tokens
 from tests.tiers import tiered
 
 HEAD_SIZES = {"hybrid": [16, 0, 32, 0], "recurrent": [0]}  # 0 is a layer that averages
@@ -58,7 +57,7 @@ def numpy_logits(head_sizes, tokens):
             if size:
                 q, k, v = ((w[f"{at}self_attn.{n}_proj"] @ h).reshape(2, size) for n in "qkv")
                 pasts[index].append((k, v))
-                keys, values = np.stack(pasts[index], axis=2)
+                keys, values = np.stack(pasts[index][-toy_family.WINDOWS.get(size, 0) :], axis=2)
                 shares = np.exp(np.einsum("hd,htd->ht", q, keys) / np.sqrt(size))
                 mixed = np.einsum("ht,htd->hd", shares / shares.sum(1, keepdims=True), values)
                 x = x + w[at + "self_attn.o_proj"] @ mixed.ravel()
@@ -77,21 +76,19 @@ def head_sizes(request):
     return HEAD_SIZES[request.param]
 
 
-@pytest.fixture(scope="module")
-def load(head_sizes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
+def save(head_sizes, folder):
     sizes = {"vocab_size": VOCAB, "hidden_size": HIDDEN, "intermediate_size": HIDDEN}
     settings = {"model_type": "toy", "head_sizes": head_sizes, **sizes}
     (folder / "config.json").write_text(json.dumps(settings))
     tensors = {f"model.{name}.weight": x for name, x in weights_of(head_sizes).items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     tiny_models.save_tokenizer(folder)
-    return lambda **more: jaxllm.load(folder, cache_type="f32", slots=4, cells=64, **more)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def model(load):
-    return load().model
+def model(head_sizes, tmp_path_factory):
+    return jaxllm.load(save(head_sizes, tmp_path_factory.mktemp("toy"))).model
 
 
 def new_cache(model):
@@ -138,22 +135,6 @@ def test_a_whole_copy_forks_the_state(model, started, expected):
         assert_equal(logits, expected[20:])
 
 
-def moved(cache, change=lambda taken: taken):
-    """Sequence 0 through the host, in place of sequence 1."""
-    return snapshot.restore(kv.remove(cache, 1), 1, change(snapshot.take(cache, 0)))
-
-
-def test_a_snapshot_carries_the_state_and_cells_of_every_size(model, started, expected):
-    own = [CellLayout(2 * x.head_dim, 1, (2, x.head_dim)) for x in model.config.cell_heads]
-    split = [CellLayout(x.size, 2, (2, x.shape[1] + 3)) for x in own]
-
-    def there_and_back(taken):
-        assert taken.fits(own) and taken.regrouped(own, split).fits(split)
-        return taken.regrouped(own, split).regrouped(split, own)
-
-    assert_equal(run(model, moved(started, there_and_back), TEXT[20:], seq=1)[1], expected[20:])
-
-
 EDITS = {
     "truncation": lambda cache: kv.remove(cache, 1, 19),
     "removal": lambda cache: kv.remove(cache, 1, 3, 5),
@@ -162,15 +143,14 @@ EDITS = {
     "partial copy": lambda cache: kv.copy(cache, 0, 1, 0, 10),
     "copy of a prefix": lambda cache: kv.copy(kv.remove(cache, 1), 0, 1, 0, 10),
     "copy of a lost state": lambda cache: kv.copy(kv.remove(cache, 0, 19), 0, 1),
-    "cut snapshot": lambda cache: moved(cache, lambda taken: taken.head(10)),
-    "snapshot of a lost state": lambda cache: moved(kv.remove(cache, 0, 19)),
-    "snapshot of cells alone": lambda cache: moved(cache, lambda x: x._replace(states=())),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_that_the_state_cannot_follow_is_reported(model, started, edit):
-    cache = EDITS[edit](started)
+    with pytest.raises(jaxllm.InputError, match="Average layers cannot follow"):
+        EDITS[edit](started)
+    cache = jax.jit(EDITS[edit])(started)
     after, out = jaxllm.prefill(model, cache, TEXT[20:], 1, all_logits=True)
     assert out.status == kv.Status.STATE_LOST and np.isnan(out.logits).all()
     chex.assert_trees_all_equal(after, cache)
@@ -179,25 +159,5 @@ def test_an_edit_that_the_state_cannot_follow_is_reported(model, started, edit):
 
 
 def test_an_edit_to_one_sequence_leaves_the_others_alone(model, started, expected):
-    cache = kv.copy(kv.remove(started, 1, 19), 0, 1, 0, 10)
+    cache = jax.jit(lambda cache: kv.copy(kv.remove(cache, 1, 19), 0, 1, 0, 10))(started)
     assert_equal(run(model, cache, TEXT[20:])[1], expected[20:])
-
-
-def test_the_engine_generates_the_same_alone_batched_with_a_shared_prefix_and_pre_empted(
-    load, head_sizes
-):
-    options = {"max_tokens": 14, "seed": 3, "ignore_eos": True}
-    prompts = [TEXT[:18], [*TEXT[:17], 5], TEXT[:20], random_tokens(9, seed=2)]
-    alone = [load().generate([prompt], **options)[0] for prompt in prompts]
-    for prompt, out in zip(prompts, alone, strict=True):
-        logits = numpy_logits(head_sizes, prompt + out.tokens)[len(prompt) - 1 : -1]
-        logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
-        wanted = logprobs[range(14), out.tokens]
-        np.testing.assert_allclose(out.logprobs, wanted, rtol=0, atol=1e-3)
-
-    llm = load()  # whose 64 cells are too few for all four
-    assert list(map(outcome, llm.generate(prompts, **options))) == list(map(outcome, alone))
-    assert llm.engine.stats().preemptions
-    for prompt, out in zip(prompts, alone, strict=True):  # after others with the same prefix
-        [again] = llm.generate([prompt], **options)
-        assert outcome(again) == outcome(out) and again.cached_tokens == 0

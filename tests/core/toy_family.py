@@ -6,10 +6,12 @@ from jaxllm.models.families.family import HUGGING_FACE, Family, register
 from jaxllm.models.layers.attention import Attention
 from tests.core.toy_mixer import Average
 
+WINDOWS = {16: 8}  # by head size
+
 
 def config(settings, context):
     mixers = [
-        Attention(heads=2, kv_heads=2, head_dim=size, scale=size**-0.5) if size else Average(48)
+        Attention(2, 2, size, size**-0.5, window=WINDOWS.get(size)) if size else Average(48)
         for size in settings.items("head_sizes")
     ]
     return decoder(settings, [Layer(mixer, mlp(settings)) for mixer in mixers])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxllm
-from tests.support import outcome, random_tokens, set_burst
+from tests.support import assert_table_is_the_devices, outcome, random_tokens, set_burst
 
 SAMPLERS = [
     {},
@@ -31,15 +31,6 @@ EXTRAS = [
     {"context_shift": True, "keep": 7, "discard": 0.125, "ignore_eos": True},
     {"group_factor": 2, "group_width": 16},
 ]
-
-
-def assert_table_is_the_devices(engine):
-    with engine.paused() as core:
-        table, cache = core.scheduler.table, core.cache().kv
-    assert (table.free, table.prefixes) == (cache.users.tolist().count(0), cache.prefix.tolist())
-    for ours, theirs in (table.tokens, cache.tokens), (table.positions, cache.pos):
-        rows = [[x for x in row if x >= 0] for row in theirs.tolist()]
-        assert [ours(row).tolist() for row in range(table.rows)] == rows
 
 
 def random_request(rng):

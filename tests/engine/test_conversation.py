@@ -5,7 +5,7 @@ import pytest
 import jaxllm
 from jaxllm.engine.prompts import encode
 from tests import tiny_models
-from tests.support import outcome, script
+from tests.support import assert_table_is_the_devices, outcome, script
 
 SHORT = {"max_tokens": 5, "seed": 3, "regex": "[a-z ]+"}
 
@@ -22,13 +22,10 @@ def cold(llm, prompt, **options):
 
 def assert_rows_are_whole(llm):
     with llm.engine.paused() as core:
-        cache = core.cache().kv
-    for cells, pos, tokens in zip(
-        *(x.tolist() for x in (cache.cells, cache.pos, cache.tokens)), strict=True
-    ):
-        length = sum(cell >= 0 for cell in cells)
-        assert pos == list(range(length)) + [-1] * (len(pos) - length)
-        assert sum(token >= 0 for token in tokens) == length
+        table = core.scheduler.table
+    for row, length in enumerate(table.lengths):
+        assert table.positions(row).tolist() == list(range(length))
+    assert_table_is_the_devices(llm.engine)
 
 
 def test_a_real_chat_evaluates_only_what_is_new(smollm):

@@ -11,8 +11,8 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxllm
-from jaxllm import steps
 from jaxllm.engine.prompts import encode
+from jaxllm.engine.runner.cache import DeviceCache
 from scripts.bench import scan_generate
 from scripts.bench.schemas import random_schema
 from tests import tiny_models
@@ -112,9 +112,9 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_whole(llm, alone, monk
         os.kill(os.getpid(), signal.SIGINT)
         return result
 
-    original, bystander = steps.step, llm.stream([8, 9], max_tokens=9, seed=2)
+    original, bystander = DeviceCache.step, llm.stream([8, 9], max_tokens=9, seed=2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(steps, "step", interrupted)
+        patch.setattr(DeviceCache, "step", interrupted)
         llm.generate([[5, 6, 7]], max_tokens=9)
     assert outcome(bystander.completion()) == outcome(alone([8, 9], max_tokens=9, seed=2))
 

@@ -2,16 +2,21 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk
+from jaxllm.engine.scheduler.edits import POS, TOKEN, WINDOW_CELL, SwapOut
+from jaxllm.engine.scheduler.idle import IdleRows
 from jaxllm.engine.scheduler.lookahead import Lookahead, Speculation
 from jaxllm.engine.scheduler.plan import Outcome, Result
+from jaxllm.engine.scheduler.reuse import Reuse
 from jaxllm.engine.scheduler.scheduler import Scheduler
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
 from jaxllm.engine.scheduler.table import Table
+from jaxllm.engine.scheduler.window import Window
 from jaxllm.engine.sequence import Sequence
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.options import Options
@@ -19,12 +24,13 @@ from jaxllm.options import Options
 NO_TEXT = SimpleNamespace(push=lambda token: "", stopped=None)
 
 
-def scheduler(slots=4, cells=64, batch_size=16, context=64):
-    return Scheduler(Table(8, context, cells), slots, batch_size, 64, Lookahead(0, 8))
+def scheduler(slots=4, cells=64, batch_size=16, context=64, window=None, **more):
+    table = Table(8, context, cells, window_cells=cells if window else 0, **more)
+    return Scheduler(Reuse(IdleRows(table), window), slots, batch_size, 64, Lookahead(0, 8))
 
 
 def submit(s, tokens, policy=None):
-    tokens, policy = tuple(tokens), policy or ContextPolicy(s.table.cells)
+    tokens, policy = tuple(tokens), policy or ContextPolicy(s.table.context)
     request = Request(
         tokens=tokens,
         options=Options(seed=0),
@@ -41,14 +47,17 @@ def submit(s, tokens, policy=None):
 
 def step(s):
     plan = s.plan()
-    assert 0 < sum(len(each.tokens) for each in plan.scheduled) <= s.table.free
+    assert plan.scheduled
+    for each in plan.scheduled if s.reuse.window else ():
+        assert s.table.held(each.sequence.row)[s.reuse.window.first(each.past.shape[1]) :].all()
     outcomes = [
         Outcome([Chunk("", len(each.sequence.tokens), 0.0)] * each.draws, [], [], None)
         for each in plan.scheduled
     ]
     snapshots = {
-        row: Snapshot(None, np.arange(q.evaluated), np.array(q.tokens[: q.evaluated]), q.evaluated)
-        for row, q in plan.preempted.items()
+        x.row: Snapshot((), *x.entries[[POS, TOKEN]], x.prefix, x.entries[WINDOW_CELL] >= 0, {})
+        for x in plan.edits
+        if isinstance(x, SwapOut)
     }
     assert not s.commit(plan, Result(outcomes, snapshots))
     return {each.sequence: len(each.tokens) for each in plan.scheduled}
@@ -73,8 +82,9 @@ def test_a_long_prompt_is_cut_into_chunks_beside_the_decodes():
     assert [step(s) for _ in range(3)] == [{short: 1, long: n} for n in (15, 15, 10)]
 
 
-def test_prompts_that_arrive_together_evaluate_their_common_prefix_once():
-    s = scheduler(cells=1200, context=1200, batch_size=256)
+@pytest.mark.parametrize("layers", [{}, {"recurrent": True}, {"window": Window(20, 16)}])
+def test_prompts_that_arrive_together_evaluate_their_common_prefix_once(layers):
+    s = scheduler(cells=1200, context=1200, batch_size=256, **layers)
     sequences = [submit(s, [*range(1000), 5000 + i, 7]) for i in range(32)]
     rows, evaluated = drain(s, 1002)
     assert evaluated == 1000 + 32 * 2
@@ -119,6 +129,31 @@ def test_rolling_keeps_the_prefix_and_leaves_no_gap(discard):
         assert row == [0, 1, 2, 3, *range(sequence.evaluated - length + 4, sequence.evaluated)]
         assert s.table.positions(sequence.row).tolist() == list(range(length))
         assert s.table.free == 64 - length
+
+
+@given(st.integers(1, 150), st.integers(1, 150), st.integers(1, 150), st.integers(1, 200))
+def test_a_shift_finds_every_cell_that_it_brings_back_into_the_window(size, keep, discard, reused):
+    s = scheduler(cells=200, context=200, batch_size=37, window=Window(size, 64))
+    submit(s, range(reused))
+    drain(s, reused)
+    submit(s, range(600), ContextShift(200, keep, min(discard + 10, 200 - keep)))
+    drain(s, 600)  # each step checks its window
+
+
+def test_a_recurrent_state_evaluates_afresh_what_a_shift_keeps():
+    s = scheduler(recurrent=True)
+    sequence = submit(s, range(100), ContextShift(64, 20, 22))
+    rows, evaluated = drain(s, 100)
+    assert rows[sequence] == [*range(20), *range(64, 100)] and evaluated == 100 + 2 * 22
+
+
+def test_a_long_prompt_leaves_snapshots_at_a_spacing():
+    s = scheduler(cells=4096, context=4096, batch_size=256, recurrent=True)
+    submit(s, range(4000))
+    drain(s, 4000)
+    other = submit(s, [*range(3000), 0])
+    drain(s, 3001)
+    assert other.output.cached == 2048
 
 
 def test_self_extend_groups_each_full_width():

@@ -83,7 +83,7 @@ def test_portable_cuda_kernels(tiny, expected, monkeypatch, name):
 def test_verify(load, monkeypatch, name):
     """Cold, reused, pre-empted, restored, drafted and scored, and on every instruction set."""
     monkeypatch.setattr("jaxllm.engine.core.burst_length", lambda model: 0)  # slow to compile
-    verdicts = verify(Probe.fitting(load(name), 56, 8, seed=0))
+    verdicts = verify(Probe.fitting(load(name, context=256), 56, 8, seed=0))
     excused = {"new process"} | (
         {"instruction sets"} if not library.instruction_sets()[1:] else set()
     )

@@ -120,9 +120,10 @@ def test_cells_move_between_layouts_with_padding(groups, others, padding, count)
     def laid_out(groups):
         parts = np.split(np.arange(1, 2 * count * 8 + 1).reshape(2, count, 8), groups, axis=-1)
         contents = np.stack([np.pad(x, [(0, 0), (0, 0), (0, padding)]) for x in parts], axis=2)
-        return contents, [CellLayout(8, groups, contents.shape[2:])]
+        return contents, 2 * [CellLayout(8, groups, contents.shape[2:])]
 
     (contents, old), (wanted, new) = laid_out(groups), laid_out(others)
-    moved = Snapshot(contents, np.arange(count), np.arange(count), count).regrouped(old, new)
-    assert (moved.contents.shape, moved.contents.dtype) == (wanted.shape, wanted.dtype)
-    assert moved.contents.tolist() == wanted.tolist()
+    rows = np.arange(count), np.arange(count), count, np.ones(count, bool)
+    moved = np.stack(Snapshot(tuple(contents), *rows, {}).regrouped(old, new).pools)
+    assert (moved.shape, moved.dtype) == (wanted.shape, wanted.dtype)
+    assert moved.tolist() == wanted.tolist()

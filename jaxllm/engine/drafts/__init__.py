@@ -1,12 +1,18 @@
 """Guessing tokens ahead. A guess is kept only if the model draws it, so only speed changes."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from jaxllm.engine.runner.samplers import Samplers
 from jaxllm.engine.scheduler.plan import Scheduled
 from jaxllm.engine.sequence import Sequence
+from jaxllm.kv.paged import PagedCache
 
 
-class Drafter(Protocol):
-    def guess(self, scheduled: list[Scheduled], samplers: Samplers) -> dict[Sequence, list[int]]:
+class Drafter(ABC):
+    reads_hidden = False  # whether the model's steps must fill `cache.hidden` for it
+
+    @abstractmethod
+    def guess(
+        self, scheduled: list[Scheduled], samplers: Samplers, cache: PagedCache
+    ) -> dict[Sequence, list[int]]:
         """What may follow each sequence's tokens, in at most the length that the plan allows."""

@@ -2,19 +2,23 @@
 
 from weakref import WeakKeyDictionary
 
+from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.runner.samplers import Samplers
 from jaxllm.engine.scheduler.plan import Scheduled
 from jaxllm.engine.sequence import Sequence
+from jaxllm.kv.paged import PagedCache
 
 _SIZES = (6, 3, 2)
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self) -> None:
         # Where each n-gram was last followed by a token, and how many tokens are indexed.
         self._indexes = WeakKeyDictionary[Sequence, tuple[dict[tuple[int, ...], int], int]]()
 
-    def guess(self, scheduled: list[Scheduled], samplers: Samplers) -> dict[Sequence, list[int]]:
+    def guess(
+        self, scheduled: list[Scheduled], samplers: Samplers, cache: PagedCache
+    ) -> dict[Sequence, list[int]]:
         return {x.sequence: self._continue(x.sequence, x.draft) for x in scheduled if x.draft}
 
     def _continue(self, sequence: Sequence, length: int) -> list[int]:

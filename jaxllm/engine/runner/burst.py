@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Int
 
 from jaxllm import steps
 from jaxllm.engine.runner.logprobs import Alternatives, alternatives
+from jaxllm.engine.runner.step import paged_step
 from jaxllm.engine.scheduler.lookahead import LONGEST_BURST, PATIENCE
-from jaxllm.kv import KVCache
+from jaxllm.kv.paged import PagedCache
 from jaxllm.models.model import Model
 from jaxllm.models.sharding import bytes_on_each_device
 from jaxllm.sampling import SamplerState
@@ -29,14 +30,15 @@ def burst_length(model: Model) -> int:
 
 def decode_burst(
     model: Model,
-    cache: KVCache,
+    cache: PagedCache,
     batch: steps.Batch,
+    entries: Int[Array, "rounds 4 tokens"],
     draws: Draws,
     states: SamplerState,
     wanted: Bool[Array, " outputs"] | None,
     end_tokens: Int[Array, " end_tokens"],
     limits: Int[Array, "2"],
-) -> tuple[KVCache, SamplerState, tuple[Int[Array, "rounds outputs 3"], Alternatives | None]]:
+) -> tuple[PagedCache, SamplerState, tuple[Int[Array, "rounds outputs 3"], Alternatives | None]]:
     """Gives each round's draws, and its alternatives if any are `wanted`.
 
     `limits` are a plan's `rounds` and `bursting`. It stops early when a sequence ends or fails.
@@ -54,10 +56,10 @@ def decode_burst(
         # A lone sequence never rests. Knowing that, XLA reads its settings once for all rounds.
         active = goes_on | (done == 0) if len(goes_on) > 1 else jnp.array([True])
         seq, outputs = jnp.where(active, batch.seq, -1), jnp.where(active, batch.outputs, -1)
-        cache, out = steps.step(model, cache, steps.Batch(tokens, seq, outputs))
+        cache, logits = paged_step(model, cache, steps.Batch(tokens, seq, outputs), entries[done])
         table = jnp.where(active[:, None], draws.table, -1)
-        states, drawn = draws.replace(table=table)(states, out.logits)
-        new = drawn, None if wanted is None else likeliest(out.logits, wanted)
+        states, drawn = draws.replace(table=table)(states, logits)
+        new = drawn, None if wanted is None else likeliest(logits, wanted)
         results = jax.tree.map(lambda rows, row: rows.at[done].set(row), results, new)
         return done + 1, drawn[:, 0], cache, states, results
 

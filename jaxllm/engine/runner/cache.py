@@ -1,69 +1,160 @@
 """The KV cache on the device, which follows the scheduler's table."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
-from jaxtyping import Array, Int
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
 
-from jaxllm import steps
-from jaxllm.engine.runner.batches import padded
+from jaxllm.engine.runner.batches import Span, make_batch, padded, step_entries
 from jaxllm.engine.runner.programs import compiled
-from jaxllm.engine.scheduler.table import Edit, Rewrite, SwapIn, SwapOut
-from jaxllm.kv import KVCache, snapshot
-from jaxllm.kv.operations import move
+from jaxllm.engine.runner.step import paged_step
+from jaxllm.engine.scheduler import edits
+from jaxllm.engine.scheduler.edits import CELL, POS, TOKEN, WINDOW_CELL
+from jaxllm.engine.scheduler.table import Table
+from jaxllm.kv import memory
+from jaxllm.kv.paged import PagedCache
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.models.model import Model
 from jaxllm.models.sharding import cell_layouts
 
-_CONTENTS = ("keys", "values", "states")  # which no edit touches
-_ROW_FIELDS = ("cells", "pos", "tokens", "prefix")
+# How many move at a time, so that every length shares one compiled shape.
+_CELLS, _ENTRIES = 256, 4096
+
+Arrays = tuple[Array, ...]
 
 
 class DeviceCache:
-    """Holds the one live `KVCache`, since every step and edit uses up the one before."""
+    """Holds the one live `PagedCache`, since every step and edit uses up the one before."""
 
-    def __init__(
-        self, model: Model, rows: int, cells: int, cache_type: str, page_size: int | None = None
-    ) -> None:
-        self.kv = model.new_cache(rows, cells=cells, cache_type=cache_type, page_size=page_size)
+    def __init__(self, model: Model, table: Table, cache_type: str, keeps_hidden: bool) -> None:
+        sizes = [pool.size for pool in table.pools]
+        self.kv = model.paged_cache(table.rows, cache_type, *sizes)
+        if keeps_hidden:
+            shape = sizes[0], model.config.hidden_size
+            hidden = memory.zeros(shape, jnp.float16, model.kernels.sharding())
+            self.kv = self.kv.replace(hidden=hidden)
+        self._kernels = model.kernels
         self._layout, self._file_layout = cell_layouts(model, cache_type)
+        # For each pool of keys and then of values, the line of a row that lists its cells.
+        windows = [len(sizes) > 1 and window for window in model.config.cell_windows]
+        self._lines = 2 * [WINDOW_CELL if window else CELL for window in windows]
 
-    def step(self, model: Model, batch: steps.Batch) -> steps.StepOutput:
-        step: Callable = partial(steps.step, donate=True)
+    def step(
+        self, model: Model, spans: list[Span], max_outputs: int, before: Array | None = None
+    ) -> Float[Array, "outputs vocab"]:
+        step: Any = _step
         if jax.default_backend() != "cpu":  # A CPU's compiler options are only for loops.
-            step = compiled(steps.step, model.kernels, donate_argnames="cache")
-        self.kv, out = step(model, self.kv, batch)
-        return out
+            step = compiled(paged_step, model.kernels, donate_argnames="cache")
+        batch = make_batch(spans, max_outputs)
+        self.kv, logits = step(model, self.kv, batch, step_entries(spans), before)
+        return logits
 
-    def apply(self, edits: Iterable[Edit]) -> dict[int, Snapshot]:
+    def apply(self, changes: Iterable[edits.Edit]) -> dict[int, Snapshot]:
         """Returns the snapshots of the rows that were swapped out."""
         snapshots = {}
-        for edit in edits:
+        for edit in changes:
             match edit:
-                case Rewrite(row, source, pos):
-                    index = self.kv.replace(**dict.fromkeys(_CONTENTS, ()))
-                    index = _rewrite(index, row, source, padded(pos, self.kv.context))
-                    self.kv = index.replace(**{x: getattr(self.kv, x) for x in _CONTENTS})
-                case SwapOut(row):
-                    snapshots[row] = self.snapshot(row)
-                case SwapIn(row, saved):
-                    saved = saved.regrouped(self._file_layout, self._layout)
-                    self.kv = snapshot.restore(self.kv, row, saved)
+                case edits.Write(row, entries):
+                    self._write(row, entries)
+                case edits.Fork(row, source):
+                    self.kv = self.kv.replace(states=_fork(self.kv.states, row, source))
+                case edits.SwapOut(row):
+                    snapshots[row] = self.snapshot(edit)
+                case edits.SwapIn(row, entries, saved):
+                    self._restore(row, entries, saved.regrouped(self._file_layout, self._layout))
+                case edits.Grow(size):
+                    self._grow(size)
         return snapshots
 
-    def snapshot(self, row: int) -> Snapshot:
-        return snapshot.take(self.kv, row).regrouped(self._layout, self._file_layout)
+    def snapshot(self, parts: edits.SwapOut) -> Snapshot:
+        pools, entries = self._pools(), parts.entries
+        for line, chosen in self._groups().items():
+            cells = entries[line][entries[line] >= 0]
+            own = tuple(pools[index] for index in chosen)
+            starts = range(0, max(len(cells), 1), _CELLS)
+            chunks = [self._fetch(own, padded(cells[x : x + _CELLS], _CELLS)) for x in starts]
+            for index, pieces in zip(chosen, zip(*chunks, strict=True), strict=True):
+                pools[index] = np.concatenate(pieces)[: len(cells)]
+        states = {n: self._fetch(self.kv.states, np.array(row)) for n, row in parts.states.items()}
+        rows = entries[POS], entries[TOKEN], parts.prefix, entries[WINDOW_CELL] >= 0
+        return Snapshot(tuple(pools), *rows, states).regrouped(self._layout, self._file_layout)
+
+    def _restore(self, row: int, entries: edits.Row, saved: Snapshot) -> None:
+        pools = self._pools()
+        for line, chosen in self._groups().items():
+            cells = entries[line][saved.held] if line == WINDOW_CELL else entries[line]
+            own, wanted = tuple(pools[index] for index in chosen), np.flatnonzero(cells >= 0)
+            for start in range(0, len(wanted), _CELLS):
+                part = wanted[start : start + _CELLS]
+                values = tuple(saved.pools[index][padded(part, _CELLS)] for index in chosen)
+                own = _put(own, padded(cells[part], _CELLS), values)
+            for index, pool in zip(chosen, own, strict=True):
+                pools[index] = pool
+        self._set_pools(pools)
+        if self.kv.states:
+            states = _put(self.kv.states, np.array(row), saved.states[len(saved.tokens)])
+            self.kv = self.kv.replace(states=states)
+
+    def _write(self, row: int, entries: edits.Entries) -> None:
+        contents = {name: getattr(self.kv, name) for name in ("keys", "values", "states", "hidden")}
+        rows = self.kv.replace(keys=(), values=(), states=(), hidden=None)
+        for start in range(0, entries.shape[1], _ENTRIES):
+            part = entries[:, start : start + _ENTRIES]
+            seq = padded(np.full(part.shape[1], row), _ENTRIES)
+            rows = _listing(rows, seq, np.stack([padded(line, _ENTRIES) for line in part]))
+        self.kv = rows.replace(**contents)
+
+    def _grow(self, size: int) -> None:
+        pools, sharding = self._pools(), self._kernels.sharding("heads")
+        for index in self._groups()[WINDOW_CELL]:
+            old = pools[index]
+            larger = memory.zeros((size, *old.shape[1:]), old.dtype, sharding)
+            [pools[index]] = _put((larger,), np.arange(len(old)), (old,))
+        self._set_pools(pools)
+
+    def _groups(self) -> dict[int, list[int]]:
+        """The pools that each line of a row leads to."""
+        lines = list(enumerate(self._lines))
+        return {line: [index for index, own in lines if own == line] for _, line in lines}
+
+    def _pools(self) -> list[Any]:
+        return [*self.kv.keys, *self.kv.values]
+
+    def _set_pools(self, pools: Sequence[Array]) -> None:
+        half = len(pools) // 2
+        self.kv = self.kv.replace(keys=tuple(pools[:half]), values=tuple(pools[half:]))
+
+    def _fetch(self, arrays: Arrays, places: np.ndarray) -> tuple[np.ndarray, ...]:
+        gathered = _gather(arrays, places)
+        if not self.kv.cells.is_fully_addressable:  # some heads are on other hosts
+            gathered = jax.device_put(gathered, self.kv.cells.sharding)
+        return jax.device_get(gathered)
 
 
-@partial(jax.jit, donate_argnames="cache")
-def _rewrite(
-    cache: KVCache, row: Int[Array, ""], source: Int[Array, ""], pos: Int[Array, " context"]
-) -> KVCache:
-    """Works on a cache of one row, so that the others cost nothing."""
-    old, new = cache.cells[row], cache.cells[source]
-    users = cache.users.at[new].add(new >= 0).at[old].subtract(old >= 0)
-    one = cache.replace(users=users, **{x: getattr(cache, x)[source, None] for x in _ROW_FIELDS})
-    one = move(one, pos[None])
-    rows = {x: getattr(cache, x).at[row].set(getattr(one, x)[0]) for x in _ROW_FIELDS}
-    return cache.replace(users=one.users, **rows)
+_step = jax.jit(paged_step, donate_argnames="cache")
+_listing = jax.jit(PagedCache.listing, donate_argnums=0)
+
+
+@jax.jit
+def _gather(arrays: Arrays, places: Int[Array, "..."]) -> Arrays:
+    return tuple(array[places] for array in arrays)
+
+
+@partial(jax.jit, donate_argnames="arrays")
+def _put(arrays: Arrays, places: Int[Array, "..."], values: Arrays) -> Arrays:
+    """A place of -1 is left out."""
+    return tuple(
+        array.at[places].set(own, mode="drop", wrap_negative_indices=False)
+        for array, own in zip(arrays, values, strict=True)
+    )
+
+
+@partial(jax.jit, donate_argnames="states")
+def _fork(states: Arrays, row: Int[Array, ""], source: Int[Array, ""]) -> Arrays:
+    # Without the barrier, XLA copies every row so as to read one while it writes another.
+    taken = jax.lax.optimization_barrier(_gather(states, source))
+    return _put(states, row, taken)

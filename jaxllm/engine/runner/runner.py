@@ -8,11 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxllm import steps
 from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.runner import logprobs
-from jaxllm.engine.runner.batches import Span, make_batch
+from jaxllm.engine.runner.batches import Span, burst_entries, make_batch
 from jaxllm.engine.runner.burst import NOT_RUN, decode_burst
 from jaxllm.engine.runner.cache import DeviceCache
 from jaxllm.engine.runner.masks import Masks
@@ -40,6 +39,11 @@ class _Placed(NamedTuple):
     @property
     def draft(self) -> list[int]:
         return [draw.after for draw in self.draws[1:]]
+
+    @property
+    def span(self) -> Span:
+        own = self.scheduled
+        return Span(own.sequence.row, own.tokens + self.draft, own.entries, len(self.outputs))
 
 
 class _Fetched(NamedTuple):
@@ -69,7 +73,7 @@ class Runner:
     ) -> None:
         self.model = model
         self.cache = cache
-        sizes = model.config.vocab_size, cache.kv.sequences, cache.kv.context
+        sizes = model.config.vocab_size, *cache.kv.cells.shape
         self.samplers = Samplers(model.kernels, tokenizer, *sizes)
         self._masks = Masks(grammars)
         self._end_tokens = model.kernels.put(np.array(sorted(tokenizer.end_tokens), np.int32))
@@ -85,19 +89,14 @@ class Runner:
                 self.samplers.install(sequence)
         if not (placed := self._place(plan.scheduled)):
             return Result([], snapshots)
-        spans = (
-            Span(x.scheduled.sequence.row, x.scheduled.tokens + x.draft, len(x.outputs))
-            for x in placed
-        )
-        batch = make_batch(spans, self._max_outputs)
-        fetched = self._burst(batch, placed, plan) if plan.rounds > 1 else self._step(batch, placed)
+        fetched = self._burst(placed, plan) if plan.rounds > 1 else self._step(placed)
         rounds = [len(fetched.drawn) if x < plan.bursting else 1 for x in range(len(placed))]
         return Result([_outcome(fetched, *x) for x in zip(placed, rounds, strict=True)], snapshots)
 
     def _place(self, scheduled: list[Scheduled]) -> list[_Placed]:
         drafts = {}
         if self._drafter and any(each.draft for each in scheduled):
-            drafts = self._drafter.guess(scheduled, self.samplers)
+            drafts = self._drafter.guess(scheduled, self.samplers, self.cache.kv)
         placed, output, first_draw = [], 0, 0
         for each in scheduled:
             sequence, end, error = each.sequence, output + each.outputs, None
@@ -111,21 +110,20 @@ class Runner:
             output, first_draw = end, first_draw + len(draws)
         return placed
 
-    def _step(self, batch: steps.Batch, placed: list[_Placed]) -> _Fetched:
-        out, samplers = self.cache.step(self.model, batch), self.samplers
+    def _step(self, placed: list[_Placed]) -> _Fetched:
+        logits = self.cache.step(self.model, [each.span for each in placed], self._max_outputs)
+        samplers = self.samplers
         drawn = tops = scores = None
         if draws := [draw for each in placed for draw in each.draws]:
-            samplers.states, drawn = samplers.draw(samplers.states, out.logits, draws)
-        if (wanted := _alternatives_wanted(batch, placed)) is not None:
-            tops = self._on_logits(logprobs.alternatives, out.logits, wanted)
+            samplers.states, drawn = samplers.draw(samplers.states, logits, draws)
+        if (wanted := _alternatives_wanted(len(logits), placed)) is not None:
+            tops = self._on_logits(logprobs.alternatives, logits, wanted)
         if scoring := [each for each in placed if each.scheduled.targets]:
-            targets = np.full(len(out.logits), -1, np.int32)
+            targets = np.full(len(logits), -1, np.int32)
             for each in scoring:
                 targets[each.outputs[: len(each.scheduled.targets)]] = each.scheduled.targets
-            scores = self._on_logits(logprobs.score, out.logits, targets)
+            scores = self._on_logits(logprobs.score, logits, targets)
         words, tops, scores = jax.device_get((drawn, tops, scores))
-        if words is None or words[0, 0] < 0:  # A step that failed gives no token.
-            out.check()
         one_round = np.zeros((1, 0, 3), np.int32) if words is None else words[None]
         return _Fetched(one_round, jax.tree.map(lambda x: x[None], tops), scores)
 
@@ -133,15 +131,19 @@ class Runner:
         kernels = self.model.kernels
         return compiled(function, kernels, static_argnums=0)(kernels, *arguments)
 
-    def _burst(self, batch: steps.Batch, placed: list[_Placed], plan: Plan) -> _Fetched:
+    def _burst(self, placed: list[_Placed], plan: Plan) -> _Fetched:
+        spans = [each.span for each in placed]
+        batch = make_batch(spans, self._max_outputs)
+        outputs = np.size(batch.outputs)
         program = compiled(decode_burst, self.model.kernels, donate_argnames=("cache", "states"))
         self.cache.kv, self.samplers.states, results = program(
             self.model,
             self.cache.kv,
             batch,
-            self.samplers.prepare([each.draws[0] for each in placed], np.size(batch.outputs)),
+            burst_entries(spans),
+            self.samplers.prepare([each.draws[0] for each in placed], outputs),
             self.samplers.states,
-            _alternatives_wanted(batch, placed),
+            _alternatives_wanted(outputs, placed),
             self._end_tokens,
             np.array([plan.rounds, plan.bursting], np.int32),
         )
@@ -149,12 +151,10 @@ class Runner:
         return _Fetched(drawn[drawn[:, 0, 0] != NOT_RUN], tops)
 
 
-def _alternatives_wanted(
-    batch: steps.Batch, placed: list[_Placed]
-) -> Bool[np.ndarray, " outputs"] | None:
+def _alternatives_wanted(size: int, placed: list[_Placed]) -> Bool[np.ndarray, " outputs"] | None:
     asking = (each for each in placed if each.scheduled.sequence.request.options.top_logprobs)
     outputs = [output for each in asking for output in each.outputs]
-    return np.isin(np.arange(np.size(batch.outputs)), outputs) if outputs else None
+    return np.isin(np.arange(size), outputs) if outputs else None
 
 
 def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:

@@ -14,12 +14,15 @@ from jaxllm.engine.runner.breakers import find_breakers
 from jaxllm.engine.runner.programs import compiled
 from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels import Kernels
+from jaxllm.kv import memory
 from jaxllm.options import Options
 from jaxllm.sampling import SamplerParams, SamplerState
 from jaxllm.sampling.batch import Draws, with_row
 from jaxllm.sampling.state import seed_words
 from jaxllm.steps import bucket
 from jaxllm.text.tokenizer import Tokenizer
+
+_HISTORY = 1024  # tokens that a sampler remembers, until some request looks further back
 
 
 class PendingDraw(NamedTuple):
@@ -31,14 +34,15 @@ class PendingDraw(NamedTuple):
 
 class Samplers:
     def __init__(
-        self, kernels: Kernels, tokenizer: Tokenizer, vocab_size: int, rows: int, window: int
+        self, kernels: Kernels, tokenizer: Tokenizer, vocab_size: int, rows: int, context: int
     ) -> None:
         self._kernels = kernels
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._context, window = context, min(context, _HISTORY)
         state = jax.eval_shape(lambda: sampling.init(SamplerParams(), 0, window=window))
         self._params, self.states = jax.tree.map(
-            lambda x: kernels.put(np.zeros((rows, *x.shape), x.dtype)),
+            lambda x: memory.zeros((rows, *x.shape), x.dtype, kernels.sharding()),
             (self._params_of(Options(seed=0)), state),
         )
         self._open_masks: dict[int, Array] = {}
@@ -48,6 +52,9 @@ class Samplers:
     def install(self, sequence: Sequence) -> None:
         """Rebuilds a row's sampler from the seed and the tokens, so nothing of its past remains."""
         options = sequence.request.options
+        if _looks_far_back(options) and (more := self._context - self.states.history.shape[1]):
+            history = jnp.pad(self.states.history, [(0, 0), (more, 0)], constant_values=-1)
+            self.states = self.states.replace(history=history)
         tokens = padded(sequence.tokens, bucket(max(len(sequence.tokens), 4096)))
         mu = np.float32(np.nan if sequence.mu is None else sequence.mu)
         self._params, self.states = _install(
@@ -97,6 +104,12 @@ class Samplers:
             logit_bias=bias,
             dry_breakers=find_breakers(self._tokenizer, self._vocab_size, strings),
         ).with_fixed_types()
+
+
+def _looks_far_back(options: Options) -> bool:
+    numbers = options.numbers
+    spans = numbers["repeat_last_n"], numbers["dry_multiplier"] and numbers["dry_penalty_last_n"]
+    return options.transform is not None or not all(0 <= span <= _HISTORY for span in spans)
 
 
 @partial(jax.jit, donate_argnames="tables")

@@ -2,11 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from jaxtyping import Int
-
 from jaxllm.engine.results import Chunk, Scored
-from jaxllm.engine.scheduler.table import Edit
+from jaxllm.engine.scheduler.edits import Edit, Entries, Row
 from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import JaxllmError
 
@@ -18,8 +15,9 @@ class Scheduled(NamedTuple):
     """One sequence's share of a step."""
 
     sequence: Sequence
-    past: Int[np.ndarray, " length"]  # the tokens in its row
+    past: Row  # what its row held before this step
     tokens: list[int]  # to evaluate
+    entries: Entries  # for those tokens, and for as many more as a draft or a burst may add
     outputs: int  # how many of the last of those need logits
     targets: tuple[int, ...]  # to score, one with each of the first outputs
     draws: bool  # whether to draw a token from the last output

@@ -5,12 +5,10 @@ from collections import deque
 from jaxllm.engine.output import ADMITTED, PREFILLED
 from jaxllm.engine.scheduler.lookahead import Lookahead, can_burst
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
-from jaxllm.engine.scheduler.table import Table
+from jaxllm.engine.scheduler.reuse import NEAR, Reuse
 from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import JaxllmError
 from jaxllm.text.prefix import common_prefix
-
-WORTH_WAITING = 16  # tokens of a prefix that another sequence is about to evaluate
 
 Ending = tuple[str, JaxllmError | None]  # a finish reason, and the error if that is "error"
 
@@ -23,16 +21,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, table: Table, slots: int, batch_size: int, max_outputs: int, lookahead: Lookahead
+        self, reuse: Reuse, slots: int, batch_size: int, max_outputs: int, lookahead: Lookahead
     ) -> None:
-        self.table = table
+        self.reuse, self.idle, self.table = reuse, reuse.idle, reuse.table
         self.slots = slots
         self.batch_size = batch_size
         self.max_outputs = max_outputs
         self.lookahead = lookahead
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.idle = list(range(table.rows))  # rows, least recently used first
         self.preemptions = 0
 
     def plan(self) -> Plan:
@@ -41,15 +38,15 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
         for sequence in self.running:
             while not self._room(sequence):
-                pos = sequence.request.policy.make_room(self.table.positions(sequence.row))
-                self.table.rewrite(sequence.row, sequence.row, pos)
-        while not self.free_cells(sum((counts := self._share_out()).values())):
+                self._shift(sequence)
+            self.reuse.before_step(sequence.row, sequence.marks, sequence.request)
+        while not self.idle.free_cells(sum((counts := self._share_out()).values())):
             youngest = self.running[-1]
             preempted[youngest.row] = youngest
             self._preempt(youngest)
         drafts, rounds = self._look_ahead(counts)
         order = sorted(counts, key=can_burst, reverse=True)
-        scheduled = [self._schedule(x, counts[x], drafts.get(x, 0)) for x in order]
+        scheduled = [self._schedule(x, counts[x], drafts.get(x, 0), rounds) for x in order]
         edits, bursting = self.table.take_edits(), sum(map(can_burst, order))
         return Plan(edits, self.running[old:], preempted, scheduled, rounds, bursting)
 
@@ -68,60 +65,80 @@ class Scheduler:
         self.lookahead.speculations.pop(sequence, None)
         sequence.output.end(reason, error)
 
-    def free_cells(self, count: int) -> bool:
-        """Evicts idle rows until `count` cells are free, and says whether they are."""
-        for row in self.idle:
-            if self.table.free >= count:
-                break
-            self.table.truncate(row, 0)
-        return self.table.free >= count
-
     def _room(self, sequence: Sequence) -> int:
         row = sequence.row
         return sequence.request.policy.room(self.table.lengths[row], self.table.next_position(row))
 
-    def _admit(self, sequence: Sequence) -> bool:
-        table, context = self.table, sequence.request.policy.context
-        promised = sum(min(other.pending, self._room(other)) + 1 for other in self.running)
-        row = min(self.idle, key=lambda row: table.lengths[row] > 0)
-        if sequence.snapshot is not None:
-            needed = min(len(sequence.snapshot.tokens) + sequence.pending, context)
-            if not self.free_cells(needed + promised):
-                return False
-            table.swap_in(row, sequence.snapshot)
-            sequence.snapshot = None
+    def _shift(self, sequence: Sequence) -> None:
+        row, length = sequence.row, self.table.lengths[sequence.row]
+        pos = sequence.request.policy.make_room(self.table.positions(row))
+        sequence.marks.edge = sequence.marks.spaced = 0
+        if self.table.recurrent:  # A state cannot forget, so what stays is evaluated afresh.
+            kept = self.idle.rewind(row, int(pos.argmin()))
+            sequence.evaluated -= length - int((pos < 0).sum()) - kept
+            sequence.marks.recent.clear()
         else:
-            head = sequence.tokens[: sequence.request.reusable]
-            matches = table.matches(head)
-            source, shared = int(matches.argmax()), int(matches.max())
-            if any(self._will_evaluate(other, head, shared) for other in self.running):
-                return False
-            if source in self.idle and table.lengths[source] <= shared + 1:
-                row = source  # it only continues that row
-            table.share(source, row, shared)
-            self.idle.remove(row)
-            fits = self.free_cells(min(len(sequence.tokens), context) - shared + promised)
-            self.idle.append(row)
-            if not fits:
-                return False
-            sequence.evaluated = sequence.output.cached = shared
-        self.idle.remove(row)
+            self.table.move(row, pos)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        promised = sum(min(other.pending, self._room(other)) + 1 for other in self.running)
+        place = self._share_prefix if sequence.snapshot is None else self._swap_in
+        if (row := place(sequence, promised)) is None:
+            return False
+        self.idle.rows.remove(row)
         sequence.row = row
         sequence.output.reach(ADMITTED)
         return True
 
+    def _swap_in(self, sequence: Sequence, promised: int) -> int | None:
+        request, snapshot, window = sequence.request, sequence.snapshot, self.reuse.window
+        assert snapshot is not None
+        length = len(snapshot.tokens)
+        held = snapshot.held & window.kept(request, length) if window else snapshot.held
+        more = min(sequence.pending, request.policy.context - length) + promised
+        if not self.idle.free_cells(length + more, int(held.sum()) + min(more, self.batch_size)):
+            return None
+        self.table.swap_in(row := self.idle.next(), snapshot, held)
+        sequence.snapshot, sequence.marks = None, self.reuse.marks(request, length, 0)
+        return row
+
+    def _share_prefix(self, sequence: Sequence, promised: int) -> int | None:
+        request, table, idle = sequence.request, self.table, self.idle
+        source, shared, matched = self.reuse.best(request)
+        head = sequence.tokens[: request.reusable]
+        if any(self._will_evaluate(other, head, shared) for other in self.running):
+            return None
+        if shared and table.recurrent and source in idle.rows:
+            idle.touch(source)  # It stays as a snapshot, for an undo or a retry.
+        continues = source in idle.rows and table.lengths[source] <= shared + 1
+        row = source if continues and not table.recurrent else idle.next()
+        table.share(source, row, shared)
+        more = min(len(sequence.tokens), request.policy.context) - shared + promised
+        idle.rows.remove(row)
+        fits = idle.free_cells(more, min(more, self.batch_size))
+        idle.rows.append(row)
+        if not fits:
+            return None
+        sequence.evaluated = sequence.output.cached = shared
+        sequence.marks = self.reuse.marks(request, shared, matched)
+        return row
+
     def _will_evaluate(self, other: Sequence, head: list[int], shared: int) -> bool:
-        """Whether `other` is on its way to a prefix of `head` that is worth waiting for."""
+        """Whether `other` is on its way to a prefix worth waiting for. If so, it stops there."""
         if self.table.prefixes[other.row] != other.evaluated:
             return False
         coming = min(common_prefix(other.tokens, head), other.request.policy.room(0, 0))
-        return coming > shared and (coming - shared >= WORTH_WAITING or coming == len(head))
+        worth = coming - shared >= NEAR or coming == len(head)
+        if waits := worth and coming > max(shared, other.evaluated):
+            other.marks.stops.add(coming)
+        return waits
 
     def _share_out(self) -> dict[Sequence, int]:
         """Decodes go first, so that a long prompt delays them by one chunk at most."""
         counts, budget = {}, self.batch_size
         for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
-            if count := min(sequence.pending, self._room(sequence), budget):
+            stop = self.reuse.until_stop(sequence.row, sequence.marks)
+            if count := min(sequence.pending, self._room(sequence), stop, budget):
                 counts[sequence] = count
                 budget -= count
         return counts
@@ -135,18 +152,21 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.idle.append(sequence.row)
+        self.reuse.refresh(sequence.row, sequence.marks)
+        self.idle.rows.append(sequence.row)
         sequence.row = -1
 
     def _look_ahead(self, counts: dict[Sequence, int]) -> tuple[dict[Sequence, int], int]:
         """The length of each draft, and the number of rounds."""
         decoding = {
-            x: int(min(self._room(x), x.output.remaining)) for x in counts if x.output.chunks
+            x: int(min(self._room(x), x.output.remaining))
+            for x in counts
+            if x.output.chunks and x.pending == 1
         }
         if decoding and (limits := self.lookahead.drafts):
             planned = sum(counts.values())
             spare = min(self.batch_size - planned, self.max_outputs - len(counts))
-            self.free_cells(planned + min(spare, len(decoding) * limits.longest))
+            self.idle.free_cells(planned + min(spare, len(decoding) * limits.longest))
             spare = min(spare, self.table.free - planned)
             if drafts := self.lookahead.draft_lengths(decoding, spare):
                 return drafts, 1
@@ -154,12 +174,16 @@ class Scheduler:
             return {}, self.lookahead.burst_rounds(decoding, self.table.free)
         return {}, 1
 
-    def _schedule(self, sequence: Sequence, count: int, draft: int) -> Scheduled:
+    def _schedule(self, sequence: Sequence, count: int, draft: int, rounds: int) -> Scheduled:
+        row = sequence.row
+        if draft and self.table.recurrent:
+            self.reuse.keep_recent(row, sequence.marks)
         skipped, targets = sequence.due_targets(count)
         draws = count == sequence.pending and sequence.request.limit > 0
-        tokens = sequence.tokens[sequence.evaluated : sequence.evaluated + count]
-        past, outputs = self.table.tokens(sequence.row), max(count - skipped, draws)
-        return Scheduled(sequence, past, tokens, outputs, targets, draws, draft)
+        past, tokens = self.table.entries(row), sequence.next_tokens(self.table.lengths[row], count)
+        ahead = draft + (rounds - 1) * can_burst(sequence)
+        entries, outputs = self.table.append(row, tokens + [0] * ahead), max(count - skipped, draws)
+        return Scheduled(sequence, past, tokens, entries, outputs, targets, draws, draft)
 
     def _take(self, scheduled: Scheduled, outcome: Outcome) -> Ending | None:
         sequence, output = scheduled.sequence, scheduled.sequence.output
@@ -172,9 +196,12 @@ class Scheduler:
             if reason := sequence.append(chunk):
                 break
         # Of the tokens evaluated ahead, those stay that were then drawn.
-        output.evaluated = sequence.evaluated = sequence.evaluated + kept
-        self.table.append(sequence.row, scheduled.tokens + outcome.ahead)
-        self.table.truncate(sequence.row, len(scheduled.past) + len(scheduled.tokens) + kept)
+        sequence.evaluated += kept
+        output.evaluated = max(output.evaluated, sequence.evaluated)
+        end = scheduled.past.shape[1] + len(scheduled.tokens)
+        self.table.settle(sequence.row, end, outcome.ahead)
+        if kept < len(outcome.ahead):
+            sequence.evaluated -= end + kept - self.idle.rewind(sequence.row, end + kept)
         if speculation := self.lookahead.speculations.get(sequence):
             drafted = len(outcome.ahead) if scheduled.draft else 0
             output.drafted = (output.drafted or 0) + drafted

@@ -13,6 +13,7 @@ from jax.experimental import topologies
 
 from jaxllm import sampling, steps
 from jaxllm.engine.runner.burst import decode_burst
+from jaxllm.engine.scheduler.lookahead import LONGEST_BURST
 from jaxllm.kernels.cuda import CudaKernels, driver
 from jaxllm.models import sharding
 from jaxllm.models.families import model_config
@@ -56,7 +57,8 @@ def burst_arguments(model: Model, batch: int) -> tuple:
     all_params, states = jax.tree.map(lambda x: floats(ROWS, *x.shape, dtype=x.dtype), one_row)
     masks = floats(batch, -(-vocab // 32), dtype=np.uint32)
     draws = Draws(all_params, ints(batch, 4), masks, model.kernels, ())
-    return steps.Batch(*[ints(batch)] * 3), draws, states, None, ints(3), ints(2)
+    entries = ints(LONGEST_BURST, 4, batch)
+    return steps.Batch(*[ints(batch)] * 3), entries, draws, states, None, ints(3), ints(2)
 
 
 def check(layers: int | None, kind: str, fast: bool, batch: int, count: int) -> Iterator[str]:
@@ -69,7 +71,7 @@ def check(layers: int | None, kind: str, fast: bool, batch: int, count: int) -> 
     kernels = sharding.spread(kernels, config, devices if count > 1 else [])
     whole = kernels.sharding() or jax.sharding.SingleDeviceSharding(devices[0])
     model = sharding.abstract_model(config, kernels, kind, CONTEXT)
-    cache = sharding.abstract_cache(model, ROWS, cells=CELLS)
+    cache = sharding.abstract_paged_cache(model, ROWS, kernels.cache_type, CELLS)
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or whole),
         (model, cache, *burst_arguments(model, batch)),
