@@ -7,8 +7,9 @@ stop where `room` does, so every way of cutting up a text meets the same edits.
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Int
 
-from jaxllm.engine.scheduler.table import Positions
+Positions = Int[np.ndarray, " tokens"]
 
 
 @dataclass(frozen=True)

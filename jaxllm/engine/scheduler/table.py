@@ -10,13 +10,12 @@ from jaxtyping import Int
 from jaxllm.engine.scheduler import edits
 from jaxllm.engine.scheduler.edits import CELL, POS, TOKEN, WINDOW_CELL, Edit, Entries, Row
 from jaxllm.engine.scheduler.pool import Pool
+from jaxllm.engine.scheduler.shifts import Positions
 from jaxllm.engine.scheduler.window import Columns
 from jaxllm.text.prefix import common_prefix
 
 if TYPE_CHECKING:
     from jaxllm.kv.snapshot import Snapshot
-
-Positions = Int[np.ndarray, " tokens"]
 
 
 class Table:
