@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.interface import Count, Heads, LayerKernels, Placement
+from jaxllm.kernels.interface import Count, Heads, Placement, RecurrentKernels
 from jaxllm.kernels.interface.layers import Inputs
 from jaxllm.kv.cache import KVCache
 from jaxllm.models.config import Layer
@@ -114,7 +114,7 @@ def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def run_layer(
     layer: Layer,
-    kernels: LayerKernels,
+    kernels: RecurrentKernels,
     norm_eps: float,
     weights: LayerWeights,
     rope: Float[Array, "positions rope_dims"],

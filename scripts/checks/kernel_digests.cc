@@ -99,6 +99,29 @@ void check_attention(const Kernels& kernels, Type type, int64_t head_dim, int64_
   }
 }
 
+// Two sequences that take turns, of which one starts afresh.
+void check_recurrent(const Kernels& kernels) {
+  const int64_t tokens = 7, heads = 3, key_dim = 48, value_dim = 64, channels = 1103, width = 4;
+  const int32_t seq[] = {1, 0, 0, 1, 0, 0, 0}, column[] = {5, 0, 1, 6, 2, 3, 4};
+  const auto x = floats(tokens * channels), weight = floats((width + 1) * channels);
+  auto out = floats(tokens * channels), tails = floats(2 * (width - 1) * channels);
+  kernels.convolve({x.data(), weight.data(), &weight[width * channels], seq, column, out.data(),
+                    tails.data(), tokens, channels, width, true});
+  report("convolve", out.data(), out.size());
+
+  const auto q = floats(tokens * 2 * key_dim), k = floats(q.size());
+  const auto step = floats(tokens * heads, 4), beta = floats(step.size(), 4), bias = floats(heads);
+  const float rate[] = {0.1f, 1.f, 9.f};
+  const int32_t key_head[] = {1, 0, 1};
+  auto states = floats(2 * heads * key_dim * value_dim);
+  for (const float* gate : {beta.data(), (const float*)nullptr}) {
+    kernels.recurrence({q.data(), k.data(), x.data(), step.data(), gate, bias.data(), rate,
+                        bias.data(), key_head, seq, column, out.data(), states.data(), tokens,
+                        heads, 2, key_dim, value_dim, 0.3f, 0.f, 3.f});
+    report(gate ? "delta_rule" : "mamba", out.data(), out.size());
+  }
+}
+
 void check_rows(const Kernels& kernels) {
   const int64_t size = 1003, rows = 21, n = rows * size;
   auto x = floats(n, 30), weight = floats(n), bias = floats(n), out = floats(n);
@@ -142,6 +165,7 @@ int main() {
         for (int rows : {1, 2, 7, 37}) check_linear(*kernels, Type{type}, rows);
       for (Type type : {Type::f32, Type::f16, Type::bf16, Type::q8_0})
         check_attention(*kernels, type, 64, 0), check_attention(*kernels, type, 42, 540);
+      check_recurrent(*kernels);
       check_rows(*kernels);
     }
   set_threads(1);

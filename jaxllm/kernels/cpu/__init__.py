@@ -25,6 +25,14 @@ from jaxllm.kernels.interface import (
     Zeros,
     panel_shape,
 )
+from jaxllm.kernels.interface.recurrent import (
+    KEY_STEP,
+    QKV,
+    Gates,
+    Matrices,
+    RecurrenceParams,
+    Tails,
+)
 from jaxllm.kernels.matrix import Matrix, planes_of
 from jaxllm.kernels.quantized import FORMATS, Tensor, levels, without_block
 
@@ -131,6 +139,27 @@ class CpuKernels(Kernels):
             cap=float(params.cap or 0),
         )
         return out, pools[0], pools[1]
+
+    def convolve(
+        self, x: Array, weight: Array, bias: Array | None, tails: Tails, at: Placement, silu: bool
+    ) -> tuple[Array, Tails]:
+        chex.assert_type([x, weight, tails], jnp.float32)
+        chex.assert_shape(tails, (None, len(weight) - 1, x.shape[1]))
+        out = _floats(*x.shape), _floats(*tails.shape)
+        operands = tails, x, weight, bias, at.seq, at.column, at.real
+        return self._call("convolve", out, *operands, aliases={0: 1}, silu=silu)
+
+    def recurrence(
+        self, qkv: QKV, gates: Gates, states: Matrices, at: Placement, params: RecurrenceParams
+    ) -> tuple[Array, Matrices]:
+        (_, heads, value_dim), key_dim = qkv[2].shape, qkv[1].shape[2]
+        chex.assert_type([*qkv, states], jnp.float32)
+        chex.assert_shape(states, (None, heads, value_dim // _PANEL, key_dim, _PANEL))
+        chex.assert_is_divisible(key_dim, KEY_STEP)
+        out = _floats(*qkv[2].shape), _floats(*states.shape)
+        operands = states, *qkv, *gates, at.seq, at.column, at.real
+        settings: dict[str, Any] = {name: float(x) for name, x in params._asdict().items()}
+        return self._call("recurrence", out, *operands, aliases={0: 1}, **settings)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
         chex.assert_type([x, weight], jnp.float32)

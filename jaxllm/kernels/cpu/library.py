@@ -16,6 +16,7 @@ PATH = Path(__file__).with_name("libjaxllm.so")
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni", "neon")
 _HANDLERS = (
     *("linear", "attention", "norm", "apply", "multiply_add", "weighted_sum"),
+    *("convolve", "recurrence"),
     *("total", "log_softmax", "shortest_prefix", "gumbel_argmax"),
 )
 

@@ -1,4 +1,4 @@
-"""What a back end provides, as four interfaces. Code that needs only one of them names that one.
+"""What a back end provides, as five interfaces. Code that needs only one of them names that one.
 
 A kernel's result for one token depends on that token alone, bit for bit. Code outside the kernels
 may move, compare and select floats, and use single additions and multiplications. A product that
@@ -17,6 +17,7 @@ from jaxllm.kernels.interface.layers import (
     Pool,
 )
 from jaxllm.kernels.interface.layout import Layout, Panels, Part, Zeros, panel_shape
+from jaxllm.kernels.interface.recurrent import RecurrentKernels
 from jaxllm.kernels.interface.sampler import SamplerKernels
 
 __all__ = [
@@ -36,11 +37,12 @@ __all__ = [
     "Part",
     "Placement",
     "Pool",
+    "RecurrentKernels",
     "SamplerKernels",
     "Zeros",
     "panel_shape",
 ]
 
 
-class Kernels(LayerKernels, SamplerKernels, Layout, KernelIdentity):
+class Kernels(RecurrentKernels, SamplerKernels, Layout, KernelIdentity):
     """A whole back end. Instances are hashable values, passed to `jit` as static data."""

@@ -100,6 +100,8 @@ class RecurrentKernels(LayerKernels):
 
         XLA sees the shape of one token, and not how many there are.
         """
+        if len(at.seq) == 1:  # or XLA would move some of its arithmetic out of the loop
+            x = lax.optimization_barrier(jax.tree.map(lambda leaf: jnp.concatenate([leaf] * 2), x))
 
         def token(index: Array | int) -> Any:
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], x)

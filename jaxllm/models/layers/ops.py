@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxllm.kernels.interface import AttentionParams, Count, Function, LayerKernels, Placement
+from jaxllm.kernels.interface import AttentionParams, Count, Function, Placement
 from jaxllm.kernels.interface.layers import Inputs, Normed
+from jaxllm.kernels.interface.recurrent import RecurrentKernels
 from jaxllm.kernels.matrix import Reordered
 
 Hidden = Float[Array, "tokens hidden"]
@@ -36,7 +35,7 @@ class Projected(NamedTuple):
 
 @dataclass(frozen=True)
 class Ops:
-    kernels: LayerKernels
+    kernels: RecurrentKernels
     norm_eps: float
     bounds: Int[Array, " _"]  # where each matrix of a stack starts among the tokens, then their end
     layer_input: Float[Array, "tokens size"] | None = field(default=None, kw_only=True)
@@ -126,12 +125,4 @@ class MixerOps(Ops):
         states: Float[Array, "sequences *state"],
     ) -> tuple[Float[Array, "tokens *outputs"], Float[Array, "sequences *state"]]:
         """Runs `state, y = update(state, x)` one token at a time, so chunks change no bit."""
-
-        def advance(states: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
-            x, seq, column, real = token
-            state, y = update(jnp.where(column == 0, 0, states[seq]), x)
-            return states.at[jnp.where(real, seq, len(states))].set(state, mode="drop"), y
-
-        real = jnp.arange(len(x)) < self.real
-        states, y = lax.scan(advance, states, (x, self.at.seq, self.at.column, real))
-        return y, states
+        return self.kernels.recur(update, x, states, self.at)

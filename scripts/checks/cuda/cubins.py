@@ -9,12 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxllm.kernels import recurrent_trials
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kernels.cuda import CudaKernels, compiler, trials
 from jaxllm.kernels.first_use import random_weights
 from jaxllm.kernels.interface import Activated, AttentionParams, Normed, Placement
 from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
 from jaxllm.kernels.quantized import DISTINCT
+from jaxllm.models.layers.conv import GatedConvolution
+from jaxllm.models.layers.delta import DeltaRule
+from jaxllm.models.layers.mamba import Mamba
 from scripts.checks.cuda import host
 
 KINDS = (*PLAIN_KINDS.values(), *DISTINCT)
@@ -25,6 +29,13 @@ HEADS = [(32, 8, 128, cache) for cache in DTYPES]
 HEADS += (32, 8, 64, "f16"), (32, 32, 96, "f16"), (16, 8, 256, "f16")
 # Gemma 4's global layers, gpt-oss, and the latents of GLM-4.7-Flash and DeepSeek-V3.
 HEADS += (8, 1, 512, "f16"), (64, 8, 64, "f16"), (20, 1, 576, "f16"), (128, 1, 576, "q8_0")
+# Qwen 3.5, Granite 4, the largest Nemotron-H, and LFM2.
+RECURRENT = (
+    DeltaRule(32, 16, 128, 128, 4),
+    Mamba(128, 64, 1, 128, 4),
+    Mamba(256, 64, 8, 256, 4),
+    GatedConvolution(2048, 3),
+)
 
 
 def floats(*shape: int, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
@@ -67,6 +78,13 @@ def trace_attention(kernels: CudaKernels, tokens: int, *shape: Any) -> None:
     jax.eval_shape(attend, *new, pool, at, floats(8192, 64 if latent else size))
 
 
+def trace_recurrent(kernels: CudaKernels, mixer: DeltaRule | Mamba | GatedConvolution) -> None:
+    at = Placement(ints(8, 1), ints(8, 1), ints(64), ints(64), ints())
+    for shape in mixer.needs:
+        step, tokens = recurrent_trials.example(kernels, shape, 64)
+        jax.eval_shape(step, tokens, floats(8, *shape.state), at)
+
+
 def sources(architecture: int, kinds: tuple[str, ...]) -> list[str]:
     """The mock driver refuses a kernel that wants more shared memory than the card has."""
     found: list[str] = []
@@ -78,6 +96,8 @@ def sources(architecture: int, kinds: tuple[str, ...]) -> list[str]:
         for shape in HEADS:
             for tokens in 1, 64, 1024:
                 trace_attention(kernels, tokens, *shape)
+    for mixer in RECURRENT:
+        trace_recurrent(kernels, mixer)
     logits, key = floats(128256), floats(2, dtype=np.uint32)
     jax.eval_shape(lambda *row: trials.sampler_operations(kernels, *row), logits, key)
     jax.eval_shape(lambda x, n: kernels.norm(x[None], x, x, 1e-5, n), floats(HIDDEN), ints())

@@ -3,13 +3,14 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rows.h"
 #include "sampling.h"
 
 namespace jaxllm {
 
 const Kernels INSTRUCTION_SET = {
-    linear, attention, norm, apply, multiply_add, weighted_sum,
+    linear, attention, norm, apply, multiply_add, weighted_sum, convolve, recurrence,
     total, log_softmax, shortest_prefix, gumbel_argmax,
 };
 

@@ -55,6 +55,29 @@ struct Attention {
   float scale, cap;  // a window or cap of 0 means none
 };
 
+// Each sequence's tokens come in order, and the one in column 0 finds a state of zeros.
+struct Convolution {
+  const float* x;               // [tokens][channels]
+  const float *weight, *bias;   // [width][channels], and [channels] or null
+  const int32_t *seq, *column;  // [tokens]
+  float *out, *tails;           // like x, and [sequences][width - 1][channels]
+  int64_t tokens, channels, width;
+  bool silu;
+};
+
+// The gated delta rule if there is a beta, else Mamba-2. See interface/recurrent.py.
+struct Recurrence {
+  const float *q, *k;                    // [tokens][key_heads][key_dim]
+  const float* v;                        // [tokens][heads][value_dim]
+  const float *step, *beta;              // [tokens][heads]
+  const float *step_bias, *rate, *skip;  // [heads]
+  const int32_t* key_head;               // [heads]
+  const int32_t *seq, *column;           // [tokens]
+  float *out, *states;                   // like v, and [sequences][heads][panels][key_dim][kPanel]
+  int64_t tokens, heads, key_heads, key_dim, value_dim;
+  float scale, least_step, most_step;
+};
+
 struct Norm {
   const float *x, *weight, *bias;  // with a bias it is a layer norm, without one an RMS norm
   float* out;
@@ -82,6 +105,8 @@ struct Kernels {
   void (*apply)(Function, const float* x, const float* factor, float* out, int64_t n);
   void (*multiply_add)(const float* a, const float* b, const float* c, float* out, int64_t n);
   void (*weighted_sum)(const WeightedSum&);
+  void (*convolve)(const Convolution&);
+  void (*recurrence)(const Recurrence&);
   float (*total)(const float* x, int64_t n);
   void (*log_softmax)(const float* x, float* out, int64_t n);
   void (*shortest_prefix)(const float* scores, const int32_t* weights, int32_t target, bool* keep,

@@ -82,6 +82,30 @@ ffi::Error attention(int32_t isa, int32_t type, int32_t window, float scale, flo
   });
 }
 
+// The new tails, and the new states below, are the old ones' own memory.
+ffi::Error convolve(int32_t isa, int32_t silu, Buffer, Buffer x, Buffer weight, Buffer bias,
+                    Buffer seq, Buffer column, Buffer count, Result out, Result tails) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    clear_padding(*out, *data<int32_t>(count));
+    kernels.convolve({data(x), data(weight), data(bias), data<int32_t>(seq), data<int32_t>(column),
+                      data(*out), data(*tails), *data<int32_t>(count), dim(x, 1), dim(weight, 0),
+                      silu != 0});
+  });
+}
+
+ffi::Error recurrence(int32_t isa, float scale, float least_step, float most_step, Buffer, Buffer q,
+                      Buffer k, Buffer v, Buffer step, Buffer beta, Buffer step_bias, Buffer rate,
+                      Buffer skip, Buffer key_head, Buffer seq, Buffer column, Buffer count,
+                      Result out, Result states) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    clear_padding(*out, *data<int32_t>(count));
+    kernels.recurrence({data(q), data(k), data(v), data(step), data(beta), data(step_bias),
+                        data(rate), data(skip), data<int32_t>(key_head), data<int32_t>(seq),
+                        data<int32_t>(column), data(*out), data(*states), *data<int32_t>(count),
+                        dim(v, 1), dim(k, 1), dim(k, 2), dim(v, 2), scale, least_step, most_step});
+  });
+}
+
 ffi::Error norm(int32_t isa, float eps, Buffer x, Buffer weight, Buffer bias, Buffer count,
                 Result out) {
   return with_kernels(isa, [&](const Kernels& kernels) {
@@ -179,6 +203,8 @@ HANDLER(linear, 0, 0,
         .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs().RemainingRets())
 HANDLER(attention, 12, -1,
         .Attr<int32_t>("type").Attr<int32_t>("window").Attr<float>("scale").Attr<float>("cap"))
+HANDLER(convolve, 7, 2, .Attr<int32_t>("silu"))
+HANDLER(recurrence, 13, 2, .Attr<float>("scale").Attr<float>("least_step").Attr<float>("most_step"))
 HANDLER(norm, 4, 1, .Attr<float>("eps"))
 HANDLER(apply, 3, 1, .Attr<int32_t>("function"))
 HANDLER(multiply_add, 3, 1, )
