@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
-import xxhash
 from tqdm import tqdm
 
 from jaxllm import kernels
 from jaxllm.api import LLM
 from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, peft
+from jaxllm.checkpoints.digest import Digest
+from jaxllm.checkpoints.weights import ORDERED, planes_of
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
 from jaxllm.engine.core import Core
 from jaxllm.engine.drafts import Drafter
@@ -32,7 +32,7 @@ from jaxllm.files.compilation_cache import use_compilation_cache
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import Needs
-from jaxllm.kernels.matrix import PLAIN_KINDS, planes_of
+from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.cache import checked_cache_type
 from jaxllm.models import adapters, mtp, sharding
@@ -140,12 +140,14 @@ def load(
             f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
         )
 
-    target, digest = _build(*both[0], capacity.context, progress)
+    hashed = Digest(checkpoint)
+    target = _build(*both[0], capacity.context, progress, hashed)
+    digest = hashed.result(progress)
     if adapter:
         target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"
-    guide = small and _build(*both[1], capacity.context, progress)[0]
+    guide = small and _build(*both[1], capacity.context, progress)
     guide = mtp.build(target, head.config, head.read) if head else guide
-    backend_used = target.kernels.name, target.kernels.revision
+    backend_used = target.kernels.name, target.kernels.revision + hashed.revision
     text = checkpoint.tokenizer
     identity = Identity(digest, text.identity, cache_type, *backend_used, text.former_identity)
     name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
@@ -178,7 +180,7 @@ def _kernels_for(
 ) -> kernels.Kernels:
     config = checkpoint.config
     matrices = [
-        (each.kinds.get(name, "float32"), spec.shape)
+        (each.kinds.get(name, "float32").removesuffix(ORDERED), spec.shape)
         for each in filter(None, (checkpoint, head))
         for name, spec in each.config.tensors().items()
         if spec.part == "panels"
@@ -224,10 +226,12 @@ def _open_draft(
 
 
 def _build(
-    checkpoint: Checkpoint, chosen: kernels.Kernels, context: int, progress: bool
-) -> tuple[Model, str]:
-    """The model, and a digest of its settings and weights, whatever format they came in."""
-    digest = xxhash.xxh3_128(checkpoint.config.canonical().encode())
+    checkpoint: Checkpoint,
+    chosen: kernels.Kernels,
+    context: int,
+    progress: bool,
+    digest: Digest | None = None,
+) -> Model:
     bar = tqdm(
         desc="loading",
         total=checkpoint.nbytes,
@@ -239,13 +243,10 @@ def _build(
 
     def read(name: str) -> Tensor:
         tensor = checkpoint.read(name)
-        # Vectors are used as float32, and some formats store them so.
-        kind, planes = planes_of(tensor if len(tensor.shape) > 1 else np.float32(tensor)[None])  # type: ignore[index, arg-type]
-        digest.update(kind.encode())
-        for _, plane in sorted(planes.items()):
-            digest.update(np.ascontiguousarray(plane).view(np.uint8).data)
-            bar.update(plane.nbytes)
+        if digest:
+            digest.add(tensor)
+        bar.update(sum(plane.nbytes for plane in planes_of(tensor).values()))
         return tensor
 
     with bar:
-        return build_model(checkpoint.config, read, chosen, context), digest.hexdigest()
+        return build_model(checkpoint.config, read, chosen, context)
