@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.families import hybrids
+
 
 @dataclass(frozen=True)
 class Tiny:
@@ -111,6 +113,43 @@ CATALOG = {
         {"num_key_value_heads": 4, "use_parallel_residual": False},
         gguf={"rotary_pct": 0.25},
     ),
+    "qwen3.5": Tiny("qwen3_5_text", hybrids.QWEN, exact=True, always=("reference", "chunks")),
+    "qwen3.5-moe": Tiny("qwen3_5_moe_text", hybrids.QWEN | hybrids.QWEN_EXPERTS),
+    "qwen3.5-vision": Tiny("qwen3_5", hybrids.QWEN, {"vision_config": hybrids.QWEN_VISION}),
+    "qwen3.5-moe-vision": Tiny(
+        "qwen3_5_moe",
+        hybrids.QWEN | hybrids.QWEN_EXPERTS | hybrids.QWEN_PADDED,
+        {"vision_config": hybrids.QWEN_VISION},
+        gguf=None,
+    ),
+    "qwen3-next": Tiny("qwen3_next", hybrids.QWEN_NEXT),
+    "granite": Tiny("granite", hybrids.GRANITE),
+    "granite4": Tiny(
+        "granitemoehybrid",
+        hybrids.GRANITE_HYBRID | hybrids.GRANITE_DENSE,
+        gguf=hybrids.GRANITE_PUBLISHED,
+        always=("reference",),
+    ),
+    "granite4-moe": Tiny(
+        "granitemoehybrid",
+        hybrids.GRANITE_HYBRID | hybrids.GRANITE_EXPERTS,
+        gguf=hybrids.GRANITE_PUBLISHED,
+    ),
+    "granite4-biased": Tiny(
+        "granitemoehybrid",
+        hybrids.GRANITE_HYBRID | hybrids.GRANITE_DENSE | hybrids.GRANITE_BIASED,
+        gguf=None,
+    ),
+    "nemotron-h": Tiny(
+        "nemotron_h",
+        hybrids.NEMOTRON | {"hybrid_override_pattern": "M*-"},
+        gguf=hybrids.NEMOTRON_PUBLISHED,
+        exact=True,
+        always=("reference",),
+    ),
+    "nemotron-h-moe": Tiny("nemotron_h", hybrids.NEMOTRON | hybrids.NEMOTRON_EXPERTS),
+    "lfm2": Tiny("lfm2", hybrids.LFM2, exact=True, always=("reference",)),
+    "lfm2-biased": Tiny("lfm2", hybrids.LFM2 | {"conv_bias": True, "conv_L_cache": 4}, gguf=None),
     "olmo2": Tiny("olmo2", {}),
     "olmo3": Tiny(
         "olmo3",
