@@ -35,8 +35,7 @@ NEMOTRON_EXPERTS = {"layers_block_type": [LINEAR, FULL, "moe"], "n_routed_expert
 NEMOTRON_EXPERTS |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
 NEMOTRON_EXPERTS |= {"routed_scaling_factor": 2.5, "moe_latent_size": 32}
 NEMOTRON_PUBLISHED = {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3}
-NEMOTRON_PUBLISHED |= dict.fromkeys(
-    ("layers_block_type", "num_experts_per_tok", "n_routed_experts")
-)
+NEMOTRON_PUBLISHED |= dict.fromkeys(("layers_block_type", "n_group", "topk_group"))
+NEMOTRON_PUBLISHED |= dict.fromkeys(("num_experts_per_tok", "n_routed_experts"))
 
 LFM2 = {"layer_types": ["conv", FULL], "intermediate_size": 130, "block_multiple_of": 32}
