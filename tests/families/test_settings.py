@@ -111,6 +111,18 @@ def test_what_cannot_be_honoured_is_refused(change, message):
         model_config(E2B | change)
 
 
+@pytest.mark.parametrize("has_head", [False, True])
+def test_the_tensors_decide_where_a_multimodal_config_both_ties_and_unties(
+    tiny, tmp_path, has_head
+):
+    folder = shutil.copytree(tiny("ministral3", tie_word_embeddings=not has_head), tmp_path / "m")
+    expected, text = open_checkpoint(folder), json.loads((folder / "config.json").read_text())
+    text["tie_word_embeddings"] = has_head
+    whole = {"model_type": "mistral3", "tie_word_embeddings": not has_head, "text_config": text}
+    (folder / "config.json").write_text(json.dumps(whole))
+    assert_same_model(open_checkpoint(folder), expected)
+
+
 def test_a_tensor_that_a_conversion_does_not_fit_is_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny("gpt-neox"), tmp_path / "model")
     edit_json(folder / "config.json", head_dim=24)

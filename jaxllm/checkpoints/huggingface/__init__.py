@@ -28,6 +28,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRACES = ("config.json", "*.safetensors")
 
 _WRAPPERS = ("model.", "language_model.", "model.", "transformer.", "backbone.")
+_TIED = "tie_word_embeddings"
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
@@ -46,6 +47,9 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     files = _weight_files(path)
     found = {_unwrapped(name): x for file in files for name, x in list_tensors(file).items()}
     found = unpacked(found, scheme)
+    if given.get(_TIED) not in (None, settings.get(_TIED)):  # a multimodal config says both
+        settings = {**settings, _TIED: "lm_head.weight" not in found}
+        config = model_config(settings, context)
     inventory, layers = Inventory(found, folder), _unwrapped(names.layers)
     tensors = find_tensors(config, replace(names, layers=layers), inventory)
     inventory.refuse_leftovers(lambda x: not x.startswith(f"{layers}.") or x.endswith(_BUFFERS))

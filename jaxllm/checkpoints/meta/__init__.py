@@ -6,13 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
 from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
 from jaxllm.checkpoints.torch_file import ZIP_MAGIC, list_tensors
-from jaxllm.checkpoints.weights import LazyTensor, concatenated, pairs_to_halves
+from jaxllm.checkpoints.weights import LazyTensor, concatenated
 from jaxllm.errors import ModelError
 from jaxllm.models.families import model_config
+from jaxllm.models.families.conversions import ROPE_PAIRS
 from jaxllm.models.families.settings import Settings
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -64,12 +67,16 @@ def open_model(path: Path, context: int | None, params: Path | None = None) -> S
     settings = translate(Settings(read_json(params)), shards)
     config = model_config(settings)
     tensors = {}
+
+    def to_halves(rows: np.ndarray) -> np.ndarray:
+        return ROPE_PAIRS.move(rows, config.layers[0])
+
     for name, shape in config.tensor_shapes().items():
         *layer, role, leaf = name.split(".")
         parts = [shard.take(".".join([*layer, _NAMES[role], leaf])) for shard in shards]
         tensors[name] = _joined(parts, shape)
         if role in ("query", "key"):
-            tensors[name] = pairs_to_halves(tensors[name], config.cell_heads[0].head_dim)
+            tensors[name] = tensors[name].rearranged(tensors[name].shape, to_halves)
     shards[0].refuse_leftovers(lambda name: name.endswith("rope.freqs"))
     return StoredModel(settings, config, tensors, (params, *files), partial(open_tokenizer, path))
 

@@ -130,14 +130,3 @@ def concatenated(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
 
 def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
     return concatenated([part.rearranged((1, *part.shape), lambda a: a[None]) for part in parts])
-
-
-def pairs_to_halves(tensor: LazyTensor, head_dim: int) -> LazyTensor:
-    """Reorders Q or K rows made for rotating (2j, 2j + 1), so that rope rotates (j, j + D/2)."""
-
-    def move(rows: np.ndarray) -> np.ndarray:
-        return (
-            rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-        )
-
-    return tensor.rearranged(tensor.shape, move)
