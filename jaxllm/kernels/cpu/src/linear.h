@@ -1,6 +1,8 @@
 // Matrix products with weights packed in panels.
 #pragma once
 
+#include <vector>
+
 #include "fp8.h"
 #include "panel.h"
 #include "quantized.h"
@@ -34,24 +36,32 @@ INLINE void run_task(const Product& product, int64_t matrix, int64_t task, int64
 // Up to `few` rows wait for memory, which serves several panels at once faster than one.
 template <class Multiply>
 void for_panels(const Linear& op, int few, const Multiply& multiply) {
+  // The tasks of all the matrices that have rows form one job, as an expert's alone are too few.
+  struct Part {
+    const Product& product;
+    int64_t matrix, first, rows, start, tasks;
+  };
+  std::vector<Part> parts;
+  int64_t tasks = 0, longest = INT64_MAX;
   for (int64_t matrix = 0; matrix < op.matrices; ++matrix) {
-    const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first;
-    if (rows <= 0) continue;
-    int64_t starts[Linear::kMostProducts + 1] = {};
-    for (int i = 0; i < op.count; ++i)
-      starts[i + 1] =
-          starts[i] + ceil_div(op.products[i].outputs, kPanel * (rows <= few ? kStreams : 1));
-    const auto run_range = [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin, i = 0; task < end; ++task) {
-        while (task >= starts[i + 1]) ++i;
-        run_task(op.products[i], matrix, task - starts[i], starts[i + 1] - starts[i], first, rows,
-                 multiply);
-      }
-    };
+    const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first, before = tasks;
+    for (int i = 0; i < op.count && rows > 0; ++i) {
+      const int64_t own = ceil_div(op.products[i].outputs, kPanel * (rows <= few ? kStreams : 1));
+      parts.push_back({op.products[i], matrix, first, rows, tasks, own});
+      tasks += own;
+    }
     // Long ranges suit memory. Arithmetic takes shorter ones, in case one core is the slower.
-    const int64_t tasks = starts[op.count];
-    parallel_for(tasks, run_range, rows <= few ? tasks : ceil_div(tasks, 2 * thread_count()));
+    if (rows > few) longest = std::min(longest, ceil_div(tasks - before, 2 * thread_count()));
   }
+  const auto run_range = [&](int64_t begin, int64_t end) {
+    const Part* part = parts.data();
+    for (int64_t task = begin; task < end; ++task) {
+      while (task >= part->start + part->tasks) ++part;
+      run_task(part->product, part->matrix, task - part->start, part->tasks, part->first,
+               part->rows, multiply);
+    }
+  };
+  parallel_for(tasks, run_range, longest);
 }
 
 template <class T>
