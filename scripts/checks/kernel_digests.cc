@@ -86,14 +86,15 @@ void check_attention(const Kernels& kernels, Type type, int64_t head_dim, int64_
   std::iota(index.begin(), index.end(), 0);
   for (int i : index) cells[i] = i * 7 % tokens;
   const auto q = floats(tokens * heads * head_dim, 3), k = floats(tokens * kv_heads * head_dim);
-  const auto v = floats(k.size()), rope = floats(tokens * rope_dims);
+  const auto v = floats(k.size()), rope = floats(tokens * rope_dims), sinks = floats(heads, 5);
   vector<float> out(q.size());
   for (int64_t first : {int64_t{0}, tokens - 1}) {
     const int64_t at = first * head_dim;
     kernels.attention({&q[at * heads], &k[at * kv_heads], &v[at * kv_heads], type, keys.data(),
                        values.data(), cells.data(), index.data(), &seq[first], &index[first],
-                       rope.data(), &out[at * heads], tokens - first, heads, kv_heads, head_dim,
-                       tokens, rope_dims, window, 0.3f, window ? 5.f : 0.f});
+                       rope.data(), window ? sinks.data() : nullptr, &out[at * heads],
+                       tokens - first, heads, kv_heads, head_dim, tokens, rope_dims, window, 0.3f,
+                       window ? 5.f : 0.f});
     report("attention/" + std::to_string(int(type)) + "/" + std::to_string(head_dim), out.data(),
            out.size());
   }
@@ -129,7 +130,7 @@ void check_rows(const Kernels& kernels) {
     kernels.norm({x.data(), weight.data(), shift, out.data(), rows, size, 1e-5f});
     report(shift ? "layer_norm" : "rms_norm", out.data(), n);
   }
-  for (int function = 0; function <= int(Function::gelu_tanh); ++function) {
+  for (int function = 0; function <= int(Function::quick_gelu); ++function) {
     auto input = x;
     if (Function{function} == Function::log)
       for (float& value : input) value *= value;
@@ -138,6 +139,9 @@ void check_rows(const Kernels& kernels) {
   }
   kernels.multiply_add(x.data(), weight.data(), bias.data(), out.data(), n);
   report("multiply_add", out.data(), n);
+  const int32_t chosen[] = {20, 0, 7, 7, 3, 11};
+  kernels.weighted_sum({x.data(), chosen, weight.data(), out.data(), 2, 3, size});
+  report("weighted_sum", out.data(), 2 * size);
   const float total = kernels.total(x.data(), n);
   report("total", &total, 1);
   kernels.log_softmax(x.data(), out.data(), n);
