@@ -6,10 +6,11 @@ import numpy as np
 
 from jaxllm.checkpoints.checkpoint import Inventory
 from jaxllm.checkpoints.weights import FLOATS, KINDS, LazyTensor, stacked
+from jaxllm.checkpoints.weights.codes import values
 from jaxllm.errors import ModelError
 from jaxllm.models.config import Layer, ModelConfig
 from jaxllm.models.families import conversions
-from jaxllm.models.families.conversions import Conversion, Rows
+from jaxllm.models.families.conversions import Conversion, Rows, Values
 from jaxllm.models.families.family import TensorNames
 from jaxllm.models.layers.kind import Tensors
 
@@ -40,6 +41,8 @@ def _find(
     def converted(tensor: LazyTensor, conversion: Conversion) -> LazyTensor:
         return _converted(tensor, conversion, layer, stored, is_matrix=spec.part == "panels")
 
+    if names.transposed_experts and is_stack and leaf == "weight" and tensor.kind in FLOATS:
+        tensor = converted(tensor, conversions.TRANSPOSED)
     if own := names.convert.get((stem, role)):
         return _fitted(converted(tensor, own), spec.shape)
     if stem in names.convert:
@@ -80,6 +83,9 @@ def _converted(
     tensor: LazyTensor, conversion: Conversion, layer: Layer | None, name: str, is_matrix: bool
 ) -> LazyTensor:
     """Tries the conversion on an array that takes no memory, to learn the shape that it gives."""
+    if tensor.kind not in FLOATS and isinstance(conversion, Values) and conversion.widens:
+        read = tensor.read
+        tensor = LazyTensor("float32", tensor.shape, lambda: values(read()))
     if tensor.kind not in FLOATS and not (is_matrix and isinstance(conversion, Rows)):
         raise ModelError(f"tensor {name} cannot be read while it is quantized, as {tensor.kind}")
 

@@ -55,6 +55,7 @@ _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 _LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 24}
 _LATENT |= {"num_key_value_heads": 4, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
 _LATENT |= {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "q_lora_rank": 32}
+_OSS = {"sliding_window": 8, "num_local_experts": 8, "num_experts_per_tok": 3}
 _SIGMOID = {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
 
 CATALOG = {
@@ -150,6 +151,18 @@ CATALOG = {
     "nemotron-h-moe": Tiny("nemotron_h", hybrids.NEMOTRON | hybrids.NEMOTRON_EXPERTS),
     "lfm2": Tiny("lfm2", hybrids.LFM2, exact=True, always=("reference",)),
     "lfm2-biased": Tiny("lfm2", hybrids.LFM2 | {"conv_bias": True, "conv_L_cache": 4}, gguf=None),
+    "gpt-oss": Tiny(
+        "gpt_oss",
+        _OSS
+        | {"swiglu_limit": 1.0, "rope_parameters": _YARN | {"rope_theta": 1e4, "truncate": False}},
+        gguf=None,
+        exact=True,
+        always=("reference",),
+    ),
+    # GGUF has no key for the limit, and llama.cpp truncates whatever the file says.
+    "gpt-oss-truncated": Tiny(
+        "gpt_oss", _OSS | {"rope_parameters": _YARN | {"rope_theta": 1e4, "truncate": True}}
+    ),
     "olmo2": Tiny("olmo2", {}),
     "olmo3": Tiny(
         "olmo3",

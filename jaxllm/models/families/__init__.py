@@ -17,6 +17,7 @@ from jaxllm.models.families import (  # noqa: F401
     gemma4,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
     lfm2,
     llama,
