@@ -129,7 +129,8 @@ def test_gguf_in_its_older_layout_keeps_every_value(tiny, as_gguf, tmp_path, qua
     keys = {f"attention.{key}": value for key, value in keys.items()}
     old = open_checkpoint(rewritten(as_gguf("deepseek-v3"), tmp_path / "old.gguf", keys, tensors))
     if not quantized:
-        return assert_same_model(old, open_checkpoint(as_gguf("deepseek-v3")))
+        assert_same_model(old, open_checkpoint(as_gguf("deepseek-v3")))
+        return
     exact = gguf.dequantize(rows, Q8_0).reshape(4, 32 + 24, 32)
     assert_equal(old.read("layers.1.absorbed_keys.weight"), exact[:, :32].mT)
     assert old.kinds["layers.1.absorbed_values.weight"] == "q8_0"

@@ -11,6 +11,7 @@ from jaxllm.models.config import Layer, ModelConfig
 from jaxllm.models.families import common
 from jaxllm.models.families.conversions import Conversion, Rows, Values
 from jaxllm.models.families.family import GGUF, GGUF_KEYS, HUGGING_FACE, Family, Gguf, register
+from jaxllm.models.families.hybrid import GGUF_SHARED_EXPERT, in_any_layer, main_depth
 from jaxllm.models.families.rope_scaling import yarn_gain
 from jaxllm.models.families.routing import ROUTING_KEYS, sigmoid_experts
 from jaxllm.models.families.settings import Settings, to_float32
@@ -79,17 +80,15 @@ def _absorbing(entry: str) -> dict[str | tuple[str, str], Conversion]:
 
 def _implied(given: Settings, tensors: Container[str]) -> dict[str, Any]:
     """GGUF leaves out what is off. Older files have the heads' sizes under the plain keys."""
-    depth = common.depth(given) - given.count("num_nextn_predict_layers")
     rope_dims, rope = given.size("head_dim"), given.section("rope_scaling").values
     if given.values.get("log_multiplier"):
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * given.number("log_multiplier"))
     # Early GLM files do not name their gating function, but only a sigmoid router has a bias.
-    biased = any(f"blk.{index}.exp_probs_b.bias" in tensors for index in range(depth))
-    gating = given.count("gating") or 1 + biased
+    gating = given.count("gating") or 1 + in_any_layer(given, tensors, "exp_probs_b.bias")
     off = {"q_lora_rank": None, "first_k_dense_replace": 0, "n_shared_experts": 0}
     off |= {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "routed_scaling_factor": 1}
     return {name: given.values.get(name) or value for name, value in off.items()} | {
-        "num_hidden_layers": depth,
+        **main_depth(given),
         "qk_rope_head_dim": rope_dims,
         "qk_nope_head_dim": given.size("key_length_mla", given.size("key_length")) - rope_dims,
         "v_head_dim": given.size("value_length_mla", given.size("value_length")),
@@ -126,7 +125,7 @@ _GGUF_NAMES = GGUF.also(
         "attn_v_b": "absorbed_values",
         "attn_kv_b": "absorbed_keys absorbed_values",
         "exp_probs_b.bias": "selection_bias",
-        **{f"ffn_{x}_shexp": f"shared_{x}" for x in ("gate", "up", "down")},
+        **GGUF_SHARED_EXPERT,
     },
     experts={**GGUF.experts, "ffn_gate_up_exps": "gate up"},
     convert=_absorbing("attn_kv_b"),
