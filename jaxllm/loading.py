@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from jaxllm import kernels
 from jaxllm.api import LLM
-from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, peft
+from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, with_adapter
 from jaxllm.checkpoints.digest import Digest
 from jaxllm.checkpoints.weights import ORDERED, planes_of
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
@@ -108,8 +108,11 @@ def load(
             quantize=quantize,
             progress=progress,
         )
-    config = checkpoint.config
-    adapter = None if lora is None else peft.read_adapter(lora, config)
+    if lora is not None:
+        checkpoint = with_adapter(
+            checkpoint, lora, keep_tokenizer=bool(tokenizer), progress=progress
+        )
+    config, adapter = checkpoint.config, checkpoint.adapter
     sharding.require_division(config, len(devices) or 1)
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from jaxllm.checkpoints.weights import FLOATS, LazyTensor
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import Tensor
+from jaxllm.models.adapters import Adapter
 from jaxllm.models.config import ModelConfig
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -31,6 +32,7 @@ class Checkpoint:
     kinds: Mapping[str, str] = field(default_factory=dict)  # of each tensor: "bfloat16", "q8_0" ...
     # Opens its multi-token prediction head, for `models.mtp.build`.
     mtp: Callable[[], "Checkpoint"] = _no_mtp
+    adapter: Adapter | None = None  # which `load` puts beside the weights
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,7 @@ class StoredModel:
 
     def checkpoint(self, tokenizer: Tokenizer | None = None) -> Checkpoint:
         tokenizer = tokenizer or self.tokenizer()
-        # Added tokens may lie beyond the embedding, as Gemma 3's image token does.
-        pieces = tokenizer.backend.get_vocab_size(with_added_tokens=False)
-        if pieces > self.config.vocab_size:
-            raise ModelError(
-                f"the tokenizer has {pieces} tokens, but the model only {self.config.vocab_size}"
-            )
+        require_room(tokenizer, self.config)
         return Checkpoint(
             config=self.config,
             tokenizer=tokenizer,
@@ -74,6 +71,15 @@ class StoredModel:
             settings=self.settings,
             kinds={name: tensor.kind for name, tensor in self.tensors.items()},
             mtp=lambda: self.mtp().checkpoint(tokenizer),
+        )
+
+
+def require_room(tokenizer: Tokenizer, config: ModelConfig) -> None:
+    # Added tokens may lie beyond the embedding, as Gemma 3's image token does.
+    pieces = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+    if pieces > config.vocab_size:
+        raise ModelError(
+            f"the tokenizer has {pieces} tokens, but the model only {config.vocab_size}"
         )
 
 

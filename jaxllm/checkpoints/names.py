@@ -22,6 +22,18 @@ def find_tensors(config: ModelConfig, names: TensorNames, file: Inventory) -> di
     return tensors
 
 
+def find_present(config: ModelConfig, names: TensorNames, file: Inventory) -> dict[str, LazyTensor]:
+    """As `find_tensors`, for a file that holds only some of them."""
+    specs = config.tensors()
+    return {
+        name: _find(name, specs, config, names, file)
+        for name in specs
+        if any(
+            x.format(0) in file for stack in (False, True) for x in _spellings(names, name, stack)
+        )
+    }
+
+
 def _find(
     name: str, specs: Tensors, config: ModelConfig, names: TensorNames, file: Inventory
 ) -> LazyTensor:

@@ -80,6 +80,8 @@ def train(
 
     Reports at the start and after each checkpoint.
     """
+    if base.adapter:
+        raise InputError("an adapter cannot be trained further; name its base model")
     if base.config.has_sequence_state:
         raise InputError("a model with recurrent layers cannot be fine-tuned yet")
     context = min(recipe.context, base.config.trained_context)

@@ -74,15 +74,15 @@ def _embedded(
     model: Model, tokens: Int[Array, " tokens"], at: Placement
 ) -> tuple[Hidden, Float[Array, "tokens layers size"] | None]:
     config, kernels = model.config, model.kernels
-    x = kernels.look_up(model.embedding.weight, tokens, config.hidden_size)
+    ops = Ops(kernels, config.norm_eps, jnp.stack([0, at.real]))
+    x = ops.look_up(model.embedding, tokens, config.hidden_size)
     if config.embedding_scale != 1:
         x = kernels.multiply_add(x, config.embedding_scale, 0.0)
     if model.position_embedding:
         pos = at.pos[at.seq, at.column]
-        x += kernels.look_up(model.position_embedding.weight, pos, config.hidden_size)
+        x += ops.look_up(model.position_embedding, pos, config.hidden_size)
     if not config.layer_inputs:
         return x, None
-    ops = Ops(kernels, config.norm_eps, jnp.stack([0, at.real]))
     return x, config.layer_inputs.apply(ops, model.others, tokens, x)
 
 

@@ -1,4 +1,5 @@
 import functools
+import re
 import warnings
 
 import pytest
@@ -22,6 +23,25 @@ def reference_logits(model, tokens):
         return model.eval()(torch.tensor([tokens])).logits[0].numpy()
 
 
+def save_adapter(base, folder, vocab_size=None, **settings):
+    """PEFT's model with a random adapter, which it has saved in the folder."""
+    import peft
+    import torch
+
+    torch.manual_seed(0)
+    usual = {"r": 5, "lora_alpha": 3, "target_modules": "all-linear", "init_lora_weights": False}
+    with warnings.catch_warnings(action="ignore"):
+        model = reference_model(base)
+        if vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(**usual | settings))
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and not re.search(r"lora_[AB]", name):
+                parameter.data += 0.1 * torch.randn_like(parameter)
+        model.save_pretrained(folder)
+    return model
+
+
 @pytest.fixture(scope="session")
 def adapted(tiny, tmp_path_factory):
     """adapted(name) is PEFT's model with a random adapter, and the folder it saved that in."""
@@ -33,21 +53,8 @@ def adapted(tiny, tmp_path_factory):
 
     @functools.cache
     def make(name="llama"):
-        import peft
-        import torch
-
-        torch.manual_seed(0)
-        config = peft.LoraConfig(
-            r=5,
-            lora_alpha=3,
-            target_modules="all-linear",
-            init_lora_weights=False,
-            fan_in_fan_out=name == "gpt2",
-            **(patterns if name == "llama" else {}),
-        )
-        with warnings.catch_warnings(action="ignore"):
-            model = peft.get_peft_model(reference_model(tiny(name)), config)
-        model.save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
-        return model, folder
+        settings = {"llama": patterns, "gpt2": {"fan_in_fan_out": True}}.get(name, {})
+        folder = tmp_path_factory.mktemp("adapter")
+        return save_adapter(tiny(name), folder, **settings), folder
 
     return make

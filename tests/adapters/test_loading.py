@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import jaxllm
-from jaxllm.checkpoints import open_checkpoint, peft
+from jaxllm.checkpoints import open_checkpoint, peft, with_adapter
 from jaxllm.errors import CacheFileError
 from tests.adapters.conftest import reference_logits
 from tests.checkpoints.gguf_writer import write_gguf
@@ -72,16 +72,14 @@ def folder(adapted, tmp_path):
 
 @pytest.fixture
 def read(tiny):
-    return lambda folder, name="llama": peft.read_adapter(
-        folder, open_checkpoint(tiny(name)).config
-    )
+    return lambda folder, name="llama": with_adapter(open_checkpoint(tiny(name)), folder)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"use_dora": True}, "lacks the tensor .*lora_magnitude_vector"),
+        ({"trainable_token_indices": [4]}, "trainable_token_indices"),
         ({"alora_invocation_tokens": [4]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"some_later_variant": {"on": 1}}, "some_later_variant"),
@@ -107,9 +105,15 @@ def test_settings_that_are_refused(read, folder, change, cause):
         (f"{QUERY}.lora_B.weight", None, "lacks the tensor .*lora_B"),
         (f"{QUERY}.lora_A.weight", np.full((5, 64), np.nan, np.float32), "NaN"),
         (f"{QUERY}.lora_A.weight", np.zeros((5, 32), np.float32), "does not fit"),
-        (f"{QUERY}.base_layer.bias", np.zeros(64), "base_layer.bias' is not supported"),
+        (f"{QUERY}.base_layer.bias", np.zeros(64), "q_proj.bias', that .* not account"),
         (f"{QUERY.replace('0', '2')}.lora_A.weight", np.zeros(1), "has no model.layers.2"),
-        ("base_model.model.lm_head.lora_A.weight", np.zeros(1), "lm_head.*not supported"),
+        (f"{QUERY}.lora_B.bias", np.zeros(64), "lora_B.bias', that .* not account"),
+        ("base_model.model.score.weight", np.zeros(1), "score.weight"),
+        (
+            "base_model.model.lm_head.weight",
+            np.zeros((321, 64), "f4"),
+            "embedding.weight has shape",
+        ),
     ],
 )
 def test_tensors_that_are_refused(read, folder, name, value, cause):
@@ -129,6 +133,6 @@ def test_folders_that_are_refused(read, folder, tiny):
         read(tiny() / "config.json")
     with refused("has no adapter_config.json"):
         read(tiny())
-    (folder / peft.WEIGHTS).rename(folder / "adapter_model.bin")
-    with refused("pickle"):
+    (folder / peft.WEIGHTS).unlink()
+    with refused("has no adapter_model.safetensors"):
         read(folder)

@@ -46,9 +46,16 @@ def test_a_tokenizer_downloads_no_weights(hub):
     assert_same_model(open_checkpoint("org/tiny"), open_checkpoint(hub.folder))
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
-    edit_json(hub.folder / "config.json", model_type="mamba")
-    with refused("unsupported architecture 'mamba'"):
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_download(hub, change, message):
+    edit_json(hub.folder / "config.json", **change)
+    with refused(message):
         open_checkpoint("org/tiny")
     assert hub.downloads == ["config.json"]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from jaxllm.checkpoints import huggingface
 from jaxllm.checkpoints.hub.gguf_files import cached_file, download_file, find_file, list_models
 from jaxllm.checkpoints.hub.repository import Repository, UnreachableError
+from jaxllm.checkpoints.huggingface.quantization import read_scheme
 from jaxllm.checkpoints.reading import read_json
 from jaxllm.checkpoints.tokenizers import TOKENIZER_FILES
 from jaxllm.checkpoints.tokenizers.vocab_json import MERGES, VOCAB
@@ -103,7 +104,8 @@ def _model(repository: Repository, weights: bool, tokenizer: bool) -> Path | Non
         return file and file.parent
     if not config or not (main := next(filter(repository.has, huggingface.WEIGHT_FILES), None)):
         return None
-    model_config(text_settings(read_json(config)))  # refuse before downloading gigabytes
+    read_scheme(given := read_json(config))  # these two refuse before gigabytes are downloaded
+    model_config(text_settings(given))
     if not tokenizer:
         _settings(repository)
     elif not _tokenizer(repository):

@@ -45,12 +45,12 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     settings, scheme = text_settings(given), read_scheme(given)
     config, names = model_config(settings, context), FAMILIES[settings["model_type"]].names
     files = _weight_files(path)
-    found = {_unwrapped(name): x for file in files for name, x in list_tensors(file).items()}
+    found = {unwrapped(name): x for file in files for name, x in list_tensors(file).items()}
     found = unpacked(found, scheme)
     if given.get(_TIED) not in (None, settings.get(_TIED)):  # a multimodal config says both
         settings = {**settings, _TIED: "lm_head.weight" not in found}
         config = model_config(settings, context)
-    inventory, layers = Inventory(found, folder), _unwrapped(names.layers)
+    inventory, layers = Inventory(found, folder), unwrapped(names.layers)
     tensors = find_tensors(config, replace(names, layers=layers), inventory)
     inventory.refuse_leftovers(lambda x: not x.startswith(f"{layers}.") or x.endswith(_BUFFERS))
     advice = read_json(folder / "generation_config.json", optional=True)
@@ -98,7 +98,8 @@ def _weight_files(path: Path) -> list[Path]:
     raise ModelError(f"{folder} has no safetensors weights, and no pytorch_model.bin")
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
+    """Less the names of the classes that hold the text model."""
     for wrapper in _WRAPPERS:
         name = name.removeprefix(wrapper)
     return name

@@ -20,6 +20,7 @@ from jaxllm.text.tokenizer import Tokenizer
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", TEKKEN, VOCAB)  # the best first
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "special")
+_PROBES = ("It's 12345.6, I'LL say:\n\n  e\u0301 CamelCase \u65e5\u672c!", " a")
 
 
 def find_tokenizer_file(*folders: Path) -> Path:
@@ -56,6 +57,31 @@ def read_tokenizer(path: Path, model_folder: Path | None = None) -> Tokenizer:
         if not settings.get("add_bos_token", True):
             wrap_texts(bare.backend, first=None)
         return _describe(bare.backend, bare.special_tokens | settings, files)
+
+
+def adapted_tokenizer(base: Tokenizer, folder: Path) -> Tokenizer:
+    """With whatever an adapter's folder has of its own: vocabulary, chat template, end tokens."""
+    if any((folder / name).exists() for name in TOKENIZER_FILES):
+        own = read_tokenizer(find_tokenizer_file(folder))
+    else:
+        files = _SettingsFiles(folder)
+        settings = files.read("special_tokens_map.json") | files.read("tokenizer_config.json")
+        with parsing(files.find("tokenizer_config.json"), "as tokenizer settings"):
+            own = _describe(base.backend, {"eos_token": ""} | base.special_tokens | settings, files)
+    # Trainers save the base's tokenizer again, in other words. That must not change a fingerprint.
+    same = own.backend is base.backend or (
+        own.vocab_size == base.vocab_size
+        and own.same_vocabulary(base)
+        and all(own.encode(text) == base.encode(text) for text in _PROBES)
+        and own.special_ids.keys() <= base.special_ids.keys()
+    )
+    return Tokenizer(
+        base.backend if same else own.backend,
+        end_tokens=base.end_tokens | own.end_tokens,
+        special_tokens=base.special_tokens | own.special_tokens,
+        chat_template=own.chat_template or base.chat_template,
+        former_identity=base.former_identity or (None if same else base.identity),
+    )
 
 
 class _SettingsFiles:

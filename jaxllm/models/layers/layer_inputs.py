@@ -27,7 +27,7 @@ class LayerInputs:
     ) -> Float[Array, "tokens layers size"]:
         scaled = ops.multiply_add(embedded, embedded.shape[1] ** -0.5, 0.0)
         projected = ops.linear(scaled, weights["layer_projection"])
-        own = ops.kernels.look_up(weights["layer_embedding"].weight, tokens, projected.shape[1])
+        own = ops.look_up(weights["layer_embedding"], tokens, projected.shape[1])
         projected, own = (x.reshape(len(x), -1, self.size) for x in (projected, own))
         normed = ops.norm(projected, weights["layer_projection_norm"])
         return ops.multiply_add(own, self.size**0.5, normed) * 0.5**0.5

@@ -21,6 +21,7 @@ class Weights(NamedTuple):
     weight: Any  # a Matrix or a Reordered one, or a norm's Float[Array, " size"]
     bias: Float[Array, " size"] | None = None
     adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
+    adapter_scale: Float[Array, " size"] | None = None  # DoRA's, of each output before the bias
 
 
 LayerWeights = dict[str, Weights]  # by the names that the layer's kinds declare
@@ -60,11 +61,22 @@ class Ops:
 
         def finish(y: Array, weights: Weights) -> Array:
             if weights.adapter:
-                down, up = weights.adapter
-                y += self._multiply(self._multiply(x, [down])[0], [up])[0]
+                y = self._adapted(y, self._multiply(x, [weights.adapter[0]])[0], weights)
             return y if weights.bias is None else y + weights.bias
 
         return list(map(finish, self._multiply(x, [each.weight for each in several]), several))
+
+    def look_up(
+        self, table: Weights, rows: Int[Array, " tokens"], size: int
+    ) -> Float[Array, "tokens size"]:
+        y = self.kernels.look_up(table.weight, rows, size)
+        return self._adapted(y, table.adapter[0][rows], table) if table.adapter else y
+
+    def _adapted(self, y: Array, low: Float[Array, "tokens rank"], weights: Weights) -> Array:
+        assert weights.adapter
+        y += self._multiply(low, [weights.adapter[1]])[0]
+        scale = weights.adapter_scale
+        return y if scale is None else self.multiply_add(y, scale, 0.0)
 
     def _multiply(
         self, x: Inputs, matrices: list[Any], residual: Hidden | None = None

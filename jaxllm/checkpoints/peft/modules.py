@@ -1,0 +1,125 @@
+"""Which of the decoder's matrices a module of transformers' model holds.
+
+Every model format is read into the same order of rows, so one adapter fits them all.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.checkpoints.checkpoint import Checkpoint
+from jaxllm.checkpoints.huggingface import unwrapped
+from jaxllm.errors import ModelError
+from jaxllm.models.adapters import OUTSIDE, Factors, Place, tensor_name
+from jaxllm.models.families import FAMILIES
+from jaxllm.models.families.conversions import UNCHANGED, Conversion, Rows
+from jaxllm.models.families.family import TensorNames
+
+_EXPERT = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
+
+
+class Module(NamedTuple):
+    """A linear layer, an embedding, or a stack of experts' matrices."""
+
+    name: str
+    layer: int
+    inputs: int
+    outputs: dict[str, int]  # of each of the decoder's matrices in it
+    rows: Int[np.ndarray, " outputs"] | None = None  # theirs in turn, unless they lie in that order
+    experts: int | None = None  # how many the decoder's matrices are a stack of
+    expert: int | None = None  # if it is just one of those
+    # If the decoder holds its values otherwise than row for row: how each matrix is made of them.
+    reshaped: dict[str, Conversion] | None = None
+
+    def parts(self, rows: np.ndarray) -> dict[Place, np.ndarray]:
+        """Shares out an array whose last axis but one goes with the module's outputs."""
+        rows = rows if self.rows is None else rows[..., self.rows, :]
+        parts, start = {}, 0
+        for role, size in self.outputs.items():
+            parts[self.layer, role] = rows[..., start : start + size, :]
+            start += size
+        return parts
+
+    def split(self, factors: Factors, scale: float) -> dict[Place, Factors]:
+        """Its part of an `Adapter`."""
+        ups = self.parts(factors.up * np.float32(scale))
+        return {place: Factors(factors.down, up) for place, up in ups.items()}
+
+
+class Modules:
+    """Those of one model, by the names that PEFT gives them."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._config, self._specs = checkpoint.config, checkpoint.config.tensors()
+        self._names = names = names_of(checkpoint)
+        # An adapter may have been trained on the same weights saved as another family's.
+        plain = [x.names.linears for x in FAMILIES.values() if not x.names.convert]
+        tables = (*plain, names.linears, names.others, names.experts)
+        self._entries = {entry: roles.split() for table in tables for entry, roles in table.items()}
+
+    def stacks_in(self, name: str) -> list[str]:
+        """The parameters of a module that holds all experts, in transformers' order."""
+        _, kind = self._split(name)
+        owners = {x: (x, x.rpartition(".")[0]) for x in self._names.experts if "{}" not in x}
+        found = sorted((x for x in owners if kind in owners[x]), key=lambda x: "down" in x)
+        return [name + (entry.removeprefix(kind) or ".weight") for entry in found]
+
+    def find(self, name: str) -> Module | None:
+        """None if the model has no such matrix."""
+        layer, kind = self._split(name.removesuffix(".weight"))
+        entry, expert = _EXPERT.sub("{}", kind), _EXPERT.search(kind)
+        roles = self._entries.get(entry, ())
+        named = {role: tensor_name((layer, role)) for role in roles}
+        if "head" in named and self._config.tied:
+            named["head"] = "embedding.weight"
+        specs = {role: self._specs[x] for role, x in named.items() if x in self._specs}
+        if not specs or any(spec.part != "panels" for spec in specs.values()):
+            return None
+        shapes = {role: spec.shape for role, spec in specs.items()}
+        convert = self._names.convert
+        own = {role: convert[entry, role] for role in shapes if (entry, role) in convert}
+        *stack, _, inputs = [*shapes.values()][-1]
+        if not all(isinstance(x, Rows) for x in own.values()):
+            outputs = {role: math.prod(shape) // inputs for role, shape in shapes.items()}
+            return Module(name, layer, inputs, outputs, reshaped=own)
+        if bool(stack) != (entry in self._names.experts) or (expert and int(expert[0]) >= stack[0]):
+            return None
+
+        outputs = {role: shape[-2] for role, shape in shapes.items()}
+        rows, moves = None, [*own.values()] or [convert.get(entry, UNCHANGED)]
+        if not isinstance(moves[0], Rows):
+            raise ModelError(f"an adapter on {name} is not supported")
+        if moves != [UNCHANGED]:
+            numbers = np.arange(sum(outputs.values())).reshape(*(1 for _ in stack), -1, 1)
+            rows = np.concatenate(
+                [x.move(numbers, self._config.layers[layer]).ravel() for x in moves]
+            )  # type: ignore[union-attr]
+        number = int(expert[0]) if expert else None
+        return Module(name, layer, inputs, outputs, rows, stack[0] if stack else None, number)
+
+    def _split(self, name: str) -> tuple[int, str]:
+        """The layer, and the name within it."""
+        layers, name = re.escape(unwrapped(self._names.layers)), unwrapped(name)
+        match = re.fullmatch(rf"(?:{layers}|layers|h)\.(\d{{1,9}})\.(.+)", name)
+        return (int(match[1]), match[2]) if match else (OUTSIDE, name)
+
+
+def names_of(checkpoint: Checkpoint) -> TensorNames:
+    return FAMILIES[checkpoint.settings.get("model_type", "llama")].names
+
+
+def list_modules(checkpoint: Checkpoint, *, mlp: bool) -> list[Module]:
+    """The linear layers of every layer's attention and, if asked and there are no experts, MLP."""
+    names, modules = names_of(checkpoint), Modules(checkpoint)
+    layers = "model.language_model.layers" if "text_config" in checkpoint.settings else names.layers
+    mlp = mlp and all(len(shape) < 3 for shape in checkpoint.config.tensor_shapes().values())
+    found = (
+        modules.find(f"{layers}.{layer}.{kind}")
+        for layer in range(len(checkpoint.config.layers))
+        for kind in names.linears
+        if mlp or not kind.startswith("mlp.")
+    )
+    return [module for module in found if module]
