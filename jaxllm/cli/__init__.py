@@ -5,14 +5,13 @@ import importlib
 import io
 import logging
 import os
-import re
 import sys
 from typing import NoReturn
 
 import click
 
 from jaxllm._version import __version__
-from jaxllm.cli import hosts
+from jaxllm.cli import hosts, pasted
 from jaxllm.errors import JaxllmError
 
 # Each is the function `command` in the module of its name, imported when it is needed.
@@ -33,20 +32,7 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
-        if command:
-            _refuse_foreign_flags(command.get_params(ctx), rest)
-        return name, command, rest
-
-
-def _refuse_foreign_flags(params: list[click.Parameter], arguments: list[str]) -> None:
-    """click would read llama.cpp's -fa as `-f a`, and -rea as the stop string "ea"."""
-    known = {spelling: param for param in params for spelling in param.opts}
-    words = iter(arguments)
-    for word in words:
-        if word not in known and re.fullmatch(r"-[a-z][a-z-]+", word):
-            raise click.NoSuchOption(word)
-        if word in known and not getattr(known[word], "is_flag", False):
-            next(words, None)  # its value
+        return name, command, pasted.translate(command.get_params(ctx), rest) if command else rest
 
 
 @click.group(

@@ -12,7 +12,7 @@ from jaxllm.errors import InputError, JaxllmError
 # What says which model runs, and in what arithmetic. Other flags change the speed alone.
 _KERNELS = ("backend", "arithmetic", "inexact")
 _REPLAYED = (
-    *("model", "tokenizer", "params", "lora", "chat_template"),
+    *("model", "tokenizer", "params", "lora", "chat_template", "template"),
     *("quantize", "context", "cache_type", *_KERNELS),
 )
 

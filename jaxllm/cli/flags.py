@@ -47,7 +47,7 @@ _BACKEND = click.Choice(["auto", "cpu", "gpu", "tpu", "xla"], False)
 _ARITHMETIC = click.Choice(["portable", "fast"], False)
 
 source_flags = Flags(
-    ("-m --model", "model", str, "A hub name, a folder or a file.  [required]"),
+    ("-m --model", "model", str, "A hub name (also as -hf), a folder or a file.  [required]"),
     ("--tokenizer", "tokenizer", FILE, "A tokenizer that is kept elsewhere."),
     ("--params", "params", FILE, "Meta's params.json, if it is kept elsewhere."),
     (
@@ -80,13 +80,14 @@ engine_flags = Flags(
         "portable has the CPU's bits on a GPU too.  [portable on a CPU, else fast]",
     ),
     ("--inexact", "inexact", bool, "Let XLA sum in any order; results then depend on the batch."),
-    ("--lora", "lora", FILE, "A LoRA adapter's folder, as PEFT saves it."),
+    ("--lora", "lora", FILE, "A LoRA adapter as PEFT saves it: a folder or a hub name."),
     ("--cache-type", "cache_type", click.Choice(_CACHE_TYPES, False), "[16 bits]"),
     ("-md --model-draft", "draft", str, "A small model that guesses ahead."),
     ("--draft-ngram", "draft_ngram", bool, "Guess ahead from the text so far."),
     ("--draft-mtp", "draft_mtp", bool, "Guess ahead with the model's multi-token head."),
     ("--draft-min", "draft_min", int, "Draft this many tokens even if it does not pay.  [0]"),
     ("--draft-max", "draft_max", int, "The longest draft.  [16]"),
+    ("--chat-template", "template", str, "Jinja text, or chatml, llama2 or llama3."),
     ("--chat-template-file", "chat_template", FILE, "A Jinja template in place of the model's."),
 )
 
@@ -136,17 +137,37 @@ def take_source(values: Values) -> tuple[str, Values]:
 def load(values: Values, slots: int = 1) -> "LLM":
     """Loads what `source_flags` and `engine_flags` ask for."""
     from jaxllm import loading
-    from jaxllm.files.disk import read_text
 
     model, source = take_source(values)
     settings: Values = {"slots": slots} | engine_flags.take(values)
     _check_parallelism(settings)
-    if "chat_template" in settings:
-        settings["chat_template"] = read_text(settings["chat_template"])
+    settings["chat_template"] = _template(
+        settings.pop("template", None), settings.get("chat_template")
+    )
     llm = loading.load(model, **source, **settings)
     logging.getLogger("jaxllm").info(f"context {llm.context}, fingerprint {llm.fingerprint}")
     _announce_compilation()
     return llm
+
+
+def _template(given: str | None, path: str | None) -> str | None:
+    """--chat-template takes Jinja or a name, as llama.cpp's does, or a file, as vLLM's does."""
+    from jaxllm.files.disk import read_text
+    from jaxllm.text.named_templates import NAMED_TEMPLATES
+
+    if given is None:
+        return None if path is None else read_text(path)
+    if path is not None:
+        raise click.UsageError("give either --chat-template or --chat-template-file")
+    if "{" in given:
+        return given
+    if not re.fullmatch(r"[a-z0-9-]+", given):
+        return read_text(given)
+    if given not in NAMED_TEMPLATES:
+        logging.getLogger("jaxllm").warning(
+            f"the chat template {given} is not built in, so the model's own is used"
+        )
+    return NAMED_TEMPLATES.get(given)
 
 
 def _check_parallelism(settings: Values) -> None:

@@ -6,31 +6,8 @@ from pathlib import Path
 
 from jaxllm.checkpoints.reading import leading_bytes, parsing, read_text
 from jaxllm.checkpoints.tokenizers import splittings, vocabularies
+from jaxllm.text.named_templates import NAMED_TEMPLATES
 from jaxllm.text.tokenizer import Tokenizer
-
-_LLAMA2_TEMPLATE = """\
-{%- set has_system = messages[0]['role'] == 'system' -%}
-{%- for message in messages[1 if has_system else 0:] -%}
-  {%- if message['role'] != ['user', 'assistant'][loop.index0 % 2] -%}
-    {{- raise_exception('Llama 2 needs user and assistant to take turns') -}}
-  {%- elif message['role'] == 'assistant' -%}
-    {{- ' ' + message['content'] | trim + ' ' + eos_token -}}
-  {%- elif loop.first and has_system -%}
-    {%- set system = '<<SYS>>\\n' + messages[0]['content'] + '\\n<</SYS>>\\n\\n' -%}
-    {{- bos_token + '[INST] ' + (system + message['content']) | trim + ' [/INST]' -}}
-  {%- else -%}
-    {{- bos_token + '[INST] ' + message['content'] | trim + ' [/INST]' -}}
-  {%- endif -%}
-{%- endfor -%}"""
-_LLAMA3_TEMPLATE = """\
-{{- bos_token -}}
-{%- for message in messages -%}
-  {{- '<|start_header_id|>' + message['role'] + '<|end_header_id|>\\n\\n' -}}
-  {{- message['content'] | trim + '<|eot_id|>' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}
-  {{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' -}}
-{%- endif -%}"""
 
 # The 256 tokens that follow the file's own, named as in Llama 3.1 and later.
 _LLAMA3_SPECIAL = [
@@ -64,7 +41,7 @@ def _tiktoken(text: str) -> Tokenizer:
         backend,
         end_tokens=[len(ranked) + _LLAMA3_SPECIAL.index(end) for end in _LLAMA3_ENDS],
         special_tokens={"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"},
-        chat_template=_LLAMA3_TEMPLATE,
+        chat_template=NAMED_TEMPLATES["llama3"],
     )
 
 
@@ -98,5 +75,5 @@ def _sentencepiece(data: bytes) -> Tokenizer:
         backend,
         end_tokens=[ids["eos_token"]] if "eos_token" in ids else [],
         special_tokens={name: processor.id_to_piece(id) for name, id in ids.items()},
-        chat_template=_LLAMA2_TEMPLATE if len(ids) == 2 else None,
+        chat_template=NAMED_TEMPLATES["llama2"] if len(ids) == 2 else None,
     )
