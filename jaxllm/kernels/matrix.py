@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -12,18 +13,28 @@ from jaxtyping import Array, Float, Int, Shaped
 from jaxllm.kernels.quantized import FORMATS, Format, Quantized, Tensor, levels
 
 PLAIN_KINDS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+PLAIN_TYPES = {short: jnp.dtype(name) for name, short in PLAIN_KINDS.items()}
 CODES = "low", "high"  # the other planes hold factors
 
 
 class Matrix(struct.PyTreeNode):
     """One matrix, or a stack of experts. A plain one has only the plane `low`.
 
-    A plane of uint16 holds the bits of 16-bit floats.
+    A plane of uint16 holds the bits of 16-bit floats. No gradient can pass through bits, so while
+    JAX is tracing, `master` keeps the floats that they were rounded from. No kernel reads it.
     """
 
     planes: dict[str, Shaped[Array, "matrices panels _ width"]]
     kind: str = struct.field(pytree_node=False)
     outputs: int = struct.field(pytree_node=False)
+    master: Float[Array, "matrices outputs inputs"] | None = struct.field(
+        default=None, kw_only=True
+    )
+
+    def __post_init__(self) -> None:
+        # Outside a trace it would only take memory, and make the matrix another type to `jit`.
+        if isinstance(self.master, jax.Array) and not isinstance(self.master, jax.core.Tracer):
+            object.__setattr__(self, "master", None)
 
     def rows(self, outputs: Int[Array, " tokens"]) -> Float[Array, "tokens inputs"]:
         """The weights of some outputs, which is how an embedding is looked up."""

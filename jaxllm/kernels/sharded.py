@@ -156,6 +156,12 @@ class ShardedKernels(Kernels):
 
         return ShardedMatrix(jax.tree.map(spread, planes), kind, tensor.shape[-2], self.mesh)
 
+    def unpack(self, matrix: Matrix) -> dict[str, Array]:
+        return self.inner.unpack(matrix)
+
+    def repack(self, matrix: Matrix, weights: Array) -> Matrix:
+        return self.inner.repack(matrix, weights)
+
     def look_up(self, matrix: Matrix, outputs: Array, inputs: int) -> Array:
         def read(matrix: ShardedMatrix, outputs: Array) -> Array:
             own = matrix.local()
@@ -165,7 +171,7 @@ class ShardedKernels(Kernels):
             held = device[:, None] == lax.axis_index(AXES)
             return lax.psum(jnp.where(held, bits, 0), AXES).view(jnp.float32)
 
-        return _on_each(self.mesh, read, ("panels", "whole"))(matrix, outputs)
+        return _on_each(self.mesh, read, ("panels", "whole"))(matrix.replace(master=None), outputs)
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         return self.linears(x, [matrix], bounds)[0]
@@ -189,7 +195,7 @@ class ShardedKernels(Kernels):
 
         gives = "heads" if by_head else "whole"
         run = _on_each(self.mesh, multiply, ("whole", "panels", "whole"), gives)
-        return run(x, list(matrices), bounds)
+        return run(x, [matrix.replace(master=None) for matrix in matrices], bounds)
 
     def _falls_on_heads(self, matrix: Matrix) -> bool:
         _, panels, _, width = matrix.planes["low"].shape

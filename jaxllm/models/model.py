@@ -1,10 +1,12 @@
 """A model as a pytree."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxllm.kernels import Kernels
@@ -12,6 +14,7 @@ from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kv import memory
 from jaxllm.kv.cache import KVCache, checked_cache_type
 from jaxllm.kv.paged import PagedCache
+from jaxllm.models import parameters
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers.kind import SequenceState
 from jaxllm.models.layers.ops import LayerWeights, Weights
@@ -27,6 +30,22 @@ class Model(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)
     kernels: Kernels = struct.field(pytree_node=False)
     others: LayerWeights = struct.field(default_factory=dict)  # any more, outside the layers
+    cache_type: str | None = struct.field(default=None, pytree_node=False)  # else the kernels'
+
+    def params(self, *patterns: str) -> dict[str, Array]:
+        """The weights in float32, by name: all of them, or those that match, as "layers.0.*" does.
+
+        Matrices are [outputs, inputs]. Quantized ones cannot be trained, and are left out.
+        """
+        return parameters.read(self, patterns)
+
+    def with_params(self, params: Mapping[str, ArrayLike]) -> "Model":
+        """A model with some or all of `params()` replaced, and rounded to the stored types.
+
+        It is pure and keeps every shape, so programs compiled for this model run that one too.
+        Gradients pass straight through the rounding.
+        """
+        return parameters.replaced(self, params)
 
     @property
     def positions(self) -> int:
@@ -59,7 +78,7 @@ class Model(struct.PyTreeNode):
     ) -> KVCache:
         """An empty cache. By default each sequence can fill the model's loaded context."""
         kernels, context = self.kernels, context or self.positions
-        cache_type = checked_cache_type(cache_type or kernels.cache_type)
+        cache_type = checked_cache_type(cache_type or self.cache_type or kernels.cache_type)
         cells, whole = cells or sequences * context, kernels.sharding()
         sizes = {"sequences": sequences, "context": context, "cells": cells}
         sizes["page_size"] = page_size or kernels.page_size

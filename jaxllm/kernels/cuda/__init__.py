@@ -125,6 +125,13 @@ class CudaKernels(AcceleratorKernels):
             return super().panels(tensor, zeros)
         return layout.panels(tensor, zeros)
 
+    def unpack(self, matrix: Matrix) -> dict[str, Array]:
+        return super().unpack(matrix if self._replaced(matrix.kind) else layout.plain(matrix))
+
+    def repack(self, matrix: Matrix, weights: Array) -> Matrix:
+        plain = super().repack(matrix, weights)
+        return plain if self._replaced(matrix.kind) else layout.in_pieces(plain)
+
     def look_up(self, matrix: Matrix, outputs: Array, inputs: int) -> Array:
         own = super().look_up if self._replaced(matrix.kind) else layout.look_up
         return own(matrix, outputs, inputs)

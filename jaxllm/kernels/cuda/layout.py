@@ -11,7 +11,7 @@ Planes have the usual shape, [matrices, panels, n, 32], and all but `low` the us
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.interface import Panels, Zeros, panel_shape
 from jaxllm.kernels.matrix import Matrix, expand, planes_of
@@ -58,6 +58,29 @@ def look_up(
 
     planes = {name: rows(name, plane) for name, plane in matrix.planes.items()}
     return expand(matrix.kind, planes).T[:, :inputs].astype(jnp.float32)
+
+
+def plain(matrix: Matrix) -> Matrix:
+    """With every plane in the usual order."""
+    if not _in_pieces(matrix.kind, "low"):
+        return matrix
+    low, across = matrix.planes["low"], 1 if matrix.kind in FORMATS else 8
+    pieces = low.reshape(-1, PANEL, across, PIECE_BYTES // low.dtype.itemsize)
+    usual = _exchanged(pieces).transpose(0, 2, 3, 1).reshape(low.shape)
+    return matrix.replace(planes=matrix.planes | {"low": usual})
+
+
+def in_pieces(matrix: Matrix) -> Matrix:
+    """Undoes `plain`, for a matrix that is not quantized."""
+    low = matrix.planes["low"]
+    pieces = low.reshape(-1, 8, PIECE_BYTES // low.dtype.itemsize, PANEL).transpose(0, 3, 1, 2)
+    return matrix.replace(planes={"low": _exchanged(pieces).reshape(low.shape)})
+
+
+def _exchanged(pieces: Shaped[Array, "slices 32 across each"]) -> Array:
+    """Moves piece i of each output to i ^ (output % across), which also moves it back."""
+    lane, piece = np.indices(pieces.shape[1:3])
+    return pieces[:, lane, piece ^ lane % pieces.shape[2]]
 
 
 def _in_pieces(kind: str, plane: str) -> bool:

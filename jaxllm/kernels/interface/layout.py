@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Float, Shaped
 
-from jaxllm.kernels.matrix import Matrix
+from jaxllm.kernels.matrix import PLAIN_TYPES, Matrix, expand
 from jaxllm.kernels.quantized import Tensor
 
 Part = Literal["panels", "heads", "whole"]  # how an array is split over a mesh
@@ -46,6 +48,25 @@ class Layout(ABC):
         """Puts a host tensor on the device, in panels."""
         kind, planes = self.panels(tensor, zeros)
         return Matrix(jax.device_put(planes, may_alias=True), kind, tensor.shape[-2])
+
+    def unpack(self, matrix: Matrix) -> dict[str, Shaped[Array, "matrices _n outputs"]]:
+        """Undoes `pack` on the device: each plane as one panel. Its `n` may still be padded."""
+        joined = {name: plane.swapaxes(1, 2) for name, plane in matrix.planes.items()}
+        return {k: x.reshape(*x.shape[:2], -1)[..., : matrix.outputs] for k, x in joined.items()}
+
+    def values(self, matrix: Matrix, inputs: int) -> Float[Array, "matrices inputs outputs"]:
+        """The weights of any kind of matrix, transposed, in float32."""
+        expanded = jax.vmap(partial(expand, matrix.kind))(self.unpack(matrix))
+        return expanded[:, :inputs].astype(jnp.float32)
+
+    def repack(self, matrix: Matrix, weights: Float[Array, "matrices outputs inputs"]) -> Matrix:
+        """A plain matrix with other weights, rounded to its type and laid out on the device."""
+        old = matrix.planes["low"]
+        matrices, panels, n, width = old.shape
+        stored = weights.astype(PLAIN_TYPES[matrix.kind]).view(old.dtype)
+        padding = (0, 0), (0, panels * width - matrix.outputs), (0, n - weights.shape[2])
+        low = jnp.pad(stored, padding).reshape(matrices, panels, width, n).mT
+        return matrix.replace(planes={"low": low})
 
 
 def panel_shape(plane: np.ndarray, width: int) -> tuple[int, int, int, int]:
