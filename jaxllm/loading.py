@@ -144,7 +144,7 @@ def load(
         )
 
     hashed = Digest(checkpoint)
-    target = _build(*both[0], capacity.context, progress, hashed)
+    target = _build(*both[0], capacity.context, progress, hashed).replace(cache_type=cache_type)
     digest = hashed.result(progress)
     if adapter:
         target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array
@@ -77,7 +78,8 @@ def _check(name: str, array: Any, known: Mapping[str, Entry]) -> None:
         raise InputError(f"the model has no weight named {name!r:.60}; {hint}")
     if known[name].quantized:
         raise InputError(f"{name} is quantized and cannot be replaced; train an adapter on it")
-    if not isinstance(array, ArrayLike) or not jnp.issubdtype(jnp.result_type(array), jnp.floating):
+    is_array = isinstance(array, (jax.Array, np.ndarray))
+    if not is_array or not jnp.issubdtype(array.dtype, jnp.floating):
         kind = getattr(array, "dtype", type(array).__name__)
         raise InputError(f"{name} must be a JAX or NumPy array of floats, not {kind}")
     if jnp.shape(array) != known[name].shape:
@@ -96,13 +98,9 @@ def _floats(kernels: Kernels, stored: Any, shape: Shape) -> Array:
 
 
 def _stored(kernels: Kernels, old: Any, array: Any) -> Stored:
-    def placed(x: Any, part: Any) -> Any:
-        sharding = kernels.sharding(part)
-        return x if sharding is None else lax.with_sharding_constraint(x, sharding)
-
     if not isinstance(old, Matrix):
-        return placed(jnp.array(array, jnp.float32), "whole")
-    planes = placed(_planes(kernels, old, array), "panels")
+        return jax.device_put(jnp.array(array, jnp.float32), kernels.sharding())
+    planes = jax.device_put(_planes(kernels, old, array), kernels.sharding("panels"))
     traced = isinstance(array, jax.core.Tracer)
     master = array.reshape(-1, *array.shape[-2:]).astype(jnp.float32) if traced else None
     return old.replace(planes=planes, master=master)

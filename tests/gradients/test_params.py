@@ -8,7 +8,7 @@ import pytest
 
 import jaxllm
 from jaxllm.checkpoints import open_checkpoint
-from jaxllm.checkpoints.weights.quantize import quantize
+from jaxllm.checkpoints.weights.quantize import quantize_matrix
 from jaxllm.kernels import CpuKernels, InexactKernels, XlaKernels
 from jaxllm.kernels.matrix import planes_of
 from jaxllm.kernels.tpu import TpuKernels
@@ -46,7 +46,7 @@ def test_the_device_lays_a_matrix_out_as_the_host_does(layout, kind):
 @pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
 def test_unpacking_gives_the_planes_of_a_quantized_matrix(layout, kind):
     kernels = LAYOUTS[layout]()
-    tensor = quantize(np.random.default_rng(0).normal(size=(45, 96)).astype(np.float32), kind)
+    tensor = quantize_matrix(np.float32(np.random.default_rng(0).normal(size=(45, 96))), kind)
     for name, plane in jax.jit(kernels.unpack)(kernels.pack(tensor)).items():
         assert_equal(plane.mT.view(tensor.planes[name].dtype), planes_of(tensor)[1][name])
 
@@ -122,3 +122,7 @@ def test_quantized_matrices_are_frozen(load):
         model.params("*.query.*")
     with pytest.raises(jaxllm.InputError, match=r"head\.weight is quantized"):
         model.with_params({"head.weight": np.ones((320, 64))})
+
+
+def test_a_new_cache_has_the_type_that_the_model_was_loaded_with(load):
+    assert load(cache_type="bf16").model.new_cache().keys[0].dtype == jnp.bfloat16
