@@ -1,6 +1,7 @@
 """Each kind of adapter that PEFT saves, against PEFT."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ import safetensors.numpy
 
 import jaxllm
 from jaxllm.checkpoints import open_checkpoint, peft, with_adapter
+from jaxllm.models.families import model_config
 from tests.adapters.conftest import reference_logits, save_adapter
 from tests.adapters.test_loading import TOKENS, logits
-from tests.checkpoints.helpers import edit_json
+from tests.checkpoints.helpers import edit_json, refused
 from tests.equality import assert_equal
+from tests.parallel.test_devices import logits_and_shares
 from tests.tiers import tiered
 
 TIED, ENDS = "llama-tied-biased", ["embed_tokens", "lm_head"]
@@ -41,6 +44,8 @@ KINDS = {
     "interleaved-heads": ("gpt-neox", {"use_dora": True}),
     "per-layer-inputs": ("gemma4", {}),
     "delta-rule": ("qwen3-next", {}),
+    "shared-expert": ("granite4-moe", {}),
+    "mamba": ("nemotron-h-moe", {"target_modules": ["in_proj", "up_proj", "down_proj"]}),
 }
 
 
@@ -54,6 +59,16 @@ def test_logits_are_pefts_in_any_chunks(tiny, load, tmp_path, kind):
     cache = llm.model.new_cache(cache_type="f32")
     cache, _ = jaxllm.prefill(llm.model, cache, TOKENS[:5], all_logits=True)
     assert_equal(jaxllm.prefill(llm.model, cache, TOKENS[5:], all_logits=True)[1].logits, whole[5:])
+
+
+@pytest.mark.sweep
+def test_several_devices_give_the_bits_of_one(on_four_devices, tiny, tmp_path):
+    base, dora, experts = tiny("mixtral", layers=1), tmp_path / "dora", tmp_path / "experts"
+    save_adapter(base, dora, use_dora=True, target_modules=[*ENDS, "v_proj"], vocab_size=323)
+    save_adapter(base, experts)
+    for lora in (dora, experts):
+        one, four = (on_four_devices(logits_and_shares, base, n, {"lora": lora}) for n in (1, 4))
+        assert one[:2] == four[:2]
 
 
 def test_experts_saved_one_by_one_are_the_same_adapter(tiny, tmp_path):
@@ -74,3 +89,12 @@ def test_experts_saved_one_by_one_are_the_same_adapter(tiny, tmp_path):
     for place in expected:
         for mine, theirs in zip(actual[place], expected[place], strict=True):
             assert_equal(mine, theirs * np.float32([1, 1, 0, 1])[:, None, None])
+
+
+@pytest.mark.sweep
+def test_a_gguf_file_with_reordered_heads_is_refused(tiny, tmp_path):
+    save_adapter(tiny("qwen3.5"), tmp_path)
+    base = open_checkpoint(tiny("qwen3.5"))
+    tiled = model_config(base.settings | {"linear_tiled_heads": True})
+    with refused("GGUF reorders the heads"):
+        with_adapter(replace(base, config=tiled), tmp_path)

@@ -60,6 +60,7 @@ def test_the_older_list_of_added_tokens(two_files):
     [
         ("merges.txt", "#version: 0.2\nt h e\n", "merges.txt, line 2: not two pieces"),
         ("merges.txt", "", "has no merges"),
+        ("vocab.json", '{"a": 0, "b": "1"}', "id of 'b' is not a whole number"),
         ("vocab.json", '{"a": 0, "b": 2}', "gaps or repeats"),
         ("tokenizer_config.json", '{"tokenizer_class": "CLIPTokenizer"}', "'CLIPTokenizer' splits"),
     ],

@@ -71,34 +71,37 @@ class Modules:
         """None if the model has no such matrix."""
         layer, kind = self._split(name.removesuffix(".weight"))
         entry, expert = _EXPERT.sub("{}", kind), _EXPERT.search(kind)
-        roles = self._entries.get(entry, ())
-        named = {role: tensor_name((layer, role)) for role in roles}
-        if "head" in named and self._config.tied:
-            named["head"] = "embedding.weight"
-        specs = {role: self._specs[x] for role, x in named.items() if x in self._specs}
-        if not specs or any(spec.part != "panels" for spec in specs.values()):
+        if not (shapes := self._shapes(layer, entry)):
             return None
-        shapes = {role: spec.shape for role, spec in specs.items()}
         convert = self._names.convert
         own = {role: convert[entry, role] for role in shapes if (entry, role) in convert}
+        conversions = [*own.values()] or [convert.get(entry, UNCHANGED)]
+        moves = [x.move for x in conversions if isinstance(x, Rows)]
         *stack, _, inputs = [*shapes.values()][-1]
-        if not all(isinstance(x, Rows) for x in own.values()):
+        if len(moves) < len(conversions):
             outputs = {role: math.prod(shape) // inputs for role, shape in shapes.items()}
-            return Module(name, layer, inputs, outputs, reshaped=own)
-        if bool(stack) != (entry in self._names.experts) or (expert and int(expert[0]) >= stack[0]):
-            return None
+            reshaped = own or dict.fromkeys(shapes, conversions[0])
+            return Module(name, layer, inputs, outputs, reshaped=reshaped)
 
-        outputs = {role: shape[-2] for role, shape in shapes.items()}
-        rows, moves = None, [*own.values()] or [convert.get(entry, UNCHANGED)]
-        if not isinstance(moves[0], Rows):
-            raise ModelError(f"an adapter on {name} is not supported")
-        if moves != [UNCHANGED]:
+        count, number = stack[0] if stack else None, int(expert[0]) if expert else None
+        if bool(stack) != (entry in self._names.experts) or (number or 0) >= (count or 1):
+            return None
+        outputs, rows = {role: shape[-2] for role, shape in shapes.items()}, None
+        if conversions != [UNCHANGED]:
             numbers = np.arange(sum(outputs.values())).reshape(*(1 for _ in stack), -1, 1)
-            rows = np.concatenate(
-                [x.move(numbers, self._config.layers[layer]).ravel() for x in moves]
-            )  # type: ignore[union-attr]
-        number = int(expert[0]) if expert else None
-        return Module(name, layer, inputs, outputs, rows, stack[0] if stack else None, number)
+            moved = (move(numbers, self._config.layers[layer]).ravel() for move in moves)
+            rows = np.concatenate([*moved])
+        return Module(name, layer, inputs, outputs, rows, count, number)
+
+    def _shapes(self, layer: int, entry: str) -> dict[str, tuple[int, ...]]:
+        """Of the matrices that an entry of the family's tables stands for in this layer."""
+        named = {role: tensor_name((layer, role)) for role in self._entries.get(entry, ())}
+        if "head" in named and self._config.tied:
+            named["head"] = "embedding.weight"
+        specs = {role: self._specs.get(name) for role, name in named.items()}
+        shapes = {role: x.shape for role, x in specs.items() if x and x.part == "panels"}
+        # A name may mean a plain MLP in one model, and a shared expert beside stacks in another.
+        return {role: shape for role, shape in shapes.items() if len(shape) == 2} or shapes
 
     def _split(self, name: str) -> tuple[int, str]:
         """The layer, and the name within it."""

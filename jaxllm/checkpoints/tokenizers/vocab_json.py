@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from jaxllm.checkpoints.reading import parsing, read_json, read_text
+from jaxllm.checkpoints.reading import read_json, read_text
 from jaxllm.checkpoints.tokenizers import splittings, vocabularies
 from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
 from jaxllm.errors import ModelError
@@ -32,9 +32,10 @@ def read_vocab_json(
             "name a tokenizer.json with --tokenizer"
         )
     ids = read_json(folder / VOCAB)
-    with parsing(folder / VOCAB, "as a vocabulary"):
-        if sorted(ids.values()) != list(range(len(ids))):
-            raise ValueError("its ids have gaps or repeats")
+    if odd := [piece for piece, id in ids.items() if type(id) is not int]:
+        raise ModelError(f"{folder / VOCAB}: the id of {odd[0]!r:.40} is not a whole number")
+    if sorted(ids.values()) != list(range(len(ids))):
+        raise ModelError(f"{folder / VOCAB}: its ids have gaps or repeats")
     pieces, merges = sorted(ids, key=ids.__getitem__), _read_merges(folder / MERGES, ids)
     types, prefix = [PieceType.NORMAL] * len(pieces), bool(settings.get("add_prefix_space"))
     return vocabularies.byte_level_bpe(pieces, types, merges, _SPLITTINGS[kind], prefix)
