@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxllm.api.stream import Stream
     from jaxllm.engine.results import Chunk, Completion, Score
     from jaxllm.loading import load
+    from jaxllm.rollouts import Rollout, rollout
     from jaxllm.steps import Batch, decode, prefill, step
 
 # Imported on first use, so that `jaxllm --help` does not wait for JAX.
@@ -28,6 +29,7 @@ _HOMES = {
     "engine.results": ["Chunk", "Completion", "Score"],
     "api.stream": ["Stream"],
     "loading": ["load"],
+    "rollouts": ["Rollout", "rollout"],
     "steps": ["Batch", "decode", "prefill", "step"],
 }
 
@@ -43,6 +45,7 @@ __all__ = [
     "JaxllmError",
     "ModelError",
     "PromptCache",
+    "Rollout",
     "Score",
     "Stream",
     "__version__",
@@ -50,6 +53,7 @@ __all__ = [
     "kv",
     "load",
     "prefill",
+    "rollout",
     "sampling",
     "step",
 ]

@@ -12,7 +12,7 @@ PACKAGE = Path(jaxllm.__file__).parent
 LAYERS = [
     *("__main__", "cli", "server", "evaluation", "finetune", "diagnostics"),
     *("__init__", "loading", "api", "engine", "options", "checkpoints", "files", "text"),
-    *("steps", "sampling", "models", "kv", "kernels", "errors", "_version"),
+    *("rollouts", "steps", "sampling", "models", "kv", "kernels", "arrays", "errors", "_version"),
 ]
 
 

@@ -13,9 +13,11 @@ from jaxllm.api.stream import Stream
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.prompts import for_pairs, for_prompt, for_prompts, system
 from jaxllm.engine.results import Completion, Score
+from jaxllm.engine.runner.samplers import sampler_params
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
-from jaxllm.options import merge
+from jaxllm.options import Options, merge
+from jaxllm.sampling import SamplerParams
 from jaxllm.text.template import Message
 
 Prompt = str | Sequence[int]
@@ -104,6 +106,38 @@ class LLM:
         requests = for_pairs(self.engine.inputs, labelled, top_logprobs)
         with closing(self.engine.run(requests)) as outputs:
             return [output.check().score() for output in outputs]
+
+    def encode_chat(
+        self,
+        messages: str | Iterable[Message],
+        *,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int]:
+        """A conversation, or a user's one turn, as token ids. `variables` go to the chat template.
+
+        >>> llm.encode_chat("Hi") == llm.generate("Hi", chat=True, max_tokens=1)[0].prompt_ids
+        True
+        """
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.engine.inputs.template.encode(
+            list(turns), add_generation_prompt=add_generation_prompt, **variables
+        )
+
+    def sampler_params(self, **options: Any) -> SamplerParams:
+        """For the pure functions: the sampler that `generate` would make of these options.
+
+        >>> params = llm.sampler_params(temperature=0.8, logit_bias={"a": -2}, dry_multiplier=0.8)
+        >>> float(params.logit_bias.min())
+        -2.0
+        """
+        inputs, parsed = self.engine.inputs, Options.parse(options)
+        known = parsed.sampler_settings().keys()
+        for name in sorted(merge(options).keys() - known):
+            raise InputError(f"{name} is not one of a sampler's settings", name)
+        settings = {name: x for name, x in merge(self.defaults, options).items() if name in known}
+        parsed = inputs.with_bias_ids(Options.parse(settings))
+        return sampler_params(self.tokenizer, inputs.config.vocab_size, parsed)
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -5,10 +5,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import jax
-import jax.numpy as jnp
-
-from jaxllm import sampling
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner.breakers import check_breakers
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
@@ -18,6 +14,7 @@ from jaxllm.files.prompt_cache import Identity
 from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models.config import ModelConfig
 from jaxllm.options import Options, number
+from jaxllm.sampling.transforms import Traced, Transform, traced
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.template import ChatTemplate
 from jaxllm.text.tokenizer import Tokenizer
@@ -64,11 +61,10 @@ class InputProcessor:
         if options.grammar:
             with concerning("grammar"):
                 self.grammars.matcher(options.grammar)
-        if options.transform:
-            self._check_transform(options.transform)
         return Request(
             tokens=tokens,
-            options=self._with_bias_ids(options),
+            options=self.with_bias_ids(options),
+            transform=self.traced(options.transform),
             policy=policy,
             end_tokens=self.tokenizer.end_tokens,
             limit=limit,
@@ -137,7 +133,7 @@ class InputProcessor:
         )
 
     @concerning("logit_bias")
-    def _with_bias_ids(self, options: Options) -> Options:
+    def with_bias_ids(self, options: Options) -> Options:
         biases = []
         for token, bias in options.logit_bias:
             ids = (
@@ -148,18 +144,5 @@ class InputProcessor:
             biases += [(id, bias) for id in self.checked_tokens(ids, "logit_bias")]
         return replace(options, logit_bias=tuple(biases))
 
-    @concerning("transform")
-    def _check_transform(self, transform: sampling.Transform) -> None:
-        logits = jax.ShapeDtypeStruct((self.config.vocab_size,), jnp.float32)
-        state = jax.eval_shape(
-            lambda: sampling.init(sampling.SamplerParams(), 0, window=self.context)
-        )
-        try:
-            result = jax.eval_shape(transform, logits, state)
-        except Exception as error:  # the user's own code
-            raise InputError(f"transform cannot be traced: {error}".splitlines()[0]) from error
-        if (getattr(result, "shape", None), getattr(result, "dtype", None)) != (
-            logits.shape,
-            logits.dtype,
-        ):
-            raise InputError(f"transform must return float32{list(logits.shape)}, not {result}")
+    def traced(self, transform: Transform | None) -> Traced | None:
+        return traced(transform, self.config.vocab_size, self.context)

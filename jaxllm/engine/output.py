@@ -21,6 +21,7 @@ class Output:
     request: Request
     fingerprint: str
     chunks: list[Chunk] = field(default_factory=list)
+    sampled_logprobs: list[float] = field(default_factory=list)  # one for each chunk, if asked for
     scores: list[Scored] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # at which it reached each phase
     evaluated: int = 0  # tokens that have been through the model
@@ -69,6 +70,7 @@ class Output:
         """With `count`, as if it had been cancelled after so many tokens."""
         assert self.finish_reason is not None
         chunks, options = self.chunks[:count], self.request.options
+        sampled = self.sampled_logprobs[: len(chunks)]
         admitted, prefilled, finished = self.times
         evaluated = len(self.request.tokens) - self.cached
         timings = {
@@ -93,4 +95,7 @@ class Output:
             top_logprobs=[chunk.top for chunk in chunks] if options.top_logprobs else None,
             stop_string=self.stop_string,
             error=str(self.error) if self.error else None,
+            prompt_ids=list(self.request.tokens),
+            sampled_logprobs=sampled if options.sampled_logprobs else None,
+            transform=self.request.transform and self.request.transform.record(),
         )

@@ -38,7 +38,8 @@ def for_prompts(
     inputs: InputProcessor, prompts: Mapping[str, Any], shared: Mapping[str, Any]
 ) -> list[Request]:
     """Checks every prompt. An error names the one at fault by its key, if there are several."""
-    parse_options(shared)  # a fault here is no one prompt's
+    transform = parse_options(shared).transform  # a fault here is no one prompt's
+    shared = merge(shared, {"transform": inputs.traced(transform)})
     requests = []
     for label, prompt in prompts.items():
         with located(label) if len(prompts) > 1 or isinstance(prompt, Mapping) else nullcontext():

@@ -9,6 +9,7 @@ from jaxllm.engine.scheduler.shifts import ContextPolicy
 if TYPE_CHECKING:
     from jaxllm.kv.snapshot import Snapshot
     from jaxllm.options import Options
+    from jaxllm.sampling.transforms import Traced
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -21,6 +22,7 @@ class Request:
     end_tokens: frozenset[int]
     limit: float  # of new tokens, by `max_tokens` and by the context
     reusable: int  # how many leading tokens may come from a cache
+    transform: "Traced | None" = None  # that of `options`, as it was when the request was made
     targets: tuple[int, ...] = ()  # tokens to score, which stand in the text from `score_from` on
     score_from: int = 0
     interactive: bool = False  # someone waits for each token, so bursts stay short

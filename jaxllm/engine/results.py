@@ -1,6 +1,6 @@
 """What generating and scoring return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -30,6 +30,9 @@ class Completion:
     top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
     stop_string: str | None = None
     error: str | None = None
+    prompt_ids: list[int] = field(default_factory=list)
+    sampled_logprobs: list[float] | None = None  # under the logits that the samplers left
+    transform: dict[str, Any] | None = None  # its name, a digest of what it computes, its leaves
 
     def to_json(self) -> dict[str, Any]:
         return _fields_given(self)

@@ -2,7 +2,7 @@
 
 from jaxllm.kv.append import Status
 from jaxllm.kv.cache import KVCache
-from jaxllm.kv.operations import copy, divide, keep, remove, shift
+from jaxllm.kv.operations import copy, divide, keep, remove, reorder, shift
 from jaxllm.kv.picture import picture
 
-__all__ = ["KVCache", "Status", "copy", "divide", "keep", "picture", "remove", "shift"]
+__all__ = ["KVCache", "Status", "copy", "divide", "keep", "picture", "remove", "reorder", "shift"]

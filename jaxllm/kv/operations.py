@@ -3,18 +3,20 @@
 A range is the positions `start <= p < end`; an `end` of None or below zero means no end. `seq` is a
 sequence's number, or None or below zero for all of them. Every argument may be traced.
 
-A recurrent layer's state follows the emptying of a sequence and a copy of a whole one. Any other
-edit raises. Under `jit` it cannot, and the sequence's next step ends with `Status.STATE_LOST`.
+A recurrent layer's state follows `reorder`, the emptying of a sequence and a copy of a whole one.
+Any other edit raises. Under `jit` it cannot, and the next step ends with `Status.STATE_LOST`.
 """
 
 import math
 import numbers
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+from jaxllm.arrays import for_each_row, is_traced, take
 from jaxllm.errors import InputError
 from jaxllm.kv.append import state_is_lost
 from jaxllm.kv.cache import KVCache
@@ -95,11 +97,27 @@ def copy(
     return _followed(cache, copied)
 
 
+def reorder(cache: KVCache, parents: Int[ArrayLike, " sequences"] | Sequence[int]) -> KVCache:
+    """Sequence i becomes what sequence `parents[i]` was, or empty for -1. Cells are shared.
+
+    >>> cache, _ = jaxllm.prefill(model, model.new_cache(3), [[5, 6, 7], [8]])
+    >>> kv.reorder(cache, [1, 0, 0]).lengths.tolist()
+    [1, 3, 3]
+    """
+    chosen = for_each_row(parents, cache.sequences, "parents")
+    if not is_traced(chosen):
+        _require_known(cache, max(chosen.tolist()))
+    cells, pos, tokens = (take(x, chosen, -1) for x in (cache.cells, cache.pos, cache.tokens))
+    reordered = _with_rows(cache, cells, pos, tokens, take(cache.prefix, chosen, 0))
+    states, lengths = jax.tree.map(lambda x: x[chosen], (cache.states, cache.state_lengths))
+    return reordered.replace(states=states, state_lengths=lengths)
+
+
 def _followed(old: KVCache, new: KVCache) -> KVCache:
     """Refuses an edit that a recurrent state cannot follow, unless it is traced."""
     if new.state_lengths is not None:
         lost = state_is_lost(new) & ~state_is_lost(old)
-        if not isinstance(lost, jax.core.Tracer) and lost.any():
+        if not is_traced(lost) and lost.any():
             raise InputError(
                 f"{new.state_kind} layers cannot follow this edit of sequence {lost.argmax()}: "
                 "their recurrent state can only be copied whole, or emptied"

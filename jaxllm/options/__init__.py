@@ -18,9 +18,9 @@ from jaxllm.errors import InputError, concerning
 from jaxllm.options import kinds
 from jaxllm.options.kinds import STRINGS, SWITCH, Kind, between
 from jaxllm.options.kinds import number as number
-from jaxllm.sampling.chain import Transform
 from jaxllm.sampling.params import SCALARS, SETTINGS, STAGE_NAMES
 from jaxllm.sampling.stage import MOST
+from jaxllm.sampling.transforms import Transform
 from jaxllm.text.grammar import Grammar
 
 MAX_ALTERNATIVES = 20
@@ -58,6 +58,9 @@ class Options:
     special: bool = _option(False, SWITCH, "Show control tokens.", "-sp --special")
     top_logprobs: int = _option(  # each route has its own field for it
         0, between(0, MAX_ALTERNATIVES), "With --json, alternatives for each token.", served=False
+    )
+    sampled_logprobs: bool = _option(
+        False, SWITCH, "With --json, log-probabilities after the samplers too.", served=False
     )
     numbers: Mapping[str, float] = field(default_factory=lambda: SCALARS)
     samplers: tuple[str, ...] = _option(
@@ -106,8 +109,8 @@ class Options:
         }
 
     def stored_settings(self) -> dict[str, Any]:
-        """What a continuation inherits: all but `max_tokens` and `transform`."""
-        skipped = ("max_tokens", "transform", "numbers", "grammar")
+        """What a continuation inherits."""
+        skipped = ("max_tokens", "transform", "sampled_logprobs", "numbers", "grammar")
         settings = {name: value for name, value in vars(self).items() if name not in skipped}
         for name, kind in GRAMMAR_KINDS.items():
             if self.grammar and self.grammar.kind == kind:

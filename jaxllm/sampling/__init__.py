@@ -5,13 +5,14 @@
     state, draw = sample(params, state, logits)
     state = accept(state, draw.token)
 
-The functions take one sequence. Map them over a batch with `jax.lax.map`.
+Each function takes one sequence, or a batch with one more axis in front.
 """
 
-from jaxllm.sampling.chain import Draw, Transform, process, sample
+from jaxllm.sampling.chain import Draw, process, sample
 from jaxllm.sampling.params import SamplerParams, order
 from jaxllm.sampling.stages.dry import Breakers
 from jaxllm.sampling.state import SamplerState, accept, init
+from jaxllm.sampling.transforms import Transform
 
 __all__ = [
     "Breakers",

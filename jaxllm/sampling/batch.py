@@ -18,12 +18,13 @@ from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling import chain, common
 from jaxllm.sampling.params import SamplerParams
 from jaxllm.sampling.rows import lowest_of_rows
-from jaxllm.sampling.stage import Logits
 from jaxllm.sampling.state import SamplerState, accept
+from jaxllm.sampling.transforms import Stack, apply_one
 
 StepLogits = Float[Array, "outputs vocab"]
-# A token and the bits of its log-probability and mu, for one transfer; -1 where none was drawn.
-Drawn = Int[Array, "draws 3"]
+# For one transfer: a token, then the bits of its log-probability, of mu, and perhaps of its sampled
+# log-probability. All are -1 where none was drawn.
+Drawn = Int[Array, "draws width"]
 # The rows of the sequences that drew, their new states, and the results.
 RowUpdates = tuple[Int[Array, " sequences"], SamplerState, Drawn]
 
@@ -36,14 +37,19 @@ class Draws(struct.PyTreeNode):
     - the sampler's row in `params` and in the states;
     - which of the step's logits to draw from;
     - -1 for a sequence's first draw, else a drafted token that the line before must have drawn;
-    - 0 for no transform, else one more than its place in `transforms`.
+    - 0 for no transform, else one more than its place among all that `transforms` stack.
     """
 
     params: SamplerParams  # of every row
     table: Int[Array | np.ndarray, "draws 4"]
-    masks: UInt32[Array, "draws words"]
+    masks: UInt32[Array, "draws words"] | None
     kernels: SamplerKernels = struct.field(pytree_node=False)
-    transforms: tuple[chain.Transform, ...] = struct.field(pytree_node=False)
+    transforms: tuple[Stack, ...]
+    sampled_logprobs: bool = struct.field(default=False, pytree_node=False)
+
+    @property
+    def width(self) -> int:
+        return 3 + self.sampled_logprobs
 
     def __call__(self, states: SamplerState, logits: StepLogits) -> tuple[SamplerState, Drawn]:
         if not self.kernels.rows_at_once:
@@ -115,27 +121,24 @@ class Draws(struct.PyTreeNode):
 
     def _draw(
         self, logits: StepLogits, line: Array, state: SamplerState, is_common: bool = False
-    ) -> tuple[SamplerState, Int[Array, "3"]]:
+    ) -> tuple[SamplerState, Int[Array, " width"]]:
         row, output, _, which = _row(self.table, line)
-        params = _row(self.params, row)
-        state, (token, logprob) = chain.draw(
+        params, transform = _row(self.params, row), sequential_vmap(apply_one)
+        state, (token, logprob), sampled = chain.draw(
             common.specialized(params) if is_common else params,
             state,
             _row(logits, output),
             _row(self.masks, line),
             # A caller's own arithmetic keeps its bits only if XLA always sees one row.
-            partial(sequential_vmap(self._transform), which) if self.transforms else None,
+            partial(transform, self.transforms, which) if self.transforms else None,
             self.kernels,
             common.run_stages if is_common else chain.run_stages,
         )
-        floats = lax.bitcast_convert_type(jnp.stack([logprob, state.mu]), jnp.int32)
-        return accept(state, token), jnp.append(token, floats)
-
-    def _transform(self, which: Array, logits: Logits, state: SamplerState) -> Logits:
-        return lax.switch(which, [lambda logits, _: logits, *self.transforms], logits, state)
+        floats = jnp.stack([logprob, state.mu, sampled][: self.width - 1])
+        return accept(state, token), jnp.append(token, lax.bitcast_convert_type(floats, jnp.int32))
 
     def _no_results(self) -> Drawn:
-        return jnp.full((len(self.table), 3), -1, jnp.int32)
+        return jnp.full((len(self.table), self.width), -1, jnp.int32)
 
 
 def _row(table: Any, row: Any) -> Any:

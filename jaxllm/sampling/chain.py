@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxllm.kernels import choose
@@ -17,10 +19,10 @@ from jaxllm.sampling.params import SamplerParams, order
 from jaxllm.sampling.rows import lowest_of_rows, of_chosen_rows, when
 from jaxllm.sampling.stage import Apply, Logits, only
 from jaxllm.sampling.stages import STAGES
-from jaxllm.sampling.state import SamplerState
+from jaxllm.sampling.state import SamplerState, require_rows
+from jaxllm.sampling.transforms import Traced, Transform, traced
 
 Mask = UInt32[Array, " vocab/32"]  # bit i % 32 of word i // 32 allows token i
-Transform = Callable[[Logits, SamplerState], Logits]
 
 _BRANCHES = [*STAGES, *mirostat.VERSIONS]  # `SamplerParams.order` holds places in this list
 _MIROSTAT_ORDER = order(["temperature"])
@@ -28,34 +30,79 @@ _MIROSTAT_ORDER[1:3] = range(len(STAGES), len(_BRANCHES))
 
 
 class Draw(NamedTuple):
-    token: Int[Array, ""]  # -1 if no token was allowed, or the logits were not numbers
-    logprob: Float[Array, ""]  # under the raw logits; NaN if they were not numbers
+    token: Int[Array, "*batch"]  # -1 if no token was allowed, or the logits were not numbers
+    logprob: Float[Array, "*batch"]  # under the raw logits; NaN if they were not numbers
 
 
 def sample(
     params: SamplerParams,
     state: SamplerState,
-    logits: Logits,
+    logits: Float[ArrayLike, "*batch vocab"],
     *,
     mask: Mask | None = None,
     transform: Transform | None = None,
     kernels: SamplerKernels | None = None,
 ) -> tuple[SamplerState, Draw]:
-    """Draws a token and moves mu. The key and the history move only when you `accept` it."""
-    return _sample(params.with_fixed_types(), state, logits, mask, transform, kernels or choose())
+    """Draws a token and moves mu. The key and the history move only when you `accept` it.
+
+    In a batch each row has the bits that it would have alone. `mask` may be one for all rows.
+
+    >>> params = sampling.SamplerParams(temperature=0)
+    >>> states = sampling.init(params, [1, 2, 3])
+    >>> sampling.sample(params, states, jnp.eye(3))[1].token.tolist()
+    [0, 1, 2]
+    """
+    return _call(_sampled, params, state, logits, mask, transform, kernels or choose())
 
 
 def process(
     params: SamplerParams,
     state: SamplerState,
-    logits: Logits,
+    logits: Float[ArrayLike, "*batch vocab"],
     *,
     mask: Mask | None = None,
     transform: Transform | None = None,
     kernels: SamplerKernels | None = None,
-) -> Logits:
+) -> Float[Array, "*batch vocab"]:
     """The logits that `sample` draws from: after the mask, the bias, `transform` and the stages."""
-    return _process(params.with_fixed_types(), state, logits, mask, transform, kernels or choose())
+    return _call(_processed, params, state, logits, mask, transform, kernels or choose())
+
+
+def _call(
+    function: Callable,
+    params: SamplerParams,
+    state: SamplerState,
+    logits: Any,
+    mask: Mask | None,
+    transform: Transform | None,
+    kernels: SamplerKernels,
+) -> Any:
+    require_rows(state, logits.shape[:-1], "logits")
+    frozen = traced(transform, logits.shape[-1], state.history.shape[-1])
+    return _for_rows(function, params.with_fixed_types(), state, logits, mask, frozen, kernels)
+
+
+@partial(jax.jit, static_argnames=("function", "kernels"))
+def _for_rows(
+    function: Callable,
+    params: SamplerParams,
+    state: SamplerState,
+    logits: Float[Array, "*batch vocab"],
+    mask: UInt32[Array, "*rows words"] | None,
+    transform: Traced | None,
+    kernels: SamplerKernels,
+) -> Any:
+    """Calls a function of one row on a lone row, or on each of a batch."""
+    if logits.ndim == 1:
+        require_rows(state, params.rows(), "settings")
+        return function(params, state, logits, mask, transform, kernels)
+    masks = None if mask is None else jnp.broadcast_to(mask, (len(logits), mask.shape[-1]))
+    rows = params.for_rows(len(logits)), state, logits, masks
+    if not kernels.rows_at_once:
+        return lax.map(lambda row: function(*row, transform, kernels), rows)
+    # A caller's own arithmetic keeps its bits only if XLA always sees one row.
+    one_by_one = transform and partial(sequential_vmap(Traced.__call__), transform)
+    return jax.vmap(lambda *row: function(*row, one_by_one, kernels))(*rows)
 
 
 def run_stages(
@@ -119,8 +166,11 @@ def draw(
     transform: Transform | None,
     kernels: SamplerKernels,
     stages: Apply = run_stages,
-) -> tuple[SamplerState, Draw]:
-    """`sample`, for a caller that compiles it."""
+) -> tuple[SamplerState, Draw, Float[Array, ""]]:
+    """`sample` for one row, and the token's log-probability under the logits that it came from.
+
+    XLA drops that last result, and its cost, if the caller does.
+    """
     final = _processed(params, state, logits, mask, transform, kernels, stages)
     token = kernels.gumbel_argmax(final, state.key)
     logprob = kernels.log_softmax(logits)[token]
@@ -128,10 +178,10 @@ def draw(
     def next_mu() -> Float[Array, ""]:
         return mirostat.next_mu(kernels.log_softmax(final)[token], params, state, kernels)
 
-    state = state.replace(mu=when(params.mirostat > 0, next_mu, state.mu))
+    moved = state.replace(mu=when(params.mirostat > 0, next_mu, state.mu))
     valid = (final[token] > -jnp.inf) & ~jnp.isnan(logprob)
-    return state, Draw(jnp.where(valid, token, -1), logprob)
+    return moved, Draw(jnp.where(valid, token, -1), logprob), kernels.log_softmax(final)[token]
 
 
-_process = jax.jit(_processed, static_argnames=("transform", "kernels"))
-_sample = jax.jit(draw, static_argnames=("transform", "kernels"))
+def _sampled(*arguments: Any) -> tuple[SamplerState, Draw]:
+    return draw(*arguments)[:2]

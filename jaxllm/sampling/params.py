@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxllm.arrays import integers, is_traced
 from jaxllm.errors import InputError
 from jaxllm.sampling import mirostat
 from jaxllm.sampling.stage import MIN_KEEP
@@ -63,7 +64,8 @@ _Fields: Any = type(
 class SamplerParams(_Fields):
     """A number or scalar array for each of `SETTINGS`, and the three arrays below.
 
-    By default nothing is filtered, and tokens are drawn from the model's own distribution.
+    By default nothing is filtered, and tokens are drawn from the model's own distribution. For a
+    batch, any of them may have one more axis in front.
     """
 
     order: Int[Array | np.ndarray, " stages"] = dataclasses.field(default_factory=order)
@@ -73,10 +75,39 @@ class SamplerParams(_Fields):
     def with_fixed_types(self) -> "SamplerParams":
         """The same values as float32 and int32, so that 1 and 1.0 share compiled code."""
 
-        def convert(value: Any, default: float) -> Any:
-            arrays = jnp if isinstance(value, jax.Array) else np
-            return arrays.asarray(value, np.float32 if isinstance(default, float) else np.int32)
+        def convert(name: str, value: Any, default: float) -> Any:
+            if isinstance(default, int):
+                return integers(value, name)
+            arrays = jnp if isinstance(value, jax.Array) or is_traced(value) else np
+            return arrays.asarray(value, np.float32)
 
         return self.replace(
-            **{name: convert(getattr(self, name), x) for name, x in SCALARS.items()}
+            **{name: convert(name, getattr(self, name), x) for name, x in SCALARS.items()}
         )
+
+    def rows(self) -> tuple[int, ...]:
+        """The shape of the batch: empty if every setting is shared."""
+        shapes = {np.shape(x)[: np.ndim(x) - rank] for x, rank in self._with_ranks()} - {()}
+        if len(shapes) > 1:
+            raise InputError(f"the sampler's settings disagree on the batch: {sorted(shapes)}")
+        return next(iter(shapes), ())
+
+    def for_rows(self, batch: int) -> "SamplerParams":
+        """With that axis in front of every array."""
+        if self.rows() not in ((), (batch,)):
+            raise InputError(f"params has shape {self.rows()}, but the batch has {(batch,)}")
+        arrays = (
+            jnp.broadcast_to(x, (batch, *np.shape(x)[np.ndim(x) - rank :]))
+            for x, rank in self._with_ranks()
+        )
+        return jax.tree.structure(self.with_fixed_types()).unflatten(arrays)
+
+    def _with_ranks(self) -> Iterable[tuple[Any, int]]:
+        """Each array, and how many axes it has for one sequence."""
+        ranks = dict.fromkeys(SCALARS, 0) | {
+            "order": 1,
+            "logit_bias": None if self.logit_bias is None else 1,
+            "dry_breakers": self.dry_breakers and Breakers(1, 2),  # type: ignore[arg-type]
+        }
+        leaves, structure = jax.tree.flatten(self.replace(**ranks))
+        return zip(structure.flatten_up_to(self.with_fixed_types()), leaves, strict=True)

@@ -1,6 +1,7 @@
 """Text to token ids, and token ids to the bytes they stand for."""
 
 import json
+import operator
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -66,6 +67,7 @@ class Tokenizer:
 
     def is_special(self, id: int) -> bool:
         """Whether a token is a control token rather than text."""
+        id = operator.index(id)
         return id in self._added and (self._added[id].special or id in self.end_tokens)
 
     def encode(
@@ -105,8 +107,8 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         """The bytes of a token, which may be part of a character. Padding ids have none."""
-        if id < 0:
-            raise InputError(f"token id {id} is negative")
+        if (id := operator.index(id)) < 0:
+            raise InputError(f"token id {id} is negative: cut the padding off first")
         if id >= self.vocab_size:
             return b""
         added = self._added.get(id)
@@ -118,7 +120,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The tokens' bytes as text, leading space included; special tokens only if asked."""
-        shown = (id for id in ids if special or not self.is_special(id))
+        shown = (id for id in _listed(ids) if special or not self.is_special(id))
         return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
 
     def same_vocabulary(self, other: "Tokenizer") -> bool:
@@ -173,6 +175,13 @@ def require_unicode(text: str, what: str = "the text") -> str:
             f"lone surrogate U+{ord(text[error.start]):04X} at character {error.start}"
         ) from None
     return text
+
+
+def _listed(ids: Any) -> Iterable[int]:
+    """An array of NumPy, JAX or PyTorch comes over in one transfer."""
+    if getattr(ids, "ndim", 0) > 1:
+        raise InputError(f"decode takes one row of token ids, not shape {tuple(ids.shape)}")
+    return ids.reshape(-1).tolist() if hasattr(ids, "ndim") else ids
 
 
 def _encoded(backend: tokenizers.Tokenizer, text: str, add_special: bool) -> tokenizers.Encoding:

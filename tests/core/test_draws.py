@@ -13,6 +13,7 @@ from jaxllm import sampling
 from jaxllm.kernels import CpuKernels
 from jaxllm.sampling import Breakers, SamplerParams
 from jaxllm.sampling.batch import Draws
+from jaxllm.sampling.transforms import Stack, traced
 from tests.equality import assert_equal
 
 ROWS, LINES, VOCAB, WINDOW = 6, 16, 150, 32
@@ -97,7 +98,8 @@ def random_step(seed, common=False, drafts=False, transforms=()):
     params, states = (jax.tree.map(lambda *x: np.stack(x), *rows) for rows in (params, states))
     # A draw may fail, though not under mirostat, whose mu would be NaN and equal nothing.
     masks[(random.random(LINES) < 0.05) & (params.mirostat[table[:, 0]] == 0)] = 0
-    return Draws(params, table, masks, CpuKernels(), transforms), states, logits
+    stacks = tuple(Stack.of([traced(x, VOCAB, WINDOW)]) for x in transforms)
+    return Draws(params, table, masks, CpuKernels(), stacks), states, logits
 
 
 run = jax.jit(Draws.__call__)

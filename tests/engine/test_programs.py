@@ -9,13 +9,16 @@ from tests.support import outcome
 @pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory maps is Linux's")
 def test_ever_new_transforms_do_not_use_up_the_memory_maps(llm, monkeypatch, tmp_path):
-    def run():
-        [done] = llm.generate([5, 6], max_tokens=4, seed=1, transform=lambda logits, _: -logits)
+    def run(banned):
+        def transform(logits, _):
+            return logits.at[banned].set(-100.0)
+
+        [done] = llm.generate([5, 6], max_tokens=4, seed=1, transform=transform)
         return outcome(done)
 
-    first, limit = run(), programs.count_maps() + 2000
+    first, limit = run(0), programs.count_maps() + 2000
     (tmp_path / "limit").write_text(f"{limit}\n")
     monkeypatch.setattr(programs, "_LIMIT", tmp_path / "limit")
-    for _ in range(4):  # each takes most of a thousand
-        assert run() == first
+    for banned in range(1, 5):  # each takes most of a thousand
+        assert run(banned) == first
         assert programs.count_maps() < limit

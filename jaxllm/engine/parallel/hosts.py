@@ -32,7 +32,8 @@ def agree(requests: list[Request], fingerprint: str) -> list[Request]:
     digest = xxhash.xxh3_128(fingerprint.encode())
     for each in requests:
         settings = each.options.stored_settings() | {"seed": None, "interactive": each.interactive}
-        request = each.tokens, each.targets, each.evaluated, each.limit, settings
+        sampler = each.transform and each.transform.record(), each.options.sampled_logprobs
+        request = each.tokens, each.targets, each.evaluated, each.limit, settings, sampler
         digest.update(json.dumps(request, sort_keys=True).encode())
     heard = exchange([digest.hexdigest(), [each.options.seed for each in requests]])
     first_digest, seeds = heard[0]

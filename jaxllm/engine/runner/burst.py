@@ -38,7 +38,9 @@ def decode_burst(
     wanted: Bool[Array, " outputs"] | None,
     end_tokens: Int[Array, " end_tokens"],
     limits: Int[Array, "2"],
-) -> tuple[PagedCache, SamplerState, tuple[Int[Array, "rounds outputs 3"], Alternatives | None]]:
+) -> tuple[
+    PagedCache, SamplerState, tuple[Int[Array, "rounds outputs width"], Alternatives | None]
+]:
     """Gives each round's draws, and its alternatives if any are `wanted`.
 
     `limits` are a plan's `rounds` and `bursting`. It stops early when a sequence ends or fails.
@@ -65,7 +67,7 @@ def decode_burst(
 
     logits = jax.ShapeDtypeStruct((len(goes_on), model.config.vocab_size), jnp.float32)
     tops = None if wanted is None else jax.eval_shape(likeliest, logits, wanted)
-    shapes = jax.ShapeDtypeStruct((len(goes_on), 3), jnp.int32), tops
+    shapes = jax.ShapeDtypeStruct((len(goes_on), draws.width), jnp.int32), tops
     results = jax.tree.map(lambda x: jnp.full((LONGEST_BURST, *x.shape), NOT_RUN, x.dtype), shapes)
     start = jnp.int32(0), batch.tokens, cache, states, results
     return lax.while_loop(going, one_round, start)[2:]

@@ -49,7 +49,7 @@ class _Placed(NamedTuple):
 class _Fetched(NamedTuple):
     """What a dispatch gave, on the host."""
 
-    drawn: Int[np.ndarray, "rounds outputs 3"]  # a token, and the bits of its logprob and mu
+    drawn: Int[np.ndarray, "rounds outputs width"]  # as `Draws` gives them
     tops: Any  # the `Alternatives` of each round, if any were wanted
     scores: Any = None  # what `logprobs.score` gave, if there were targets
 
@@ -168,11 +168,11 @@ def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
 
     # A sequence has either several draws in one round, for a draft, or one in each of several.
     own = fetched.drawn[:rounds, placed.first_draw : placed.first_draw + len(placed.draws)]
-    words = own.reshape(-1, 3)
+    words = own.reshape(-1, own.shape[-1])
     tokens, floats = words[:, 0].tolist(), words.view(np.float32)[:, 1:].tolist()
     ahead = placed.draft or tokens[:-1]
     chunks = []
-    for index, (token, (logprob, mu)) in enumerate(zip(tokens, floats, strict=True)):
+    for index, (token, (logprob, mu, *_)) in enumerate(zip(tokens, floats, strict=True)):
         if error or (index and tokens[index - 1] != ahead[index - 1]):
             break
         if token < 0:
@@ -181,4 +181,5 @@ def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
         round, draw = divmod(index, len(placed.draws))
         top = fetched.top(round, placed.draws[draw].output, options.top_logprobs)
         chunks.append(Chunk("", token, logprob, top, mu if options.numbers["mirostat"] else None))
-    return Outcome(chunks, scores, ahead, error)
+    sampled = tuple(x[-1] for x in floats) if options.sampled_logprobs else ()
+    return Outcome(chunks, scores, ahead, error, sampled)

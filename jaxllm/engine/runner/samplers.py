@@ -1,5 +1,6 @@
 """The sampler of every row, kept on the device."""
 
+from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxllm import sampling
 from jaxllm.engine.runner.batches import padded
-from jaxllm.engine.runner.breakers import find_breakers
+from jaxllm.engine.runner.breakers import check_breakers, find_breakers
 from jaxllm.engine.runner.programs import compiled
 from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels import Kernels
@@ -19,6 +20,7 @@ from jaxllm.options import Options
 from jaxllm.sampling import SamplerParams, SamplerState
 from jaxllm.sampling.batch import Draws, with_row
 from jaxllm.sampling.state import seed_words
+from jaxllm.sampling.transforms import Stack, Traced
 from jaxllm.steps import bucket
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -37,17 +39,17 @@ class Samplers:
         self, kernels: Kernels, tokenizer: Tokenizer, vocab_size: int, rows: int, context: int
     ) -> None:
         self._kernels = kernels
-        self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._context, window = context, min(context, _HISTORY)
         state = jax.eval_shape(lambda: sampling.init(SamplerParams(), 0, window=window))
+        self._params_of = partial(sampler_params, tokenizer, vocab_size)
         self._params, self.states = jax.tree.map(
             lambda x: memory.zeros((rows, *x.shape), x.dtype, kernels.sharding()),
             (self._params_of(Options(seed=0)), state),
         )
         self._open_masks: dict[int, Array] = {}
-        # Transforms are listed in the order first seen, which is the same on every host.
-        self._ranks: dict[sampling.Transform, int] = {}
+        self._listed: list[Traced] = []  # the members of `_stacks`, in order
+        self._stacks: tuple[Stack, ...] = ()
 
     def install(self, sequence: Sequence) -> None:
         """Rebuilds a row's sampler from the seed and the tokens, so nothing of its past remains."""
@@ -66,21 +68,38 @@ class Samplers:
 
     def draw(
         self, states: SamplerState, logits: Float[Array, "outputs vocab"], due: list[PendingDraw]
-    ) -> tuple[SamplerState, Int[Array, "outputs 3"]]:
+    ) -> tuple[SamplerState, Int[Array, "outputs width"]]:
         """Makes all the draws in one call, which uses `states` up."""
         program = compiled(Draws.__call__, self._kernels, donate_argnames="states")
         return program(self.prepare(due, len(logits)), states, logits)
 
     def prepare(self, due: list[PendingDraw], outputs: int) -> Draws:
-        in_use = [draw.sequence.request.options.transform for draw in due]
-        ranked = {self._ranks.setdefault(x, len(self._ranks)): x for x in in_use if x}
-        transforms = tuple(x for _, x in sorted(ranked.items()))
+        requests = [draw.sequence.request for draw in due]
+        places = self._stack([each.transform for each in requests if each.transform])
         table = np.full((outputs, 4), -1, np.int32)
         table[: len(due)] = [
-            (sequence.row, output, after, (None, *transforms).index(transform))
-            for (sequence, output, after, _), transform in zip(due, in_use, strict=True)
+            (sequence.row, output, after, places.get(id(sequence.request.transform), 0))
+            for sequence, output, after, _ in due
         ]
-        return Draws(self._params, table, self._masks(outputs, due), self._kernels, transforms)
+        masks, sampled = (
+            self._masks(outputs, due),
+            any(x.options.sampled_logprobs for x in requests),
+        )
+        return Draws(self._params, table, masks, self._kernels, self._stacks, sampled)
+
+    def _stack(self, transforms: list[Traced]) -> dict[int, int]:
+        """Makes `_stacks` hold just these, and gives the place of each, by its id."""
+        alike: dict[Any, dict[Any, Traced]] = defaultdict(dict)
+        for each in sorted(transforms, key=lambda x: (x.program, x.names)):  # as on every host
+            alike[each.program, each.names][id(each)] = each
+        groups = [[*own.values()] for own in alike.values()]
+        # Padding keeps the sizes few. With no leaves there is nothing to stack, at any size.
+        sizes = [bucket(len(x) if x[0].leaves else len(self.states.mu)) for x in groups]
+        groups = [x + x[:1] * (size - len(x)) for x, size in zip(groups, sizes, strict=True)]
+        listed = [each for group in groups for each in group]
+        if [*map(id, listed)] != [*map(id, self._listed)]:
+            self._listed, self._stacks = listed, tuple(map(Stack.of, groups))
+        return {id(each): place for place, each in enumerate(listed, 1)}
 
     def _masks(self, size: int, due: list[PendingDraw]) -> Any:
         masked = {index: draw.mask for index, draw in enumerate(due) if draw.mask is not None}
@@ -91,19 +110,22 @@ class Samplers:
             masks[index] = mask
         return masks if masked else self._open_masks.setdefault(size, self._kernels.put(masks))
 
-    def _params_of(self, options: Options) -> SamplerParams:
-        bias = np.zeros(self._vocab_size, np.float32)
-        for token, amount in options.logit_bias:
-            bias[int(token)] += amount
-        if options.ignore_eos:
-            bias[[id for id in self._tokenizer.end_tokens if id < len(bias)]] = -np.inf
-        strings = options.dry_sequence_breakers if options.numbers["dry_multiplier"] else ()
-        return SamplerParams(
-            **options.numbers,
-            order=sampling.order(options.samplers),
-            logit_bias=bias,
-            dry_breakers=find_breakers(self._tokenizer, self._vocab_size, strings),
-        ).with_fixed_types()
+
+def sampler_params(tokenizer: Tokenizer, vocab_size: int, options: Options) -> SamplerParams:
+    """Of options whose `logit_bias` holds token ids."""
+    bias = np.zeros(vocab_size, np.float32)
+    for token, amount in options.logit_bias:
+        bias[int(token)] += amount
+    if options.ignore_eos:
+        bias[[id for id in tokenizer.end_tokens if id < len(bias)]] = -np.inf
+    strings = options.dry_sequence_breakers if options.numbers["dry_multiplier"] else ()
+    check_breakers(strings)
+    return SamplerParams(
+        **options.numbers,
+        order=sampling.order(options.samplers),
+        logit_bias=bias,
+        dry_breakers=find_breakers(tokenizer, vocab_size, strings),
+    ).with_fixed_types()
 
 
 def _looks_far_back(options: Options) -> bool:

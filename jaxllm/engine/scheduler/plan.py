@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
     scores: list[Scored]
     ahead: list[int]  # evaluated beyond the scheduled tokens: a draft, or a burst's own draws
     error: JaxllmError | None  # which came after the chunks
+    sampled_logprobs: tuple[float, ...] = ()  # at least one for each chunk, if they were asked for
 
 
 class Result(NamedTuple):

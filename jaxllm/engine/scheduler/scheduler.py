@@ -195,6 +195,7 @@ class Scheduler:
         for kept, chunk in enumerate(outcome.chunks):  # noqa: B007
             if reason := sequence.append(chunk):
                 break
+        output.sampled_logprobs += outcome.sampled_logprobs[: kept + bool(outcome.chunks)]
         # Of the tokens evaluated ahead, those stay that were then drawn.
         sequence.evaluated += kept
         output.evaluated = max(output.evaluated, sequence.evaluated)
