@@ -47,6 +47,9 @@ def _convert(folder: Path, path: Path, file_type: str, settings: dict[str, Any])
     from conversion.base import TextModel
 
     hparams = conversion.ModelBase.load_hparams(folder, False, guess=False) | settings
+    if hparams.get("model_type") == "granitemoehybrid":  # it knows only the published spelling
+        types = hparams["layer_types"]
+        hparams["layer_types"] = ["attention" if x == "full_attention" else "mamba" for x in types]
     hparams = {name: x for name, x in hparams.items() if settings.get(name, True) is not None}
     architecture = conversion.get_model_architecture(hparams, conversion.ModelType.TEXT)
     kind, text = conversion.get_model_class(architecture), hparams.get("text_config", hparams)

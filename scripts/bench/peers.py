@@ -26,7 +26,8 @@ def llama_cpp(path: str, threads: int, flash: bool, cells: int, sequences: int) 
     batch = api.llama_batch_init(cells * sequences, 0, 1)
 
     def evaluate(tokens: list[int], start: int, copies: int) -> None:
-        api.llama_memory_seq_rm(api.llama_get_memory(context), -1, start, -1)
+        for seq in range(sequences):  # a recurrent model does not take -1 for all of them
+            api.llama_memory_seq_rm(api.llama_get_memory(context), seq, start, -1)
         batch.n_tokens = len(tokens) * copies
         for index in range(batch.n_tokens):
             seq, offset = divmod(index, len(tokens))

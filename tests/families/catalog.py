@@ -128,13 +128,11 @@ CATALOG = {
     "granite4": Tiny(
         "granitemoehybrid",
         hybrids.GRANITE_HYBRID | hybrids.GRANITE_DENSE,
-        gguf=hybrids.GRANITE_PUBLISHED,
         always=("reference",),
     ),
     "granite4-moe": Tiny(
         "granitemoehybrid",
         hybrids.GRANITE_HYBRID | hybrids.GRANITE_EXPERTS,
-        gguf=hybrids.GRANITE_PUBLISHED,
     ),
     "granite4-biased": Tiny(
         "granitemoehybrid",

@@ -27,7 +27,6 @@ GRANITE_EXPERTS = {"num_local_experts": 4, "intermediate_size": 32, "shared_inte
 GRANITE_BIASED = {"mamba_proj_bias": True, "mamba_conv_bias": False, "attention_bias": True}
 GRANITE_BIASED |= {"time_step_limit": [0.9, 1.6], "position_embedding_type": "rope"}
 # The converter knows the spellings of the published configs, and not those of transformers 5.
-GRANITE_PUBLISHED = {"layer_types": ["mamba", "attention"]}
 
 NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16}
 NEMOTRON |= {"chunk_size": 32, "num_hidden_layers": 3}
