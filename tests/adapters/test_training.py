@@ -28,12 +28,16 @@ RECIPE = Recipe(steps=6, batch_size=3, learning_rate=0.02, rank=1, attention_onl
 FLAGS = ("--steps", 6, "-b", 3, "-lr", 0.02, "--rank", 1, "--attention-only", "-c", 64)
 
 
-@pytest.mark.parametrize("name", tiered(["gemma2", "gpt2", "mixtral"], ["gemma2"]))
+OLDER = ["gemma2", "gpt2", "mixtral"]
+NEWER = ["gemma4", "gemma4-moe", "gpt-neox", "olmo3", "ministral3", "gpt-oss", "deepseek-v3"]
+
+
+@pytest.mark.parametrize("name", tiered(OLDER + NEWER, ["gemma2"]))
 def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tmp_path, name):
     import torch
     from peft import PeftModel
 
-    base = open_checkpoint(tiny(name, layers=1))
+    base = open_checkpoint(folder := tiny(name, layers=1) if name in OLDER else tiny(name))
     model = jaxllm.load(base, context=64, backend=DifferentiableKernels()).model
     modules = peft.list_modules(base, mlp=True)
     learner = Learner(model, modules, Recipe(rank=2, alpha=3.0), 64)
@@ -44,9 +48,7 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
 
     peft.write_adapter(tmp_path, learner.factors({"factors": vector}), 3.0, "")
     with warnings.catch_warnings(action="error", category=UserWarning):
-        reference = PeftModel.from_pretrained(
-            reference_model(tiny(name, layers=1)), tmp_path, is_trainable=True
-        )
+        reference = PeftModel.from_pretrained(reference_model(folder), tmp_path, is_trainable=True)
     expected = 0
     for tokens, _ in examples:
         logits = reference.eval()(torch.tensor([tokens])).logits[0]
@@ -59,6 +61,12 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
         for letter, actual in zip("AB", pair, strict=True):
             theirs = gradients[f"base_model.model.{module}.lora_{letter}.default.weight"]
             np.testing.assert_allclose(actual, theirs, rtol=0, atol=1e-3)
+
+
+@pytest.mark.sweep
+def test_a_recurrent_model_is_refused(tiny, tmp_path):
+    with refused("recurrent layers", InputError), start(tmp_path, base=tiny("lfm2")) as training:
+        next(training)
 
 
 def start(folder, recipe=RECIPE, data=EXAMPLES, base=BASE):
