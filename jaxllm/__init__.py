@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxllm.engine.results import Chunk, Completion, Score
     from jaxllm.loading import load
     from jaxllm.rollouts import Rollout, rollout
+    from jaxllm.scoring import logprobs
     from jaxllm.steps import Batch, decode, prefill, step
 
 # Imported on first use, so that `jaxllm --help` does not wait for JAX.
@@ -30,6 +31,7 @@ _HOMES = {
     "api.stream": ["Stream"],
     "loading": ["load"],
     "rollouts": ["Rollout", "rollout"],
+    "scoring": ["logprobs"],
     "steps": ["Batch", "decode", "prefill", "step"],
 }
 
@@ -52,6 +54,7 @@ __all__ = [
     "decode",
     "kv",
     "load",
+    "logprobs",
     "prefill",
     "rollout",
     "sampling",

@@ -12,7 +12,8 @@ PACKAGE = Path(jaxllm.__file__).parent
 LAYERS = [
     *("__main__", "cli", "server", "evaluation", "finetune", "diagnostics"),
     *("__init__", "loading", "api", "engine", "options", "checkpoints", "files", "text"),
-    *("rollouts", "steps", "sampling", "models", "kv", "kernels", "arrays", "errors", "_version"),
+    *("rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),
+    *("arrays", "errors", "_version"),
 ]
 
 

@@ -110,8 +110,9 @@ def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"
     return scores
 
 
-# Jitted so that equal layers are traced once.
+# Jitted so that equal layers are traced once. A backward pass recomputes it from its inputs.
 @partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.checkpoint, static_argnums=(0, 1, 2))
 def run_layer(
     layer: Layer,
     kernels: RecurrentKernels,

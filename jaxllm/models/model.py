@@ -14,7 +14,7 @@ from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kv import memory
 from jaxllm.kv.cache import KVCache, checked_cache_type
 from jaxllm.kv.paged import PagedCache
-from jaxllm.models import parameters
+from jaxllm.models import adapters, parameters
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers.kind import SequenceState
 from jaxllm.models.layers.ops import LayerWeights, Weights
@@ -46,6 +46,13 @@ class Model(struct.PyTreeNode):
         Gradients pass straight through the rounding.
         """
         return parameters.replaced(self, params)
+
+    def with_lora(self, *patterns: str, rank: int = 8, seed: int = 0) -> "Model":
+        """A model with a new adapter, which changes nothing until `params("*.lora_*")` are trained.
+
+        It goes on the matrices that match, by default all in the layers but routers and stacks.
+        """
+        return adapters.attach(self, adapters.fresh(self, patterns, rank, seed))
 
     @property
     def positions(self) -> int:

@@ -1,7 +1,7 @@
 """A model's weights as float arrays under readable names, whatever the back end's layout."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,7 +51,7 @@ def read(model: "Model", patterns: Sequence[str]) -> dict[str, Array]:
     return {name: _floats(model.kernels, *floats[name]) for name in matching(floats, patterns)}
 
 
-def matching(names: Mapping[str, Any], patterns: Sequence[str]) -> list[str]:
+def matching(names: Collection[str], patterns: Sequence[str]) -> list[str]:
     """All of them, if there are no patterns."""
     for pattern in patterns:
         if not isinstance(pattern, str) or not any(fnmatchcase(x, pattern) for x in names):
@@ -98,10 +98,11 @@ def _floats(kernels: Kernels, stored: Any, shape: Shape) -> Array:
 
 
 def _stored(kernels: Kernels, old: Any, array: Any) -> Stored:
-    if not isinstance(old, Matrix):
-        return jax.device_put(jnp.array(array, jnp.float32), kernels.sharding())
-    planes = jax.device_put(_planes(kernels, old, array), kernels.sharding("panels"))
     traced = isinstance(array, jax.core.Tracer)
+    place = lax.with_sharding_constraint if traced and kernels.sharding() else jax.device_put
+    if not isinstance(old, Matrix):
+        return place(jnp.array(array, jnp.float32), kernels.sharding())
+    planes = place(_planes(kernels, old, array), kernels.sharding("panels"))
     master = array.reshape(-1, *array.shape[-2:]).astype(jnp.float32) if traced else None
     return old.replace(planes=planes, master=master)
 
@@ -125,6 +126,7 @@ def _mapped(model: "Model", change: Callable[[str, Entry], Stored]) -> "Model":
         name = "embedding.weight" if role == "head" and model.config.tied else f"{role}.weight"
         fields = {"weight": new(name, weights.weight, *shapes[name])}
         fields["bias"] = new(f"{role}.bias", weights.bias)
+        fields["adapter_scale"] = new(f"{role}.lora_scale", weights.adapter_scale)
         if weights.adapter:
             (*stack, _, inputs), (down, up) = shapes[name], weights.adapter
             table = not isinstance(down, Matrix)  # an embedding's, which is looked up
