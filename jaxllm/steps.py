@@ -167,7 +167,8 @@ def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutp
     tokens, seq, outputs = (jnp.asarray(array, jnp.int32) for array in batch)
     chex.assert_equal_shape([tokens, seq])
     limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
-    cache, at, status = append(cache, tokens, seq, (seq >= 0).sum(), **limits)
+    gaps = (seq < 0) & (jnp.arange(len(seq)) < (seq >= 0).sum())  # refused, as bad sequences
+    cache, at, status = append(cache, tokens, jnp.where(gaps, cache.sequences, seq), **limits)
     x, cache = _in_chunks(model, tokens, at, cache, outputs)
     x = jnp.where(status == Status.OK, x, jnp.nan)  # far smaller than the logits
     logits = decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32))

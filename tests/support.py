@@ -75,7 +75,5 @@ _append = jax.jit(functools.partial(append, vocab_size=2**30, positions=2**30))
 
 def append_tokens(cache, tokens, seqs):
     padding = [-1] * (bucket(max(len(tokens), 16)) - len(tokens))
-    cache, _, status = _append(
-        cache, np.int32(tokens + padding), np.int32(seqs + padding), len(tokens)
-    )
+    cache, _, status = _append(cache, np.int32(tokens + padding), np.int32(seqs + padding))
     return cache, status

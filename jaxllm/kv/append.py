@@ -3,8 +3,10 @@
 import enum
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+from jaxllm.arrays import integers
 from jaxllm.kernels.interface import Placement
 from jaxllm.kv.cache import KVCache
 
@@ -23,19 +25,27 @@ class Status(enum.IntEnum):
 
 def append(
     cache: KVCache,
-    tokens: Int[Array, " tokens"],
-    seq: Int[Array, " tokens"],
-    count: Int[Array, ""],
+    tokens: Int[ArrayLike, "*tokens"] | list,
+    seq: Int[ArrayLike, "..."] | list,
     *,
-    vocab_size: int,
-    positions: int,
+    vocab_size: int = 2**31 - 1,
+    positions: int = 2**31 - 1,
 ) -> tuple[KVCache, Placement, Int[Array, ""]]:
-    """Lists the first `count` tokens at the ends of their rows: all of them, or none.
+    """Lists tokens, of any shape, at the ends of their sequences: all of them, or none.
 
-    The third result is a `Status`. The new cells hold nothing until attention writes them.
+    `seq` is broadcast to the tokens, and -1 marks padding. The third result is a `Status`. The new
+    cells hold nothing until `attend` writes them.
+
+    >>> shape = {"layers": 1, "kv_heads": 1, "head_dim": 8}
+    >>> cache = kv.KVCache.empty(sequences=2, context=8, cells=16, **shape)
+    >>> cache, at, status = kv.append(cache, [[5, 0], [6, 7]], seq=[[0, -1], [1, 1]])
+    >>> cache.lengths.tolist(), at.positions.tolist()
+    ([1, 2], [[0, 0], [0, 1]])
     """
-    real = jnp.arange(len(tokens)) < count
-    member = (seq[:, None] == jnp.arange(cache.sequences)) & real[:, None]
+    tokens, seq = jnp.broadcast_arrays(integers(tokens), integers(seq, "sequence numbers"))
+    shape, tokens, seq = tokens.shape, tokens.ravel(), seq.ravel()
+    real = seq >= 0
+    member = seq[:, None] == jnp.arange(cache.sequences)
     added = member.sum(0, dtype=jnp.int32)
     rank = (member.cumsum(0, dtype=jnp.int32) - 1).sum(1, where=member)  # within its sequence
     index, pos = cache.lengths[seq] + rank, cache.next_positions[seq] + rank
@@ -66,7 +76,8 @@ def append(
         lengths = jnp.where(ok & (added > 0), appended.lengths, cache.state_lengths)
         appended = appended.replace(state_lengths=lengths)
     written = jnp.where(ok, added.sum(dtype=jnp.int32), 0)
-    return appended, Placement(appended.cells, appended.pos, seq, index, written), status
+    at = Placement(appended.cells, appended.pos, seq.reshape(shape), index.reshape(shape), written)
+    return appended, at, status
 
 
 def state_is_lost(cache: KVCache) -> Bool[Array, " sequences"]:

@@ -65,7 +65,7 @@ def seed_words(seed: Any, batch: int | None = None) -> UInt32[Array | np.ndarray
     for x in values.flat:
         if not (isinstance(x, numbers.Real) and 0 <= x < 1 << bits and x % 1 == 0):
             what = "each of a seed's two words" if in_words else "a seed"
-            raise InputError(f"{what} must be from 0 to 2**{bits} - 1, not {x!r:.40}")
+            raise InputError(f"{what} must be from 0 to 2**{bits} - 1, not {x!s:.40}")
     pairs = [divmod(int(x), 1 << 32) for x in values.flat]
     words = np.array(pairs, np.uint32).reshape(*shape, 2)
     return words[..., 1] if in_words else words

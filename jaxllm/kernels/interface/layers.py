@@ -22,9 +22,14 @@ class Placement(NamedTuple):
 
     cells: Int[Array, "sequences context"]
     pos: Int[Array, "sequences context"]
-    seq: Int[Array, " tokens"]
-    column: Int[Array, " tokens"]
+    seq: Int[Array, "*tokens"]  # kernels take one flat run, with any padding at its end
+    column: Int[Array, "*tokens"]
     real: Count  # how many of the tokens are
+
+    @property
+    def positions(self) -> Int[Array, "*tokens"]:
+        """Of each token, and 0 for padding."""
+        return jnp.where(self.seq >= 0, self.pos[self.seq, self.column], 0)
 
 
 class AttentionParams(NamedTuple):

@@ -1,0 +1,82 @@
+"""Runs every script in examples/, and every example in a docstring."""
+
+import doctest
+import importlib
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from tests.tiers import tiered
+
+ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py"))
+
+
+def beam_search(example, tiny, tmp_path):
+    """Equals transformers' beams, and a plain search in which beams end."""
+    import torch
+    import transformers
+
+    llm, search = jaxllm.load(tiny(), context=64, cache_type="f32"), example["beam_search"]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tiny())
+    prompt = llm.tokenizer.encode("Once upon a time")
+    settings = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 6}
+    theirs = reference.generate(torch.tensor([prompt]), eos_token_id=None, **settings)
+    ours = search(llm.model, np.int32(prompt), np.int32([-2]), 4, 6)
+    assert ours.tokens.tolist() == theirs[:, len(prompt) :].tolist()
+
+    stop, beams = int(ours.tokens[0, 2]), [(0.0, [])]
+    for _ in range(6):
+        found = [beam for beam in beams if stop in beam[1]]
+        for score, tokens in (beam for beam in beams if stop not in beam[1]):
+            logprobs = reference(torch.tensor([prompt + tokens])).logits[0, -1].log_softmax(0)
+            found += [(score + x, [*tokens, token]) for token, x in enumerate(logprobs.tolist())]
+        beams = sorted(found, reverse=True)[:4]
+    ours = search(llm.model, np.int32(prompt), np.int32([stop]), 4, 6)
+    assert [row[row >= 0].tolist() for row in np.array(ours.tokens)] == [x for _, x in beams]
+    np.testing.assert_allclose(ours.scores, [score for score, _ in beams], atol=1e-3)
+    assert ours.ended.any() and np.isfinite(example["main"](tiny(), max_tokens=6).scores).all()
+
+
+def own_model(example, tiny, tmp_path):
+    """It recites, through the cache, what it learned without one."""
+    assert example["main"]() == [example["TEXT"][:27], example["TEXT"][:39]]
+
+
+# Each example needs a check here. It gets the script's names, and runs its `main` at a tiny size.
+CHECKS = {check.__name__: check for check in [beam_search, own_model]}
+ALWAYS = []  # the others are sweeps
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_is_short_and_has_a_check(name):
+    assert name in CHECKS
+    assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) < 100
+
+
+@pytest.mark.parametrize("name", tiered(EXAMPLES, ALWAYS))
+def test_an_example_runs(name, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    CHECKS[name](runpy.run_path(ROOT / f"examples/{name}.py"), tiny, tmp_path)
+
+
+def modules_with_examples():
+    for path in sorted(ROOT.glob("jaxllm/**/*.py")):
+        if ">>> " in path.read_text():
+            parts = path.relative_to(ROOT).with_suffix("").parts
+            yield ".".join(parts).removesuffix(".__init__")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("module", list(modules_with_examples()))
+def test_a_docstrings_examples_run(module, load):
+    llm = load()
+    names = {"jax": jax, "jnp": jnp, "np": np, "jaxllm": jaxllm, "llm": llm, "model": llm.model}
+    names |= {"kv": jaxllm.kv, "sampling": jaxllm.sampling}
+    failed, tried = doctest.testmod(importlib.import_module(module), globs=names)
+    assert tried and not failed
