@@ -11,7 +11,9 @@ from scripts.bench.converter import Converter
 from tests import tiny_models
 from tests.checkpoints.gguf_writer import ARCHITECTURES, write_gguf
 
-FILE_TYPES = {"bf16": 32, "q8_0": 7, "q4_0": 2, "q4_k_m": 15}  # llama.cpp's numbers
+# llama.cpp's numbers.
+FILE_TYPES = {"bf16": 32, "q8_0": 7, "q4_0": 2, "q4_k_m": 15, "q4_1": 3, "q5_1": 9, "q2_k": 10}
+FILE_TYPES |= {"q3_k_m": 12, "iq3_s": 26, "iq4_nl": 25, "iq4_xs": 30}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 

@@ -14,9 +14,10 @@ import jaxllm
 from jaxllm import kv
 from jaxllm.files.disk import read_text
 from jaxllm.models.model import Model
-from scripts.bench.model_files import gguf_of
+from scripts.bench.model_files import FILE_TYPES, gguf_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+USUAL = "q8_0", "q4_0", "q4_k_m"
 CONTEXT = 512
 HALF = CONTEXT // 2
 
@@ -57,25 +58,28 @@ def rolling(text: str) -> None:
 
 @main.command()
 @click.argument("text")
-def quantized(text: str) -> None:
-    """Files that llama.cpp quantized, in both engines, over four windows of 512."""
+@click.option("-m", "model", default=MODEL, help="A hub name, a folder, or a shape in configs/.")
+@click.option("-w", "kinds", type=click.Choice(FILE_TYPES), multiple=True, default=USUAL)
+@click.option("-n", "count", default=4, help="Windows of 512 tokens.")
+def quantized(text: str, model: str, kinds: list[str], count: int) -> None:
+    """Files that llama.cpp quantized: their perplexity in both engines, and their memory."""
     import llama_cpp
 
-    for weights in ("q8_0", "q4_0", "q4_k_m"):
-        path = str(gguf_of(MODEL, weights))
+    for weights in kinds:
+        path = gguf_of(model, weights)
         llm = jaxllm.load(path, context=CONTEXT)
-        peer = llama_cpp.Llama(path, n_ctx=CONTEXT, logits_all=True, verbose=False)
-        tokens, losses = llm.tokenizer.encode(read_text(text)[:50_000]), []
-        for start in range(0, 4 * CONTEXT, CONTEXT):
+        peer = llama_cpp.Llama(str(path), n_ctx=CONTEXT, logits_all=True, verbose=False)
+        tokens, losses = llm.tokenizer.encode(read_text(text)[: 12_500 * count]), []
+        for start in range(0, count * CONTEXT, CONTEXT):
             first, *rest = tokens[start : start + CONTEXT + 1]
             [score] = llm.score([([first], rest)])
             peer.reset()
             peer.eval([first, *rest[:-1]])
             losses.append([-score.logprob / CONTEXT, surprise(peer.scores[:CONTEXT], rest)])
         ours, theirs = np.exp(np.mean(losses, axis=0))
-        print(
-            f"{weights}: {ours:.3f}, llama.cpp {theirs:.3f}, {ours / theirs - 1:+.2%}", flush=True
-        )
+        quality = f"{ours:.3f}, llama.cpp {theirs:.3f}, {ours / theirs - 1:+.2%}"
+        memory = f"weights take {llm.model.nbytes / path.stat().st_size:.3f} times the file"
+        print(f"{weights}: {quality}; {memory}", flush=True)
 
 
 @main.command()

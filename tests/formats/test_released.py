@@ -12,7 +12,6 @@ from jaxllm.checkpoints.weights.codes import values
 from jaxllm.files import prompt_cache
 from tests.formats.ggml_files import TYPES, write_model
 from tests.formats.record import PROMPT, bits, load
-from tests.tiers import tiered
 
 DATA = Path(__file__).with_name("data")
 RELEASED = json.loads((DATA / "released.json").read_text())
@@ -40,7 +39,8 @@ def test_a_digest_is_kept_and_made_again_if_it_is_damaged(tmp_path, monkeypatch)
     assert digest_of(path) == expected
 
 
-@pytest.mark.parametrize("name", tiered(["Q3_K", "IQ4_NL"], ["IQ4_NL"]))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["Q3_K", "IQ4_NL"])
 def test_a_type_that_was_held_in_wider_integers_keeps_its_fingerprint_and_bits(tmp_path, name):
     assert bits(load(write_model(tmp_path / "model", name))) == RELEASED["bits"][name]
 

@@ -34,7 +34,14 @@ def test_decoding_beside_another_sequence_gives_the_logits_of_one_prefill():
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokens", "sequences"), [("bf16", 1, 8), ("q8_0", 64, 64), ("q4_0", 256, 8)]
+    ("kind", "tokens", "sequences"),
+    [
+        *(("bf16", 1, 8), ("q8_0", 64, 64), ("q4_0", 256, 8)),
+        *(
+            pytest.param(kind, 1, 8, marks=pytest.mark.sweep)
+            for kind in ("q2_k", "mxfp4", "nvfp4div_g128", "fp8_g128")
+        ),
+    ],
 )
 def test_the_whole_step_lowers(kind, tokens, sequences):
     config = model_config(LLAMA | {"num_hidden_layers": 1})
