@@ -13,40 +13,45 @@ constexpr int kQuantizedRows = kRegisters > 16 ? 6 : kPortable ? 2 : 5;
 constexpr int kChunk = 8;  // blocks that are unpacked at a time, and stay in the nearest cache
 
 // Rounded inputs, as [chunks][rows][kChunk]: the order in which many rows read them.
+template <class A>
 struct Inputs {
-  InputBlock* blocks;
+  InputBlock<A>* blocks;
   int64_t rows;
 
-  InputBlock* at(int64_t row, uint64_t block) const {
+  InputBlock<A>* at(int64_t row, uint64_t block) const {
     return blocks + (block / kChunk * rows + row) * kChunk + block % kChunk;
   }
 };
 
 // Adds one block of weights to the sums of some rows, `Vectors` of outputs at a time.
 template <class A, int Rows, int Vectors, class Weights>
-INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)[kPanel]) {
+INLINE void add_block(const InputBlock<A>* x, const Weights& weights, float (*sums)[kPanel]) {
+  constexpr int kSteps = A::kGroup / (Weights::kWide ? 2 : 4);
   _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += Vectors * kLanes) {
     // Hides that the inputs stay the same, or the compiler would copy them all to the stack.
     asm volatile("" : "+r"(x));
     UNROLL for (int group = 0; group < A::kGroups; ++group) {
-      Dot<A::kBits> dots[Rows][Vectors];
-      UNROLL for (int step = 0; step < A::kGroup / 4; ++step) {
+      std::conditional_t<Weights::kWide, WideDot, Dot<A::kBits>> dots[Rows][Vectors];
+      UNROLL for (int step = 0; step < kSteps; ++step) {
         // Both halves of a word in turn, so that it is loaded once.
         const int j = A::kGroups == 1 && Weights::kNibbles ? step / 2 + step % 2 * 4
-                                                           : group * 4 + step;
+                                                           : group * kSteps + step;
         Words levels[Vectors];
         UNROLL for (int v = 0; v < Vectors; ++v)
           levels[v] = weights.levels(j, column + v * kLanes);
         UNROLL for (int r = 0; r < Rows; ++r)
-          UNROLL for (int v = 0; v < Vectors; ++v)
-            dots[r][v].add(step, levels[v], x[r * kChunk].codes + 4 * j);
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            const InputBlock<A>& block = x[r * kChunk];
+            if constexpr (Weights::kWide) dots[r][v].add(step, levels[v], block.wide + 2 * j);
+            else dots[r][v].add(step, levels[v], block.codes + 4 * j);
+          }
       }
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const int lane = column + v * kLanes;
         const Floats step = weights.step(group, lane);
         const Floats offset = A::kHasOffsets ? weights.offset(group, lane) : Floats{};
         UNROLL for (int r = 0; r < Rows; ++r) {
-          const InputBlock& block = x[r * kChunk];
+          const InputBlock<A>& block = x[r * kChunk];
           Ints dot = dots[r][v].total();
           if constexpr (A::kHasExcess) dot -= block.excess[group];
           Floats sum = fma(to_floats(dot), step * block.scale, load(sums[r] + lane));
@@ -60,8 +65,8 @@ INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)
 
 // A few rows wait for memory, and unpack the weights as they come: `sums` is [panels][Rows].
 template <class F, int Rows>
-void multiply_packed(Inputs x, int64_t row, Packed w, Panels panels, int64_t blocks,
-                     float (*sums)[kPanel]) {
+void multiply_packed(Inputs<typename F::Sums> x, int64_t row, Packed w, Panels panels,
+                     int64_t blocks, float (*sums)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, Rows == 1 ? 4 : 2);
   constexpr int kAhead = 4096 / (F::kLowBits * kPanel * 4);  // blocks
   for (int64_t b = 0; b < blocks; ++b)
@@ -73,15 +78,15 @@ void multiply_packed(Inputs x, int64_t row, Packed w, Panels panels, int64_t blo
 }
 
 template <class A, int Rows>
-__attribute__((noinline)) void add_open_blocks(const InputBlock* x, const OpenBlock<A>* open,
+__attribute__((noinline)) void add_open_blocks(const InputBlock<A>* x, const OpenBlock<A>* open,
                                                int count, float (*sums)[kPanel]) {
   for (int b = 0; b < count; ++b) add_block<A, Rows, 2>(x + b, open[b], sums);
 }
 
 // More rows share the unpacking of one panel.
 template <class F>
-void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Packed w, int64_t panel,
-                       int64_t blocks, float (*sums)[kPanel]) {
+void multiply_unpacked(Inputs<typename F::Sums> x, int64_t first_row, int64_t rows, Packed w,
+                       int64_t panel, int64_t blocks, float (*sums)[kPanel]) {
   OpenBlock<typename F::Sums> open[kChunk];
   for (int64_t first = 0; first < blocks; first += kChunk) {
     const int count = static_cast<int>(std::min<int64_t>(kChunk, blocks - first));
@@ -89,7 +94,7 @@ void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Packed w, int6
     for (int b = 0; b < count; ++b) open[b].unpack(PackedBlock<F>{w, at + b});
     int fetched = 0;
     for_tiles<kQuantizedRows>(rows, [&](int64_t row, auto height) {
-      const InputBlock* inputs = x.at(first_row + row, first);
+      const auto* inputs = x.at(first_row + row, first);
       // The first tiles fetch the next chunk, a little at a time.
       for (int b = 0, run; b < count; b += run) {
         run = fetched < kChunk ? std::min(2, count - b) : count - b;
