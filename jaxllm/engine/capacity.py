@@ -1,5 +1,6 @@
 """How much of everything an engine gets, and whether that fits in memory."""
 
+import bisect
 import contextlib
 import math
 from collections.abc import Callable
@@ -117,12 +118,8 @@ class Capacity:
         logits = 4 * vocab_size * max(bucket(self.batch_size), self.max_outputs)
         room = _USABLE * free - _LOGITS_COPIES * logits
         counts = range(self.context, 2 * self.slots * self.context + 1)
-        # Window pools stop growing at some point, so the size is linear only in two pieces.
-        cells = counts[-1]
-        least = size(replace(self, cells=counts[0]))
-        while cells > counts[0] and (needed := size(replace(self, cells=cells))) > room:
-            share = max(room - least, 0) / max(needed - least, 1)
-            cells = counts[int(0.99 * share * (cells - counts[0]))]
+        fitting = bisect.bisect(counts, room, lo=1, key=lambda n: size(replace(self, cells=n)))
+        cells = counts[fitting - 1]
         # Hosts must plan alike, whatever else each has in its memory.
         return replace(self, cells=min(exchange(cells)) if jax.process_count() > 1 else cells)
 

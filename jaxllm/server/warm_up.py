@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from jaxllm.engine.engine import Engine
@@ -13,9 +14,13 @@ def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:
     inputs, stats = engine.inputs, engine.stats()
     tokens = itertools.cycle(range(inputs.config.vocab_size))
 
-    def run(prompts: list[list[int]], score_from: int = 0, **settings: Any) -> None:
+    def run(
+        prompts: list[list[int]], score_from: int = 0, reuse: bool = False, **settings: Any
+    ) -> None:
         options = Options.parse({"seed": 0, "ignore_eos": True, **settings})
         requests = [inputs.request(prompt[: inputs.context], options) for prompt in prompts]
+        if not reuse:  # or a recurrent model would cut the prompts, for snapshots
+            requests = [replace(x, reusable=0) for x in requests]
         if score_from:
             requests = [x.scoring(score_from, x.tokens[score_from:]) for x in requests]
         if not stopping():
@@ -31,8 +36,7 @@ def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:
         run(unlike(*[1] * size), max_tokens=4)
         run(unlike(*[1] * size), max_tokens=4, top_logprobs=1)
     run(unlike(2), score_from=1, max_tokens=0)
-    for prompt in unlike(4) * 2:  # the second shares the first one's cells
-        run([prompt], max_tokens=3)
+    run(unlike(4) * 2, reuse=True, max_tokens=3)  # the second shares the first one's cells
     if inputs.tokenizer.end_tokens:
         run(unlike(1), max_tokens=1, regex="a+")
     engine.evict()

@@ -21,9 +21,11 @@ from typing import Any
 import click
 import jsonschema
 import numpy as np
+import psutil
 
 import jaxllm
 from jaxllm.checkpoints import open_checkpoint
+from jaxllm.diagnostics.random_weights import random_checkpoint
 from jaxllm.kernels.cpu import library
 from jaxllm.options import LLAMA_CPP_DEFAULTS
 from scripts.bench.model_files import folder_of
@@ -217,6 +219,22 @@ def _job_cost(prompts: int, length: int, new: int, context: int) -> tuple[float,
     started = time.perf_counter()
     llm.generate(batch, **options)
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+@main.command()
+@click.argument("shape", default="configs/models/qwen3.5-0.8b.json")
+@click.option("--quantize", default="q8_0")
+def unused_context(shape: str, quantize: str) -> None:
+    """A decode step and the resident memory, at a context of 32,768 beside one of 1,024."""
+    checkpoint, jobs = random_checkpoint(shape, quantize), {}
+    for context in 1024, 32_768:
+        llm = jaxllm.load(checkpoint, context=context, slots=1)
+        before = psutil.Process().memory_info().rss
+        job = jobs[f"context {context}"] = decode_time(llm, [1, 2, 3], **PLAIN)
+        job()
+        added = psutil.Process().memory_info().rss - before
+        print(f"context {context}: the first request adds {added / 1e6:.0f} MB, compiling included")
+    in_turns(jobs, "ms", rounds=11)
 
 
 @main.command()

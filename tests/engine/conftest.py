@@ -43,7 +43,8 @@ def stateful(tiny, tmp_path_factory):
 
     def new(name="toy", bursts=False, **arguments):
         folder = toy(toys[name]) if name in toys else tiny(name)
-        arguments = {"context": 256} | ({"snapshot_memory": 0} if name in toys else {}) | arguments
+        recurrent = name in (*toys, "qwen3.5")
+        arguments = {"context": 256} | ({"snapshot_memory": 0} if recurrent else {}) | arguments
         if arguments.get("draft") in toys:
             arguments["draft"] = toy(toys[arguments["draft"]])
         llm = jaxllm.load(folder, progress=False, **arguments)

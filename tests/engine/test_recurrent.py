@@ -56,9 +56,10 @@ def test_samples_and_choices_share_one_prefill(stateful, cold):
             ("toy", "thinking", False),
             ("toy", "kept", True),
             ("toy", "plain", True),
-            ("gemma3", "thinking", True),
+            ("qwen3.5", "thinking", False),
+            ("gemma4", "thinking", True),
         ],
-        [("toy", "thinking", False), ("toy", "kept", True)],
+        [("toy", "thinking", False)],
     ),
 )
 def test_each_of_20_turns_evaluates_little_more_than_its_new_text(

@@ -13,16 +13,12 @@ from tests.tiers import tiered
 CROWDED = {"cells": 256, "batch_size": 16}
 ENGINES = {
     "crowded, n-gram": CROWDED | {"draft_ngram": True, "draft_min": 3},
-    "bursts": {"bursts": True, "slots": 2, "batch_size": 16},
+    "bursts": {"bursts": True, "batch_size": 16},
     "twin draft": CROWDED | {"draft": "toy", "draft_min": 3},
     "recurrent draft": {"draft": "toy-recurrent", "draft_min": 2, "batch_size": 16},
 }
 CASES = [("toy", engine) for engine in ENGINES]
-CASES += [
-    ("toy-recurrent", "crowded, n-gram"),
-    ("gemma3", "bursts"),
-    ("mistral", "crowded, n-gram"),
-]
+CASES += [(name, "crowded, n-gram") for name in ("toy-recurrent", "qwen3.5", "gemma4", "mistral")]
 
 
 def random_request(rng, recurrent):
@@ -79,4 +75,4 @@ def test_random_traffic_gives_every_request_its_solo_result(stateful, name, engi
         drafted, kept = (
             sum(x.timings.get(key, 0) for x in results) for key in ("draft_n", "draft_n_accepted")
         )
-        assert 0 < kept < drafted
+        assert 0 < kept <= drafted and (kept == drafted) == (engine == "twin draft")
