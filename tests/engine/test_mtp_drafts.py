@@ -19,8 +19,7 @@ def predict(model, head, tokens, column, guess):
     """The head's logits at that column, and then after its guess."""
 
     def listed(owner, run):
-        limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
-        return append(owner.new_cache(), run, 0 * run, len(run), **limits)[:2]
+        return append(owner.new_cache(), run, 0)[:2]
 
     (cache, at), (own, own_at) = listed(model, tokens[:-1]), listed(head, tokens[1:])
     hidden = mtp.normed(model, decoder.hidden_states(model, tokens[:-1], at, cache)[0], at.real)
