@@ -100,7 +100,7 @@ class Inventory:
         return self._tensors[name]
 
     def discard(self, unwanted: Callable[[str], bool]) -> None:
-        self._unused -= set(filter(unwanted, self._unused))
+        self._unused -= {name for name in self._unused if unwanted(name)}
 
     def refuse_leftovers(self, harmless: Callable[[str], bool]) -> None:
         """A weight that nothing reads means that the model computes something else."""

@@ -75,7 +75,7 @@ class ModelConfig:
     @property
     def ropes(self) -> list[Rope | None]:
         """Each one once. None stands for the layers that have none."""
-        return list(dict.fromkeys(layer.mixer and layer.mixer.rope for layer in self.layers))
+        return list(dict.fromkeys(layer.rope for layer in self.layers))
 
     def tensors(self) -> Tensors:
         """Norm weights are plain factors: a family that stores `w - 1` adds the one on reading."""

@@ -60,7 +60,7 @@ def hidden_states(
         owner = mixer.source if mixer and mixer.source is not None else index
         place = run.window_at if mixer and mixer.window else run.at
         own_input = None if run.layer_inputs is None else run.layer_inputs[:, index]
-        given = weights, ropes[mixer and mixer.rope], place, own_input
+        given = weights, ropes[layer.rope], place, own_input
         x, held[owner] = run_layer(*static, *given, run.x, held.get(owner))
         run = run._replace(x=x)
 

@@ -24,8 +24,8 @@ _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
 _REDUNDANT |= {"attention.value_length_swa", "rope.dimension_sections"}
 _TOWERS = ("vision.", "audio.", "mm.")  # of a multimodal model, which text never passes through
 # The settings that a file may give as a list, with a zero for each layer that has no use for it.
-_PER_LAYER = ("num_attention_heads", "num_key_value_heads")
-_PER_LAYER += ("intermediate_size", "moe_intermediate_size", "num_experts_per_tok")
+_PER_LAYER = ["num_attention_heads", "num_key_value_heads"]
+_PER_LAYER += ["intermediate_size", "moe_intermediate_size", "num_experts_per_tok"]
 _STILL = 1e29  # a rope frequency that is divided by more is meant to be zero
 
 
@@ -69,7 +69,7 @@ def _per_layer(given: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name in _PER_LAYER:
         if isinstance(given.values.get(name), list):
-            sizes = given.items(name, depth(given))
+            sizes = [Settings({name: x}).count(name) for x in given.items(name, depth(given))]
             values[name] = max(sizes) or None
             for index, size in enumerate(sizes):
                 if size != max(sizes):

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
+from jaxllm.errors import ModelError
 from jaxllm.models.config import Layer, ModelConfig
 from jaxllm.models.families.common import attentions, decoder, mlp
 from jaxllm.models.families.family import WINDOW_KEYS, Family, Gguf, register
@@ -17,6 +18,8 @@ _DEFAULTS = {"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 
 def _config(settings: Settings, context: int | None) -> ModelConfig:
     section = "rope_scaling" if "rope_scaling" in settings else "rope_parameters"
+    if section not in settings:
+        raise ModelError("the model's settings lack rope_parameters")
     scaling, growth = settings.section(section), None
     if scaling.values.get(_BETA):
         growth = QueryGrowth(scaling.number(_BETA), scaling.size(ORIGINAL))

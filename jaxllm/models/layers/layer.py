@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from jaxllm.models.layers.kind import FeedForward, Mixer, Tensors, norm
+from jaxllm.models.rope import Rope
 
 
 class Block(NamedTuple):
@@ -21,6 +22,10 @@ class Layer:
     parallel: bool = False  # every block reads the stream as it entered the layer
     multiplier: float = 1.0  # of each block's output
     scaled: bool = False  # a learned scalar multiplies the stream as it leaves
+
+    @property
+    def rope(self) -> Rope | None:
+        return self.mixer.rope if self.mixer else None
 
     @property
     def blocks(self) -> list[Block]:
