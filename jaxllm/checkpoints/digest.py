@@ -12,15 +12,10 @@ from tqdm import tqdm
 
 from jaxllm.checkpoints.checkpoint import Checkpoint
 from jaxllm.checkpoints.weights import planes_of
-from jaxllm.checkpoints.weights.released import ONCE_FLOAT32, WIDENED, as_released
+from jaxllm.checkpoints.weights.released import FAMILIES, ONCE_FLOAT32, WIDENED, as_released
 from jaxllm.files.disk import cache_folder, replacing
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import Quantized, Tensor
-
-_RELEASED_FAMILIES = (
-    *("llama", "smollm3", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-    *("gemma2", "gemma3_text", "phi3", "gpt2"),
-)
 
 
 class Digest:
@@ -48,7 +43,7 @@ class Digest:
     def result(self, progress: bool) -> str:
         """Widening takes a while, so its digest is kept, under that of the weights as they are."""
         own, family = self._hasher.hexdigest(), self._checkpoint.settings.get("model_type")
-        if family not in _RELEASED_FAMILIES or not self._kinds & WIDENED:
+        if family not in FAMILIES or not self._kinds & WIDENED:
             return own
         path = cache_folder() / "digests" / own
         with contextlib.suppress(OSError):

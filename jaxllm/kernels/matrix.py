@@ -40,7 +40,7 @@ class Matrix(struct.PyTreeNode):
         """The weights of some outputs, which is how an embedding is looked up."""
         panel, lane = jnp.divmod(outputs, self.planes["low"].shape[-1])
         columns = {name: _columns(plane, panel, lane).T for name, plane in self.planes.items()}
-        return expand(self.kind, columns).T.astype(jnp.float32)
+        return as_rows(self.kind, columns)
 
 
 class Reordered(struct.PyTreeNode):
@@ -68,6 +68,13 @@ def _columns(plane: Array, panel: Array, lane: Array) -> Shaped[Array, "tokens _
 
     # To gather single columns, a TPU would transpose the whole plane in every step.
     return lax.platform_dependent(tpu=lambda: lax.map(select, (panel, lane)), default=gather)
+
+
+def as_rows(kind: str, columns: dict[str, Shaped[Array, "_ tokens"]]) -> Float[Array, "tokens _"]:
+    weights = expand(kind, columns).T.astype(jnp.float32)
+    # A product with a float32 factor is rounded, so XLA must not fuse it with a later sum.
+    rounded = "d" in columns and columns["d"].dtype == jnp.float32
+    return lax.optimization_barrier(weights) if rounded else weights
 
 
 def operand_type(kind: str) -> DTypeLike:

@@ -42,7 +42,7 @@ void report(const std::string& name, const T* values, size_t count) {
   std::printf("%s %s %016llx\n", variant.c_str(), name.c_str(), (unsigned long long)digest);
 }
 
-// Of each Type: bits of a weight in `low` and `high`, weights for a d and for a scale, bytes of a d.
+// A weight's bits in `low` and `high`, the weights that share a d and a scale, and a d's bytes.
 struct Sizes {
   int low, high = 0, block = 32, group = 32, factor = 2;
 };

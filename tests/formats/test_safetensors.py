@@ -9,6 +9,7 @@ from jaxllm.checkpoints.huggingface.quantization import Scheme, read_scheme
 from jaxllm.checkpoints.huggingface.unpacking import unpacked
 from jaxllm.checkpoints.weights import LazyTensor
 from jaxllm.checkpoints.weights.codes import values
+from jaxllm.checkpoints.weights.packed import Grid
 from tests.checkpoints.helpers import edit_json, refused
 from tests.equality import assert_equal
 from tests.formats.schemes import SCHEMES
@@ -54,6 +55,16 @@ def test_mxfp4_blocks_are_what_transformers_decodes():
     expected = convert_moe_packed_tensors(*map(torch.tensor, parts.values()), dtype=torch.float32)
     assert (name, tensor.kind) == ("up", "mxfp4")
     assert_equal(values(tensor.read()), expected.mT.numpy())
+
+
+def test_a_bias_that_the_model_lacks_is_passed_over_if_it_is_zero(twins):
+    assert_same_values(*twins("gptq", edit=_changed(".bias", lambda _: np.zeros(128, np.float16))))
+
+
+def test_one_row_of_blocks_is_not_taken_for_a_scale_on_each_output():
+    assert Grid.of((32, 4096), (1, 32), [(128, 128)])[1:3] == (128, 128)
+    assert Grid.of((32, 4096), (1, 1, 32, 1), [(128, 128)])[1:3] == (128, 128)
+    assert Grid.of((32, 4096), (32,), [(128, 128)])[1:3] == (1, 4096)
 
 
 def _groups(**weights):
@@ -120,6 +131,7 @@ def _changed(ending, change):
         ("awq", _changed(".scales", lambda x: x[:, :64]), "scales of shape"),
         ("gptq", _changed(".g_idx", lambda x: x[::-1]), "g_idx of .*q_proj does not fit"),
         ("gptq ordered", _changed(".g_idx", lambda x: x * 0), "g_idx of .*q_proj does not fit"),
+        ("gptq", _changed(".bias", lambda _: np.ones(128, np.float16)), "q_proj.bias"),
         ("w4", _changed(".weight_shape", lambda x: x // 3), "for weights of"),
         ("fp8 blocks", lambda tensors: tensors.pop(f"{QUERY}.weight_scale_inv"), "type F8_E4M3"),
         ("fp8 blocks", _changed(".weight", lambda x: (x.float() * np.nan).to(x.dtype)), "NaN"),

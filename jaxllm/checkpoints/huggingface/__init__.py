@@ -8,7 +8,7 @@ from jaxllm.checkpoints import torch_file
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
 from jaxllm.checkpoints.huggingface import safetensors_file
 from jaxllm.checkpoints.huggingface.quantization import read_scheme
-from jaxllm.checkpoints.huggingface.unpacking import unpacked
+from jaxllm.checkpoints.huggingface.unpacking import is_empty_bias, unpacked
 from jaxllm.checkpoints.mtp import with_mtp
 from jaxllm.checkpoints.names import find_tensors
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
@@ -52,6 +52,7 @@ def open_model(path: Path, context: int | None) -> StoredModel:
         config = model_config(settings, context)
     inventory, layers = Inventory(found, folder), unwrapped(names.layers)
     tensors = find_tensors(config, replace(names, layers=layers), inventory)
+    inventory.discard(lambda x: is_empty_bias(x, found))
     inventory.refuse_leftovers(lambda x: not x.startswith(f"{layers}.") or x.endswith(_BUFFERS))
     advice = read_json(folder / "generation_config.json", optional=True)
     advice = usable_recommendations(advice | {"repeat_penalty": advice.get("repetition_penalty")})

@@ -74,6 +74,14 @@ def unpacked(found: Mapping[str, LazyTensor], scheme: Scheme) -> dict[str, LazyT
     return tensors
 
 
+def is_empty_bias(name: str, tensors: Mapping[str, LazyTensor]) -> bool:
+    """AutoGPTQ gives every quantized matrix a bias, of zeros where the model has none."""
+    matrix = tensors.get(f"{name.removesuffix('bias')}weight") if name.endswith(".bias") else None
+    if not matrix or matrix.kind in FLOATS or tensors[name].kind not in FLOATS:
+        return False
+    return not np.asarray(tensors[name].read()).any()
+
+
 def _recognized(
     name: str, kind: str, found: Mapping[str, LazyTensor], scheme: Scheme
 ) -> tuple[Callable[[_Parts, Scheme], LazyTensor], str, str] | None:

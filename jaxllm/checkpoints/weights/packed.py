@@ -36,10 +36,11 @@ class Grid(NamedTuple):
     ) -> Self:
         """One scale for a matrix or a row, or one for each of some `blocks`."""
         *stack, outputs, inputs = shape
-        sizes = [size for size in scales if size != 1]
+        if len(scales) == 2 * len(shape):  # ModelOpt leaves room for the blocks' own axes
+            scales = scales[::2] if set(scales[1::2]) == {1} else scales
         for height, width in (outputs, inputs), (1, inputs), *blocks:
             counts = *stack, -(-outputs // height), -(-inputs // width)
-            if sizes == [size for size in counts if size != 1]:
+            if len(scales) <= len(counts) and counts == scales + (1,) * (len(counts) - len(scales)):
                 if not (block := largest_block(inputs, width)):
                     raise Unusable(f"with rows of {inputs}")
                 return cls(shape, height, width, block)

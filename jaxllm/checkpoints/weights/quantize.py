@@ -16,14 +16,12 @@ from jaxllm.checkpoints.weights import (
 from jaxllm.checkpoints.weights.cache import QuantizeCache
 from jaxllm.checkpoints.weights.codes import values
 from jaxllm.checkpoints.weights.ggml_blocks import to_planes
-from jaxllm.checkpoints.weights.released import ONCE_FLOAT32
+from jaxllm.checkpoints.weights.released import FAMILIES, ONCE_FLOAT32
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
 from jaxllm.models.config import ModelConfig
 
 KINDS = ("q8_0", "q4_0")
-# Fingerprints rest on quantizing the types that were once held as float32.
-_SOURCES = {*FLOATS, *ONCE_FLOAT32}
 
 
 def quantize_matrix(matrix: np.ndarray, kind: str) -> Tensor:
@@ -58,7 +56,9 @@ def chosen_kinds(config: ModelConfig, kind: str) -> dict[str, str]:
 
 def quantized(model: StoredModel, kind: str) -> StoredModel:
     tensors, chosen = dict(model.tensors), chosen_kinds(model.config, kind)
-    targets = {name: x for name, x in chosen.items() if tensors[name].kind in _SOURCES}
+    # Released fingerprints rest on quantizing the types that were then held as float32.
+    sources = {*FLOATS, *(ONCE_FLOAT32 if model.settings.get("model_type") in FAMILIES else ())}
+    targets = {name: x for name, x in chosen.items() if tensors[name].kind in sources}
     nbytes = sum(size_in_bytes(x, tensors[name].shape) for name, x in targets.items())
     cache = QuantizeCache(model.files, kind, nbytes)
 
@@ -71,7 +71,7 @@ def quantized(model: StoredModel, kind: str) -> StoredModel:
         shape = tensors[name].shape
         read = partial(cache.get, name, target, shape, partial(make, name))
         tensors[name] = LazyTensor(target, shape, read)
-    if already := {tensor.kind for tensor in model.tensors.values()} - _SOURCES:
+    if already := {tensor.kind for tensor in model.tensors.values()} - sources:
         kinds = ", ".join(sorted(already))
         logging.getLogger("jaxllm").warning("tensors that are already %s stay as they are", kinds)
     return replace(model, tensors=tensors)

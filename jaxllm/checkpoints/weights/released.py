@@ -5,6 +5,8 @@ import numpy as np
 from jaxllm.checkpoints.weights.codes import assembled, code_planes, levels_of, values
 from jaxllm.kernels.quantized import BLOCKS, FORMATS, Quantized, Tensor
 
+FAMILIES = {"llama", "smollm3", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2"}
+FAMILIES |= {"gemma3_text", "phi3", "gpt2"}
 ONCE_FLOAT32 = {"q4_1", "q5_1", "q2_k", "iq1", "iq2", "iq3_xxs", "iq3_s", "iq4_xs", "mxfp4"}
 ONCE_FLOAT32 |= {f"nvfp4_g{block}" for block in BLOCKS}
 # These have the same levels and steps in either form, and so their products have the same bits.

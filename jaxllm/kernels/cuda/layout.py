@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kernels.interface import Panels, Zeros, panel_shape
-from jaxllm.kernels.matrix import Matrix, expand, planes_of
+from jaxllm.kernels.matrix import Matrix, as_rows, planes_of
 from jaxllm.kernels.quantized import FORMATS, Tensor
 
 PANEL = 32
@@ -57,7 +57,7 @@ def look_up(
         return plane[0, panel, *jnp.divmod(place * each + index % each, PANEL)].T
 
     planes = {name: rows(name, plane) for name, plane in matrix.planes.items()}
-    return expand(matrix.kind, planes).T[:, :inputs].astype(jnp.float32)
+    return as_rows(matrix.kind, planes)[:, :inputs]
 
 
 def plain(matrix: Matrix) -> Matrix:

@@ -32,7 +32,7 @@ struct Format {
 DEVICE float value_of(int rounded) { return __uint_as_float(rounded) - kRounder; }
 DEVICE float to_float(int small) { return value_of(kRounderBits + small); }
 
-// Bytes 0 and 2 of a word of 8-bit floats, or bytes 1 and 3, as float16s that are this much smaller.
+// Bytes 0 and 2 of a word of 8-bit floats, or 1 and 3, as float16s that are this much smaller.
 constexpr float kE4M3Unit = 256.f;
 DEVICE unsigned e4m3_pair(unsigned word, int odd) {
   const unsigned high = odd ? word : word << 8;
@@ -43,7 +43,8 @@ DEVICE unsigned e4m3_pair(unsigned word, int odd) {
 template <class F, int Blocks>
 struct alignas(16) PackedPanel {
   static_assert(Blocks % F::kSpan == 0);
-  static constexpr int kFactors = Blocks / F::kSpan * kPanel, kGroups = Blocks * F::kGroups * kPanel;
+  static constexpr int kFactors = Blocks / F::kSpan * kPanel;
+  static constexpr int kGroups = Blocks * F::kGroups * kPanel;
   static constexpr bool kHasDmin = F::kOffsets == Offsets::mins;
   static constexpr int kLow = 0, kHigh = kLow + Blocks * F::kLowBits * kPanel * 4;
   static constexpr int kD = kHigh + Blocks * F::kHighBits * kPanel * 4;
@@ -85,9 +86,10 @@ struct alignas(16) PackedPanel {
     if constexpr (F::kLowBits == 4 && F::kHasTable) return F::look_up(word, half);
     unsigned codes = F::kLowBits == 4 ? word >> 4 * half & 0x0f0f0f0f : word >> 2 * j & 0x03030303;
     if constexpr (F::kHighBits > 0) {
-      const int bit = (4 * half + j) * F::kHighBits;
-      const unsigned high = at<unsigned>(kHigh, F::kHighBits == 2 ? 2 * block + half : block, output);
-      codes |= high >> bit % 8 << F::kLowBits & 0x01010101 * ((1 << F::kHighBits) - 1) << F::kLowBits;
+      constexpr unsigned kMask = 0x01010101 * ((1 << F::kHighBits) - 1) << F::kLowBits;
+      const unsigned high = at<unsigned>(kHigh, (2 * block + half) * F::kHighBits / 2, output);
+      const int bit = F::kHighBits == 2 ? 2 * j : 4 * half + j;
+      codes |= high >> bit << F::kLowBits & kMask;
     }
     return F::kHasTable ? F::look_up(codes, 0) : codes;
   }
