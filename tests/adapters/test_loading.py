@@ -9,9 +9,10 @@ import safetensors.numpy
 import jaxllm
 from jaxllm.checkpoints import open_checkpoint, peft, with_adapter
 from jaxllm.errors import CacheFileError
-from tests.adapters.conftest import reference_logits
+from tests.adapters.conftest import reference_logits, save_adapter
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.checkpoints.helpers import edit_json, refused
+from tests.checkpoints.test_fuzz import damage_json, fuzz_file
 from tests.equality import assert_equal
 from tests.support import random_tokens
 
@@ -136,3 +137,10 @@ def test_folders_that_are_refused(read, folder, tiny):
     (folder / peft.WEIGHTS).unlink()
     with refused("has no adapter_model.safetensors"):
         read(folder)
+
+
+@pytest.mark.sweep
+def test_damaged_settings_are_read_or_refused(tiny, tmp_path):
+    save_adapter(tiny("mixtral"), tmp_path, modules_to_save=["embed_tokens"])
+    base = open_checkpoint(tiny("mixtral"))
+    fuzz_file(tmp_path / peft.CONFIG, damage_json, lambda: with_adapter(base, tmp_path))

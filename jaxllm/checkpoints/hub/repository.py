@@ -127,7 +127,10 @@ class Repository:
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             message = f"{self} is not a file, a folder or a hub model that you have access to"
         elif status in (401, 403):
-            message = f"the hub refused access to {name} (HTTP {status}); check name and token"
+            message = (
+                f"{self} is not a file or a folder, and the hub refused access (HTTP {status}); "
+            )
+            message += "check the name and your token"
         elif isinstance(error, errors.LocalEntryNotFoundError):
             return self._unreachable(cause)
         else:

@@ -125,8 +125,8 @@ def _from_vocab_json(folder: Path, settings: Mapping[str, Any], files: _Settings
     whole = {x.content for x in backend.get_added_tokens_decoder().values() if x.special}
     texts = [text for text in map(_content, named) if text and text not in whole]
     backend.add_special_tokens([text for text in texts if backend.token_to_id(text) is not None])
-    if settings.get("add_bos_token"):
-        wrap_texts(backend, first=backend.token_to_id(_content(settings["bos_token"])))
+    if settings.get("add_bos_token") and (bos := _content(settings["bos_token"])):
+        wrap_texts(backend, first=backend.token_to_id(bos))
     return _describe(backend, settings, files)
 
 

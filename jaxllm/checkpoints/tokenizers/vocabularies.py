@@ -50,10 +50,10 @@ def byte_level_bpe(
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    if space_prefix:  # unless the text starts with one
-        splits.insert(0, pre_tokenizers.Metaspace(" ", split=False))
+    # Metaspace adds none to a text that starts with one.
+    prefix = [pre_tokenizers.Metaspace(" ", split=False)] if space_prefix else []
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*prefix, *splits, to_bytes])
     backend.decoder = decoders.ByteLevel()
     _add_whole_pieces(backend, pieces, types, normalized=False)
     return backend
