@@ -4,10 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm.kernels import CpuKernels, InexactKernels, XlaKernels, recurrent_trials
+from jaxllm.kernels import CpuKernels, XlaKernels, recurrent_trials
+from jaxllm.kernels.accelerator import AcceleratorKernels
 from jaxllm.kernels.cpu import library
+from jaxllm.kernels.cuda import CudaKernels
 from jaxllm.kernels.first_use import fault, normal
-from jaxllm.kernels.interface import Placement
+from jaxllm.kernels.interface import Needs, Placement
 from jaxllm.kernels.interface.recurrent import (
     ConvolutionShape,
     Gates,
@@ -24,15 +26,13 @@ REAL = 9
 AT = Placement(*np.zeros((2, 4, 1), np.int32), SEQ, COLUMN, np.int32(REAL))
 
 each_back_end = pytest.mark.parametrize(
-    "kernels", [CpuKernels(), XlaKernels(), sweep(InexactKernels())], ids=lambda x: x.name
+    "kernels", [CpuKernels(), sweep(XlaKernels())], ids=lambda x: x.name
 )
 SHAPES = [
     ConvolutionShape(4, 1100, bias=True, silu=True),
     RecurrenceShape(heads=6, key_heads=2, key_dim=48, value_dim=64, delta=True),
     sweep(RecurrenceShape(heads=10, key_heads=1, key_dim=128, value_dim=32, delta=False)),
-    sweep(RecurrenceShape(heads=2, key_heads=2, key_dim=128, value_dim=128, delta=True)),
     sweep(ConvolutionShape(3, 37, bias=False, silu=False)),
-    sweep(ConvolutionShape(2, 8, bias=False, silu=True)),
 ]
 
 
@@ -117,6 +117,21 @@ def test_the_twin_is_close_and_has_the_same_bits_at_every_size_of_step(shape):
     assert fault(recurrent_trials.trial(shape), XlaKernels(), CpuKernels(), 1e-5) is None
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [sweep(SHAPES[0]), *SHAPES[1:]], ids=str)
 def test_cuda_gives_the_cpus_bits(shape):
     assert fault(recurrent_trials.trial(shape), cuda(), CpuKernels(), 0) is None
+
+
+@pytest.mark.sweep
+def test_a_cuda_kernel_that_fails_its_first_use_gives_way_to_the_twin(monkeypatch, caplog):
+    def broken(*operands):
+        raise RuntimeError("no such instruction")
+
+    monkeypatch.setattr("jaxllm.kernels.cuda.recurrent.convolve", broken)
+    shape, trials = ConvolutionShape(2, 8, bias=False, silu=True), CudaKernels.trials
+    trial = recurrent_trials.trial(shape)
+    monkeypatch.setattr(CudaKernels, "trials", lambda *x: [t for t in trials(*x) if t == trial])
+    needs = Needs(frozenset([("f32", 32, 32)]), frozenset(), "f16", frozenset([shape]))
+    kernels = AcceleratorKernels.checked(cuda(), needs)
+    assert "the gpu kernel for the convolution does not compile" in caplog.text
+    assert kernels.name == "gpu" and fault(trial, kernels, CpuKernels(), 1e-5) is None

@@ -37,7 +37,9 @@ def checker(function):
     def construct(*args, **fields):
         """JAX also builds pytrees with stand-ins for their arrays."""
         stand_ins = jax.core.ShapedArray, jax.ShapeDtypeStruct
-        abstract = any(isinstance(x, stand_ins) for x in jax.tree.leaves(fields))
+        # JAX cannot sort the keys of a family's table of conversions.
+        leaves = jax.tree.leaves({name: x for name, x in fields.items() if name != "convert"})
+        abstract = any(isinstance(x, stand_ins) for x in leaves)
         return (function if abstract else checked)(*args, **fields)
 
     return construct if function.__name__ == "__init__" else checked
@@ -61,6 +63,7 @@ def trace_the_core(backend):
     from jaxllm.models.families import model_config
     from tests.core import toy_family  # noqa: F401 (registers it)
     from tests.core.test_released_bits import SHAPE, settings_of, tensor
+    from tests.families import hybrids
 
     def everything(model, cache):
         cache, _ = steps.prefill(model, cache, [1, 2, 3, 4, 5], all_logits=True)
@@ -77,6 +80,8 @@ def trace_the_core(backend):
     hold_to(kernels.Kernels, type(chosen))
     cases = [(settings_of(family), *types) for family, *types in MODELS]
     cases.append((SHAPE | {"model_type": "toy", "head_sizes": [32, 0, 64]}, "float32", "bf16"))
+    hybrid = SHAPE | {"num_hidden_layers": 2}
+    cases.append((hybrid | hybrids.QWEN | {"model_type": "qwen3_5_text"}, "float32", "f16"))
     for settings, kind, cache_type in cases:
         config = model_config(settings)
         tensors = {name: tensor(name, x, kind) for name, x in config.tensor_shapes().items()}

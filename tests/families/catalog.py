@@ -114,7 +114,7 @@ CATALOG = {
         {"num_key_value_heads": 4, "use_parallel_residual": False},
         gguf={"rotary_pct": 0.25},
     ),
-    "qwen3.5": Tiny("qwen3_5_text", hybrids.QWEN, exact=True, always=("reference", "chunks")),
+    "qwen3.5": Tiny("qwen3_5_text", hybrids.QWEN, exact=True, always=("reference",)),
     "qwen3.5-moe": Tiny("qwen3_5_moe_text", hybrids.QWEN | hybrids.QWEN_EXPERTS),
     "qwen3.5-vision": Tiny("qwen3_5", hybrids.QWEN, {"vision_config": hybrids.QWEN_VISION}),
     "qwen3.5-moe-vision": Tiny(

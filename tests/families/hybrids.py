@@ -26,13 +26,13 @@ GRANITE_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_inter
 GRANITE_EXPERTS = {"num_local_experts": 4, "intermediate_size": 32, "shared_intermediate_size": 64}
 GRANITE_BIASED = {"mamba_proj_bias": True, "mamba_conv_bias": False, "attention_bias": True}
 GRANITE_BIASED |= {"time_step_limit": [0.9, 1.6], "position_embedding_type": "rope"}
-# The converter knows the spellings of the published configs, and not those of transformers 5.
 
 NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16}
 NEMOTRON |= {"chunk_size": 32, "num_hidden_layers": 3}
 NEMOTRON_EXPERTS = {"layers_block_type": [LINEAR, FULL, "moe"], "n_routed_experts": 8}
 NEMOTRON_EXPERTS |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
 NEMOTRON_EXPERTS |= {"routed_scaling_factor": 2.5, "moe_latent_size": 32}
+# The converter takes any model whose config mentions experts for one that has them.
 NEMOTRON_PUBLISHED = {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3}
 NEMOTRON_PUBLISHED |= dict.fromkeys(("layers_block_type", "n_group", "topk_group"))
 NEMOTRON_PUBLISHED |= dict.fromkeys(("num_experts_per_tok", "n_routed_experts"))
