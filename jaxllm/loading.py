@@ -84,7 +84,7 @@ def load(
     chosen = backend
     if not isinstance(chosen, kernels.Kernels):
         chosen = kernels.choose(chosen, inexact, arithmetic)
-    cache_type = checked_cache_type(cache_type or chosen.cache_type)
+    cache_type = cache_type and checked_cache_type(cache_type)
     if context is not None:
         context = number("context", context, 0, MAX_CONTEXT)
     draft_max = number("draft_max", draft_max, 1, 63)
@@ -113,6 +113,7 @@ def load(
             checkpoint, lora, keep_tokenizer=bool(tokenizer), progress=progress
         )
     config, adapter = checkpoint.config, checkpoint.adapter
+    cache_type = cache_type or config.default_cache_type or chosen.cache_type
     sharding.require_division(config, len(devices) or 1)
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)

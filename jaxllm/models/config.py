@@ -30,6 +30,7 @@ class ModelConfig:
     logit_cap: float | None = None
     unused: tuple[FeedForward, ...] = ()  # in no layer, but in the model's released fingerprint
     default_context: int = field(default=DEFAULT_CONTEXT, compare=False)  # or less, if trained so
+    default_cache_type: str | None = field(default=None, compare=False)  # else the back end's
     logit_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import jaxllm
 from jaxllm import kernels, steps
 from jaxllm.checkpoints import Checkpoint, convert, open_checkpoint
 from jaxllm.models.build import build_model
@@ -69,6 +70,7 @@ def test_pythia_is_as_near_to_float64_as_transformers_is_on_its_real_weights():
     ours, theirs = logits(name, tokens), reference_logits(name, tokens)
     assert (ours.argmax(1) == true.argmax(1)).all()
     assert (ours - true).std() < 2 * (theirs - true).std()
+    assert jaxllm.load(name, context=64).model.new_cache().keys[0].dtype == np.float32
 
 
 def test_every_format_gives_the_same_bits(saved, tmp_path):

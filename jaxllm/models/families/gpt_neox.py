@@ -21,7 +21,9 @@ def _config(given: Settings, context: int | None) -> ModelConfig:
     settings = Settings(as_llama | given.values)
     ffn, parallel = mlp(settings, gated=False, bias=True), given.flag("use_parallel_residual", True)
     mixers = attentions(settings, context, **biases(settings))
-    return decoder(settings, [Layer(x, ffn, parallel=parallel) for x in mixers], norm="layer")
+    layers = [Layer(x, ffn, parallel=parallel) for x in mixers]
+    # Keys of 16 bits would change one of Pythia's top tokens in sixteen.
+    return decoder(settings, layers, norm="layer", default_cache_type="f32")
 
 
 def _by_projection(rows: np.ndarray, layer: Layer) -> np.ndarray:
