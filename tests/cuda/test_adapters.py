@@ -1,0 +1,24 @@
+"""Adapters on the CUDA kernels."""
+
+import pytest
+
+import jaxllm
+from tests.adapters.conftest import save_adapter
+from tests.core.test_released_bits import bits
+from tests.cuda.support import cuda, on_cpu
+from tests.cuda.test_models import unchecked  # noqa: F401
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "settings", [{}, {"use_dora": True, "target_modules": ["embed_tokens", "lm_head", "v_proj"]}]
+)
+def test_a_portable_gpu_gives_the_cpus_bits(tiny, tmp_path, settings):
+    base = tiny("mixtral", layers=1)
+    save_adapter(base, tmp_path, **settings)
+
+    def run(backend):
+        llm = jaxllm.load(base, lora=tmp_path, backend=backend, context=16, slots=1, progress=False)
+        return bits(llm, "f16")
+
+    assert run(cuda()) == on_cpu(run).item()
