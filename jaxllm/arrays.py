@@ -71,8 +71,8 @@ def token_rows(
 
 def resized(rows: Int[AnyArray, "batch _"], length: int) -> Int[AnyArray, "batch length"]:
     """Cut or padded, so that batches of about one length share a compiled program."""
-    xp = jnp if isinstance(rows, jax.Array) else np
-    return xp.pad(rows[:, :length], [(0, 0), (0, max(length - rows.shape[1], 0))])
+    xp = jnp if is_traced(rows) else np
+    return xp.pad(xp.asarray(rows)[:, :length], [(0, 0), (0, max(length - rows.shape[1], 0))])
 
 
 def packed(wanted: Array) -> tuple[Int[Array, " n"], Int[Array, " n"]]:

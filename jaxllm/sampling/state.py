@@ -104,9 +104,11 @@ def init(
     )
 
 
+@jax.jit
 @partial(jnp.vectorize, signature="(2),()->(2)")
 def _first_key(words: Key, sample: Int[Array, ""]) -> Key:
-    return derive(words, Purpose.SAMPLE, sample)
+    # Threefry cannot map over its counter alone, so the key is made to depend on the sample too.
+    return derive(jnp.where(sample > 0, words, words), Purpose.SAMPLE, sample)
 
 
 def accept(state: SamplerState, tokens: Any, lengths: Any = None) -> SamplerState:

@@ -8,6 +8,7 @@ import jaxllm
 from jaxllm.models import decoder
 from jaxllm.sampling import SamplerParams
 from tests import tiny_models
+from tests.core.test_draws import AtOnce
 from tests.support import random_tokens, set_burst
 from tests.tiers import tiered
 
@@ -67,7 +68,9 @@ def test_each_row_equals_generate(load, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("arguments", [{"backend": "xla"}, {"cache_type": "q8_0"}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{"backend": "xla"}, {"backend": AtOnce(), "cache_type": "q8_0"}], ids=len
+)
 def test_each_row_equals_generate_with_other_kernels_and_cells(load, arguments):
     assert_equals_generate(load(**arguments))
 

@@ -34,6 +34,7 @@ def test_every_spelling_of_a_seed_is_that_seed():
     assert key(np.int64([BIG, 7, 7])) == key([[256, 7], [0, 7], [0, 7]]) == [big, small, small]
     assert key([2**64 - 1, 7], batch=2) == [key(np.uint64(2**64 - 1)), small]
     assert key(7, sample=[0, 1]) == [small, key(7, sample=1)]
+    assert jax.vmap(lambda x: sampling.init(PARAMS, 7, x).key)(np.arange(1)).tolist() == [small]
     pair = jax.random.split(keys[0])
     assert jax.jit(lambda x: sampling.init(PARAMS, x).key)(pair).tolist() == [*map(key, pair)]
 
