@@ -211,7 +211,7 @@ class ShardedKernels(Kernels):
         at: Placement,
         params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
-        parts = self._query_parts(Heads(q.shape[1], *k.shape[1:], latent=not values.size))
+        parts = self._query_parts(Heads(q.shape[1], k.shape[1], k.shape[2], not values.size))
 
         def attend(by_head: tuple, at: Placement, rope: Array) -> tuple[Array, Pool, Pool]:
             q, sinks, *kv = by_head

@@ -40,7 +40,7 @@ def _attention(settings: Settings, context: int | None) -> LatentAttention:
     def size(name: str) -> int:
         return settings.size(name, most=common.LARGEST_HEAD)
 
-    rope = common.rope(Settings(settings.given | {"head_dim": size("qk_rope_head_dim")}), context)
+    rope = common.rope(Settings(settings.values | {"head_dim": size("qk_rope_head_dim")}), context)
     if rope.dims != size("qk_rope_head_dim"):
         raise ModelError("latent attention cannot take a partial_rotary_factor")
     scale = (size("qk_nope_head_dim") + rope.dims) ** -0.5
@@ -144,10 +144,23 @@ _KEYS = (GGUF_KEYS | ROUTING_KEYS) | {
 
 _BOTH = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "rope_interleave": True}
 _BOTH |= {"n_shared_experts": 1, "norm_topk_prob": True}
-_V3 = {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128, "first_k_dense_replace": 3}
-_V3 |= {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
-_GLM = {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "first_k_dense_replace": 1}
-_GLM |= {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5}
+_V3 = {
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+_GLM = {
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.8,
+    "rms_norm_eps": 1e-5,
+}
 
 _GGUF = Gguf("deepseek2", _KEYS, _GGUF_NAMES, _implied)
 register(Family("deepseek_v3", _config, _BOTH | _V3, _NAMES, _GGUF))
