@@ -149,7 +149,7 @@ def _mxfp4(codes: LazyTensor, scales: LazyTensor) -> LazyTensor:
 def _plain_integers(parts: _Parts, scheme: Scheme) -> LazyTensor:
     codes, scale = parts.matrix("", "I8"), parts.take("_scale", *FLOATS)
     points = parts.take("_zero_point", "I8", shape=scale.shape) if "_zero_point" in parts else None
-    zeros = points and (lambda: _bytes(points) ^ 128)
+    zeros = (lambda: _bytes(points) ^ 128) if points else None
     grid, groups = Grid.of(codes.shape, scale.shape, scheme.blocks), _groups(parts, codes.shape)
     return integers(parts.stem, 8, grid, lambda: _bytes(codes) ^ 128, scale.read, zeros, groups)
 

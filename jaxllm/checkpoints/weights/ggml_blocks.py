@@ -135,7 +135,8 @@ def _quotients(name: str, blocks: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 def _from_grid(name: str, blocks: np.ndarray) -> Planes:
     """A group's step is an odd multiple of an eighth of d, or of a quarter."""
-    form, d = FORMATS[CONVERSIONS[name][0]], blocks[:, :2].view(np.float16)
+    form = FORMATS[CONVERSIONS[name][0]]
+    d: np.ndarray = blocks[:, :2].view(np.float16)
     if name == "IQ2_XXS":
         scales = blocks[:, 9::8] >> 4
     elif name == "IQ3_XXS":
@@ -159,8 +160,8 @@ def _ternary(name: str, blocks: np.ndarray) -> Planes:
     """As Q2_K, with every scale and min at one."""
     d = blocks[:, -2:].view(np.float16)
     codes = (_quotients(name, blocks, d) + 1).astype(np.uint8)
-    ones = np.full((len(blocks), 16), 0x11, np.uint8)
-    return {"d": d, "dmin": d, "scales": ones} | code_planes(codes, FORMATS["q2_k"])
+    factors: Planes = {"d": d, "dmin": d, "scales": np.full((len(blocks), 16), 0x11, np.uint8)}
+    return factors | code_planes(codes, FORMATS["q2_k"])
 
 
 def _pieces(data: np.ndarray, bits: int) -> np.ndarray:
