@@ -117,8 +117,8 @@ _KEYS = (GGUF_KEYS | ROUTING_KEYS | hybrid.MAMBA_KEYS) | {
     "expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size",
     "moe_latent_size": "moe_latent_size",
 }
-_PER_LAYER = ("num_key_value_heads", "intermediate_size")
-_PER_LAYER += ("moe_intermediate_size", "num_experts_per_tok")
+_SIZES = "intermediate_size", "moe_intermediate_size"
+_PER_LAYER = *_SIZES, "num_key_value_heads", "num_experts_per_tok"
 _DEFAULTS = {"mlp_hidden_act": "relu2", "n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4}
 
 for _name in ("nemotron_h", "nemotron_h_moe"):  # only GGUF tells them apart
