@@ -1,11 +1,13 @@
 """The engine's KV cache. The host chooses its cells, so a step touches only its own entries."""
 
+from typing import TypeVar
+
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import Placement
-from jaxllm.kv.cache import Pools
+from jaxllm.kv.cache import KVCache, Pools
 
 # For each token: its column in its row, its position, its cell, and its cell in the window pools.
 Entries = Int[Array, "4 tokens"]
@@ -38,3 +40,6 @@ class PagedCache(struct.PyTreeNode):
         """For the layers that see a whole row, and for those with a sliding window."""
         at = Placement(self.cells, self.pos, seq, column, (seq >= 0).sum(dtype=jnp.int32))
         return at, None if self.window_cells is None else at._replace(cells=self.window_cells)
+
+
+Cache = TypeVar("Cache", KVCache, PagedCache)  # the layers use only its pools and states

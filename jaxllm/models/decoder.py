@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import Count, Heads, Placement, RecurrentKernels
 from jaxllm.kernels.interface.layers import Inputs
-from jaxllm.kv.cache import KVCache
+from jaxllm.kv.paged import Cache
 from jaxllm.models.config import Layer
 from jaxllm.models.layers.kind import Mixer, SequenceState
 from jaxllm.models.layers.ops import Hidden, LayerWeights, MixerOps, Ops
@@ -32,10 +32,10 @@ def hidden_states(
     model: Model,
     tokens: Int[Array, " tokens"],
     at: Placement,
-    cache: KVCache,
+    cache: Cache,
     window_at: Placement | None = None,
     outputs: Int[Array, " outputs"] | None = None,
-) -> tuple[Hidden, KVCache]:
+) -> tuple[Hidden, Cache]:
     """Runs the layers on tokens that the cache's rows already list.
 
     `window_at` places them in the rows of the layers with a sliding window, if those have their

@@ -18,7 +18,7 @@ from jaxtyping import Array, Int
 
 from jaxllm.kernels.interface import Count, Heads, Placement
 from jaxllm.kernels.quantized import Tensor
-from jaxllm.kv.cache import KVCache
+from jaxllm.kv.paged import Cache
 from jaxllm.models.build import build_model
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.decoder import run_layer
@@ -56,8 +56,8 @@ def normed(model: Model, x: Hidden, count: Count) -> Hidden:
 
 
 def hidden_states(
-    head: Model, tokens: Int[Array, " tokens"], hidden: Hidden, at: Placement, cache: KVCache
-) -> tuple[Hidden, KVCache]:
+    head: Model, tokens: Int[Array, " tokens"], hidden: Hidden, at: Placement, cache: Cache
+) -> tuple[Hidden, Cache]:
     """`hidden` is the normed output for the token before each of `tokens`."""
     config, ops, others = head.config, _ops(head, at.real), head.others
     embedded = head.kernels.look_up(head.embedding.weight, tokens, config.hidden_size)

@@ -63,7 +63,7 @@ def predictions(path):
     def run(model, head, caches):
         def listed(cache, tokens):
             limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
-            return append(cache, tokens, 0 * tokens, len(tokens), **limits)[:2]
+            return append(cache, tokens, 0, **limits)[:2]
 
         (cache, at), (own, own_at) = map(listed, caches, (TOKENS[:-1], TOKENS[1:]))
         x, _ = decoder.hidden_states(model, TOKENS[:-1], at, cache)

@@ -100,6 +100,7 @@ def test_replicas_share_the_prompts_and_keep_their_order(on_four_devices, tiny, 
 def abstract_and_real(folder):
     model = jaxllm.load(folder, context=64, progress=False, tensor_parallel=4).model
     abstract = sharding.abstract_model(model.config, model.kernels, "f32", 64)
+    abstract = abstract.replace(cache_type=model.cache_type)
     both = (abstract, sharding.abstract_cache(abstract, 3)), (model, model.new_cache(3))
     return [
         (
