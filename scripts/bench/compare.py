@@ -138,7 +138,7 @@ def main(
             )
         for name, work in works.items():
             for who, contestant in contestants.items():  # compiles, and brings the weights in
-                contestant(work._replace(tokens=80 if work.prefill and who == "jaxllm" else 4))
+                contestant(work._replace(tokens=512 if work.prefill and who == "jaxllm" else 4))
             ceiling = {"memory": Memory(llm.model.nbytes, threads)} if name == "decode" else {}
             rates = in_turns(contestants | ceiling, work, rounds + 2 * (not work.prefill))
             medians = {who: statistics.median(results) for who, results in rates.items()}
