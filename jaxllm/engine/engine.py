@@ -79,9 +79,10 @@ class Engine:
                 result = core.runner.run(plan)
                 endings = core.scheduler.commit(plan, result)
                 for sequence in (each.sequence for each in plan.scheduled):
-                    request = sequence.request
-                    if request.save_prompt and sequence.evaluated == len(request.tokens):
-                        self._keep(core, sequence, replace(request, evaluated=sequence.evaluated))
+                    request, done = sequence.request, sequence.evaluated
+                    first = len(sequence.output.chunks) <= 1  # A recurrent state can come back.
+                    if request.save_prompt and first and done == len(request.tokens):
+                        self._keep(core, sequence, replace(request, evaluated=done))
                     if sequence in endings:
                         self._finish(core, sequence, *endings[sequence])
             except BaseException as cause:

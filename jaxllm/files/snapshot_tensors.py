@@ -38,6 +38,8 @@ def assemble(version: str, tensors: Tensors, prefix: int) -> Snapshot:
     lengths = {int(name.split(".")[1]) for name in tensors if name.startswith("states.")}
     states = {length: listed(f"states.{length}") for length in sorted(lengths)}
     counts = len(tokens), held.sum()
+    if not all(0 < length <= len(tokens) for length in lengths):
+        raise ValueError("it has a recurrent state from outside its text")
     if not pos.shape == held.shape == (len(tokens),) or any(len(x) not in counts for x in pools):
         raise ValueError("its parts disagree")
     return Snapshot(pools, pos, tokens, prefix, held, states)

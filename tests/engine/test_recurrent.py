@@ -1,5 +1,6 @@
 """A recurrent state goes on from snapshots, and gives the bits of a cold run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -148,6 +149,23 @@ def test_a_file_of_version_2_opens_and_is_used(stateful, cold):
     cache, prompt = jaxllm.PromptCache(VERSION_2, read_only=True), PROMPT[:145]
     [out] = stateful().generate(prompt, max_tokens=3, prompt_cache=cache, **OPTIONS)
     assert (out.cached_tokens, outcome(out)) == (140, cold(prompt, max_tokens=3, **OPTIONS))
+
+
+@pytest.mark.parametrize("length", [-5, 0, 141])
+def test_a_state_from_outside_the_text_is_refused(tmp_path, length):
+    state = prompt_cache.read(VERSION_2)
+    snapshot = state.snapshot._replace(states={length: state.snapshot.states[140]})
+    prompt_cache.write(tmp_path / "cache", replace(state, snapshot=snapshot))
+    with pytest.raises(jaxllm.errors.CacheFileError, match="outside its text"):
+        prompt_cache.read(tmp_path / "cache")
+
+
+@pytest.mark.sweep
+def test_a_shift_that_returns_to_the_prompts_end_leaves_its_file_alone(stateful, tmp_path):
+    options = {"context_shift": True, "keep": 4, "discard": 0.5, "max_tokens": 120, **OPTIONS}
+    prompt = PROMPT[:142]  # The shift goes on from token 126, and a step takes 16.
+    stateful(batch_size=16).generate(prompt, prompt_cache=tmp_path / "cache", **options)
+    assert prompt_cache.read(tmp_path / "cache").snapshot.tokens.tolist() == prompt
 
 
 def test_snapshots_stay_within_their_memory(stateful, load):
