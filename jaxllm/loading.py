@@ -13,6 +13,7 @@ from tqdm import tqdm
 from jaxllm import kernels
 from jaxllm.api import LLM
 from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, with_adapter
+from jaxllm.checkpoints.checkpoint import BANNED
 from jaxllm.checkpoints.digest import Digest
 from jaxllm.checkpoints.weights import ORDERED, planes_of
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
@@ -171,7 +172,14 @@ def load(
         return Core.allocate(target, inputs, capacity, drafter, drafts)
 
     engine = _engine(inputs, allocate, [target, guide] if guide else [target], replicas)
-    return LLM(target, engine, dict(checkpoint.recommended or LLAMA_CPP_DEFAULTS))
+    return LLM(target, engine, _recommended(checkpoint))
+
+
+def _recommended(checkpoint: Checkpoint) -> dict[str, Any]:
+    """As options of `generate`."""
+    options = dict(checkpoint.recommended)
+    bans = [[x, False] for x in options.pop(BANNED, ()) if x < checkpoint.config.vocab_size]
+    return dict(options or LLAMA_CPP_DEFAULTS) | ({"logit_bias": bans} if bans else {})
 
 
 def _kernels_for(

@@ -26,7 +26,7 @@ class Checkpoint:
     # Reads one of `config.tensor_shapes()`: float32, float16, bfloat16 or quantized.
     read: Callable[[str], Tensor]
     nbytes: int  # of all tensors, as `read` returns them
-    recommended: Mapping[str, float] = field(default_factory=dict)  # sampler settings, by name
+    recommended: Mapping[str, Any] = field(default_factory=dict)  # sampler settings, by name
     # What `config` was made from, spelled as in a Hugging Face config.json.
     settings: Mapping[str, Any] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)  # of each tensor: "bfloat16", "q8_0" ...
@@ -44,7 +44,7 @@ class StoredModel:
     tensors: Mapping[str, LazyTensor]
     files: tuple[Path, ...]  # all that the tensors' values depend on
     tokenizer: Callable[[], Tokenizer]  # not read if the user brings another
-    recommended: Mapping[str, float] = field(default_factory=dict)
+    recommended: Mapping[str, Any] = field(default_factory=dict)
     mtp: Callable[[], "StoredModel"] = _no_mtp
 
     def __post_init__(self) -> None:
@@ -111,6 +111,7 @@ class Inventory:
                 )
 
 
+BANNED = "suppress_tokens"  # the ids that a model should never draw
 _LIMITS = {
     "temperature": (0, 100),
     "top_k": (0, 2**24),
@@ -120,9 +121,11 @@ _LIMITS = {
 }
 
 
-def usable_recommendations(values: Mapping[str, Any]) -> dict[str, float]:
+def usable_recommendations(values: Mapping[str, Any]) -> dict[str, Any]:
     """Advice that is out of range is dropped, so that it cannot stop a model from running."""
-    return {
+    listed = values.get(BANNED)
+    banned = [x for x in listed if type(x) is int and x >= 0] if isinstance(listed, list) else []
+    return ({BANNED: banned} if banned else {}) | {
         name: int(value) if name == "top_k" else float(f"{value:.6g}")
         for name, (least, most) in _LIMITS.items()
         if isinstance(value := values.get(name), int | float) and least <= value <= most

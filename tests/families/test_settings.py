@@ -5,13 +5,16 @@ import math
 import shutil
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
 
+import jaxllm
 from jaxllm.checkpoints import open_checkpoint
+from jaxllm.checkpoints.gguf.tokenizer import build_tokenizer
 from jaxllm.models.families import model_config, text_settings
-from tests.checkpoints.gguf_writer import write_gguf
+from tests.checkpoints.gguf_writer import finish, write_gguf
 from tests.checkpoints.helpers import assert_same_model, edit_json, refused
 
 E2B = json.loads((Path(__file__).parents[2] / "configs/models/gemma-4-e2b.json").read_text())
@@ -52,11 +55,67 @@ def test_gemma3_in_gguf_with_a_vision_tower_and_no_rope_keys(tiny, tmp_path):
             del writer.kv_data[0][key]
         writer.add_uint32("gemma3.mm.tokens_per_image", 256)
         writer.add_uint32("gemma3.vision.block_count", 27)
+        writer.kv_data[0]["tokenizer.ggml.tokens"].value.append("<image_soft_token>")
+        writer.kv_data[0]["tokenizer.ggml.token_type"].value.append(gguf.TokenType.USER_DEFINED)
         for name in ("v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"):
             writer.add_tensor(name, np.zeros((4, 4), np.float32))
 
     path = write_gguf(tiny("gemma3"), tmp_path / "model.gguf", "f32", edit=as_ollama_writes_it)
     assert_same_model(open_checkpoint(path), open_checkpoint(tiny("gemma3")))
+
+
+@pytest.mark.parametrize("model", ["gemma4", "llama"])
+def test_gemma4s_tokenizer_follows_its_merges_under_either_name(model):
+    given = {"model": model, "pre": "gemma4", "bos_token_id": 0, "eos_token_id": 1}
+    given |= {"tokens": ["<bos>", "<eos>", "\u2581", "a", "b", "c", "ab", "bc"]}
+    given |= {"token_type": [3, 3, *[1] * 6], "scores": list(range(8)), "merges": ["a b", "b c"]}
+    tokenizer = build_tokenizer({f"tokenizer.ggml.{k}": x for k, x in given.items()}, Path("model"))
+    assert tokenizer.encode("abc") == [0, 6, 5]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("reordered", [True, False])
+def test_qwen3_5_as_ollama_writes_it(as_gguf, tmp_path, reordered):
+    reader = gguf.GGUFReader(usual := as_gguf("qwen3.5"))
+    expected, writer = open_checkpoint(usual), gguf.GGUFWriter(tmp_path / "model.gguf", "qwen35")
+    for key, field in reader.fields.items():
+        if key.startswith(("qwen35.", "tokenizer.")) and not key.endswith("head_count_kv"):
+            writer.add_key_value(key, field.contents(), *field.types)
+    writer.add_head_count_kv([getattr(x.mixer, "kv_heads", 0) for x in expected.config.layers])
+    writer.add_bool("qwen35.ssm.v_head_reordered", reordered)
+    writer.add_bool("qwen35.rope.mrope_interleaved", True)
+    for key in ("mrope_sections", "rope.mrope_section"):
+        writer.add_array(f"qwen35.{key}", [11, 11, 10])
+    for key in ("image_token_id", "vision_start_token_id", "vision.block_count"):
+        writer.add_uint32(f"qwen35.{key}", 7)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name.replace("ssm_dt.bias", "ssm_dt"), tensor.data)
+    writer.add_tensor("mtp.fc.weight", np.zeros((4, 4), np.float32))
+    finish(writer)
+
+    found = open_checkpoint(tmp_path / "model.gguf")
+    assert found.config.layers[0].mixer.tiled == reordered
+    if reordered:
+        assert_same_model(found, expected)
+
+
+def test_one_rope_for_all_of_olmo_3_stretches_only_its_global_layers(tiny):
+    modern = json.loads((tiny("olmo3") / "config.json").read_text())
+    flat = modern | {"rope_parameters": modern["rope_parameters"]["full_attention"]}
+    assert model_config(flat) == model_config(modern)
+
+
+def test_suppressed_tokens_are_banned_in_the_recommended_settings(tiny, tmp_path):
+    def edit(writer):
+        writer.add_array("tokenizer.ggml.suppress_tokens", [7, -1, 9, 100_000])
+
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [7, "8", 9, 100000]}')
+    for path in folder, write_gguf(folder, tmp_path / "model.gguf", edit=edit):
+        llm = jaxllm.load(path, context=64, progress=False)
+        bias = llm.sampler_params(**llm.recommended).logit_bias
+        assert np.flatnonzero(np.isneginf(bias)).tolist() == [7, 9]
+        assert llm.recommended["top_k"] == 40
 
 
 def test_gemma4_e2b_has_its_published_shape():

@@ -6,7 +6,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
+from jaxllm.checkpoints.checkpoint import BANNED, Inventory, StoredModel, usable_recommendations
 from jaxllm.checkpoints.gguf.settings import family_of, translate
 from jaxllm.checkpoints.gguf.tokenizer import build_tokenizer
 from jaxllm.checkpoints.mtp import with_mtp
@@ -53,7 +53,8 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     tensors = find_tensors(config, gguf.names, inventory)
     inventory.refuse_leftovers(lambda name: name.startswith(_TOWERS) or "attn_rot_embd" in name)
     given = {name: metadata.get(f"general.sampling.{x}") for name, x in _SAMPLING.items()}
-    advice, tokenizer = usable_recommendations(given), partial(build_tokenizer, metadata, path)
+    advice = usable_recommendations(given | {BANNED: metadata.get(f"tokenizer.ggml.{BANNED}")})
+    tokenizer = partial(build_tokenizer, metadata, path, config.vocab_size)
     model = StoredModel(settings, config, tensors, files.paths, tokenizer, advice)
     if changes := ", ".join(f"{x} ({n:.2f} times)" for x, n in sorted(files.widened.items())):
         logging.getLogger("jaxllm").warning(

@@ -22,7 +22,9 @@ _YARN = {
 # The tensors' shapes say the same, or the mathematics does not depend on it.
 _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
 _REDUNDANT |= {"attention.value_length_swa", "rope.dimension_sections"}
-_TOWERS = ("vision.", "audio.", "mm.")  # of a multimodal model, which text never passes through
+_REDUNDANT |= {"mrope_sections", "rope.mrope_section", "rope.mrope_interleaved"}
+# Of a multimodal model, which text never passes through.
+_TOWERS = ("vision.", "audio.", "mm.", "vision_", "image_token_", "video_token_")
 # The settings that a file may give as a list, with a zero for each layer that has no use for it.
 _PER_LAYER = ["num_attention_heads", "num_key_value_heads"]
 _PER_LAYER += ["intermediate_size", "moe_intermediate_size", "num_experts_per_tok"]

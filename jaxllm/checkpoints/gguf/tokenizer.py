@@ -47,7 +47,8 @@ _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "bert": {"bos": 101, "eos": 102},
 _ADVICE = "name the original tokenizer with --tokenizer"
 
 
-def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
+def build_tokenizer(metadata: Mapping[str, Any], path: Path, rows: int | None = None) -> Tokenizer:
+    """`rows` are those of the model's embedding."""
     prefix = "tokenizer.ggml."
     given = Settings(
         {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
@@ -55,7 +56,10 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
     if "tokens" not in given:
         raise ModelError(f"{path} has no tokenizer; {_ADVICE}")
     with parsing(path, "as a tokenizer"):
-        pieces, model = given.items("tokens"), given.text("model")
+        given = given if rows is None else _without_spare_markers(given, rows)
+        # Ollama's files of Gemma 4 name another model, though they have its merges.
+        model = "gemma4" if given.text("pre", "") == "gemma4" else given.text("model")
+        pieces = given.items("tokens")
         ids = dict(_DEFAULT_IDS.get(model, {}))
         for name in (*_SPECIAL.values(), "eot", "eom"):
             # Converters write "none" as -1, in an unsigned field.
@@ -84,6 +88,14 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
             special_tokens={name: pieces[ids[key]] for name, key in _SPECIAL.items() if key in ids},
             chat_template=Settings(metadata).text("tokenizer.chat_template", "") or None,
         )
+
+
+def _without_spare_markers(given: Settings, rows: int) -> Settings:
+    """Ollama's files of Gemma 3 list a marker for images, past the end of the embedding."""
+    if not set(given.items("token_type")[rows:]) <= {PieceType.CONTROL, PieceType.USER_DEFINED}:
+        return given
+    lists = ("tokens", "scores", "token_type") if "token_type" in given else ()
+    return Settings(given.values | {name: given.items(name)[:rows] for name in lists})
 
 
 def _backend(

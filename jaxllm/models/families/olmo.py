@@ -21,7 +21,10 @@ def _config(settings: Settings, context: int | None) -> ModelConfig:
     slides = (lambda index: (index + 1) % period != 0) if windowed else None
     norms = {"qk_norm": True, "norm_across_heads": True}
     mixers = attentions(settings, context, slides, **norms, **biases(settings))
-    mixers = [replace(x, rope=rope(settings, context, SLIDING)) if x.window else x for x in mixers]
+    local = rope(settings, context, SLIDING)
+    if SLIDING not in settings.section("rope_parameters"):  # transformers 5 at first saved just one
+        local = replace(local, divisors=None, magnitude=1.0)
+    mixers = [replace(x, rope=local) if x.window else x for x in mixers]
     return decoder(settings, [Layer(mixer, mlp(settings), norms="after") for mixer in mixers])
 
 

@@ -1,7 +1,6 @@
 """Qwen 3.5 and Qwen3-Next: the gated delta rule in most layers, and gated attention in the rest."""
 
 from collections.abc import Container
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -100,11 +99,12 @@ def _interleaved(qkvz: str, ba: str) -> tuple[dict[str, str], dict[Any, Rows]]:
 def _implied(tiled: bool, given: Settings, tensors: Container[str]) -> dict[str, Any]:
     main = hybrid.main_depth(given)
     given = Settings(given.values | main)
+    tiled &= not hybrid.in_any_layer(given, tensors, "ssm_ba.weight")  # which only Qwen3-Next has
     return main | {
         "layer_types": hybrid.types_in_gguf(given, tensors, {"ssm_conv1d": LINEAR}),
         "linear_value_head_dim": given.size("linear_inner_size")
         // given.size("linear_num_value_heads"),
-        "linear_tiled_heads": tiled,
+        "linear_tiled_heads": given.flag("linear_tiled_heads", tiled),
         "attention_bias": hybrid.in_any_layer(given, tensors, "attn_output.bias"),
         "mlp_only_layers": [i for i in range(depth(given)) if f"blk.{i}.ffn_up.weight" in tensors],
     }
@@ -140,12 +140,13 @@ _GGUF_NAMES = GGUF.also(
     | _GGUF_FUSED
     | {"attn_qkv": "qkv query key value", "attn_gate": "output_gate"}
     | {"attn_qkv_gate": "qkv output_gate", "ssm_beta_alpha": "beta step"}
-    | {"ssm_beta": "beta", "ssm_alpha": "step", "ffn_gate_inp_shexp": "shared_router"}
+    | {"ssm_beta": "beta", "ssm_alpha": "step", "ssm_dt": "step_bias"}
+    | {"ffn_gate_inp_shexp": "shared_router"}
     | {"post_attention_norm": "mlp_norm", "shared_head_norm": "final_norm"}
     | {"enorm": "token_norm", "hnorm": "hidden_norm", "eh_proj": "join"},
     experts={**GGUF.experts, "ffn_gate_up_exps": "gate up"},
     convert=_GGUF_UNFUSE | hybrid.GGUF_CONVERSIONS,
-    unused=hybrid.past_the_layers,
+    unused=lambda name, config: name.startswith("mtp.") or hybrid.past_the_layers(name, config),
     mtp=_in_gguf_head,
 )
 _KEYS = GGUF_KEYS | {
@@ -154,12 +155,14 @@ _KEYS = GGUF_KEYS | {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
     "ssm.inner_size": "linear_inner_size",
+    "ssm.v_head_reordered": "linear_tiled_heads",
     "full_attention_interval": "full_attention_interval",
     "attention.recurrent_layers": "layer_types",
     "nextn_predict_layers": "num_nextn_predict_layers",
 }
 _MOE_KEYS = _KEYS | EXPERT_KEYS | {"expert_feed_forward_length": "moe_intermediate_size"}
 _MOE_KEYS |= {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+_MOE_KEYS |= {"norm_top_k_prob": "norm_topk_prob"}
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4}
 _DEFAULTS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -169,7 +172,8 @@ _DEFAULTS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
 def _register(model_type: str, architecture: str, keys: dict[str, str], **more: Any) -> None:
     # The converter puts Qwen 3.5's heads in another order. Quantized columns cannot be put back.
     gguf = Gguf(architecture, keys, _GGUF_NAMES, partial(_implied, architecture != "qwen3next"))
-    register(replace(Family(model_type, _config, _DEFAULTS, _NAMES, gguf), **more))
+    per_layer = ("num_key_value_heads",)  # Ollama's files list a zero for each recurrent layer
+    register(Family(model_type, _config, _DEFAULTS, _NAMES, gguf, per_layer=per_layer, **more))
 
 
 _register("qwen3_5_text", "qwen35", _KEYS, multimodal_type="qwen3_5")
