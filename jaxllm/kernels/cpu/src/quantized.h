@@ -73,7 +73,8 @@ void multiply_packed(Inputs<typename F::Sums> x, int64_t row, Packed w, Panels p
     for (int p = 0; p < panels.count; ++p) {
       const uint64_t at = (panels.first + p * panels.stride) * blocks + b;
       PackedBlock<F>{w, at + kAhead}.prefetch();
-      add_block<typename F::Sums, Rows, kVectors>(x.at(row, b), PackedBlock<F>{w, at}, sums + p * Rows);
+      add_block<typename F::Sums, Rows, kVectors>(x.at(row, b), PackedBlock<F>{w, at},
+                                                  sums + p * Rows);
     }
 }
 
