@@ -35,7 +35,7 @@ def hidden_states(
     cache: Cache,
     window_at: Placement | None = None,
     outputs: Int[Array, " outputs"] | None = None,
-) -> tuple[Hidden, Cache]:
+) -> tuple[Float[Array, "_outputs hidden"], Cache]:
     """Runs the layers on tokens that the cache's rows already list.
 
     `window_at` places them in the rows of the layers with a sliding window, if those have their

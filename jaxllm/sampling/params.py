@@ -33,6 +33,7 @@ _RELEASED = (
 )
 _DEFAULTS = dict.fromkeys(_RELEASED) | {setting.name: setting.default for setting in SETTINGS}
 SCALARS: dict[str, float] = {name: x for name, x in _DEFAULTS.items() if x is not None}
+_RANKS = {"order": 1, "logit_bias": 1, "heads": 1, "tails": 2}  # of the arrays that are not scalars
 
 
 def stage_names(stages: str | Iterable[str]) -> tuple[str, ...]:
@@ -68,8 +69,8 @@ class SamplerParams(_Fields):
     batch, any of them may have one more axis in front.
     """
 
-    order: Int[Array | np.ndarray, " stages"] = dataclasses.field(default_factory=order)
-    logit_bias: Float[Array | np.ndarray, " vocab"] | None = None
+    order: Int[Array | np.ndarray, "*#batch stages"] = dataclasses.field(default_factory=order)
+    logit_bias: Float[Array | np.ndarray, "*#batch vocab"] | None = None
     dry_breakers: Breakers | None = None
 
     def with_fixed_types(self) -> "SamplerParams":
@@ -104,10 +105,5 @@ class SamplerParams(_Fields):
 
     def _with_ranks(self) -> Iterable[tuple[Any, int]]:
         """Each array, and how many axes it has for one sequence."""
-        ranks = dict.fromkeys(SCALARS, 0) | {
-            "order": 1,
-            "logit_bias": None if self.logit_bias is None else 1,
-            "dry_breakers": self.dry_breakers and Breakers(1, 2),  # type: ignore[arg-type]
-        }
-        leaves, structure = jax.tree.flatten(self.replace(**ranks))
-        return zip(structure.flatten_up_to(self.with_fixed_types()), leaves, strict=True)
+        leaves = jax.tree.leaves_with_path(self.with_fixed_types())
+        return ((x, _RANKS.get(path[-1].name, 0)) for path, x in leaves)

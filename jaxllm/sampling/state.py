@@ -82,16 +82,17 @@ def init(
     """A fresh state. Penalties and DRY can look back `window` tokens.
 
     A seed is an integer below 2**64, a JAX key, or two 32-bit words, the high one first. Several
-    seeds, samples or rows of `params` make a batch. Two integers are one seed's words, unless
-    `batch` is 2.
+    seeds, samples or rows of `params` make a batch. Two integers are one seed's words, except in
+    a batch of two, which `batch` can declare.
 
     >>> params = sampling.SamplerParams()
     >>> states = sampling.init(params, [5, 6, 7])
     >>> states.key[2].tolist() == sampling.init(params, jax.random.key(7)).key.tolist()
     True
     """
-    words, sample = seed_words(seed, batch), integers(sample, "sample numbers")
-    sizes = {"seed": words.shape[:-1], "sample": sample.shape, "params": params.rows()}
+    sample, rows = integers(sample, "sample numbers"), params.rows()
+    words = seed_words(seed, batch or next(iter(sample.shape or rows), None))
+    sizes = {"seed": words.shape[:-1], "sample": sample.shape, "params": rows}
     shape = () if batch is None else (batch,)
     for name, own in sizes.items():
         if len(own) > 1 or (own and shape and own != shape):

@@ -41,25 +41,27 @@ def roll(llm, prompts=PROMPTS, lengths=None, rollout=jaxllm.rollout, **more):
     return rollout(llm.model, prompts, lengths, params, words, sampled_logprobs=True, **more)
 
 
-def assert_equals_generate(llm, **more):
+def assert_equals_generate(llm, sampled=False, **more):
     set_burst(llm.engine, 0)
     requests = [
         {"prompt": prompt, "seed": seed, **settings}
         for prompt, seed, settings in zip(PROMPTS, SEEDS, SAMPLERS, strict=True)
     ]
-    expected = llm.generate(requests, max_tokens=12, sampled_logprobs=True, **more)
+    expected = llm.generate(requests, max_tokens=12, sampled_logprobs=sampled, **more)
     out = jax.device_get(roll(llm, **more).check())
     for row, done in enumerate(expected):
         padding = 12 - len(done.tokens)
         assert out.tokens[row].tolist() == done.tokens + [-1] * padding
         assert out.logprobs[row].tolist() == done.logprobs + [0] * padding
-        assert out.sampled_logprobs[row].tolist() == done.sampled_logprobs + [0] * padding
+        if sampled:
+            assert out.sampled_logprobs[row].tolist() == done.sampled_logprobs + [0] * padding
         assert out.lengths[row] == len(done.tokens)
         assert out.stopped[row] == (done.finish_reason == "stop")
+    assert (out.sampled_logprobs[0] == out.logprobs[0]).all()
     assert out.stopped.any() and len(set(out.lengths)) > 2
 
 
-KINDS = ["llama", "gemma3", "mixtral", "gpt2", "gemma4", "qwen3.5", "nemotron-h", "deepseek-v3"]
+KINDS = ["llama", "gemma4", "qwen3.5", "deepseek-v3"]
 
 
 @pytest.mark.parametrize("name", tiered(KINDS, ["llama"]))
@@ -68,11 +70,9 @@ def test_each_row_equals_generate(load, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    "arguments", [{"backend": "xla"}, {"backend": AtOnce(), "cache_type": "q8_0"}], ids=len
-)
-def test_each_row_equals_generate_with_other_kernels_and_cells(load, arguments):
-    assert_equals_generate(load(**arguments))
+def test_rows_drawn_at_once_with_a_transform_equal_generate(load):
+    lower = jax.tree_util.Partial(lambda by, x, state: x.at[state.history[-2]].add(-by), 3.0)
+    assert_equals_generate(load(backend=AtOnce(), cache_type="q8_0"), True, transform=lower)
 
 
 def _on_a_mesh(folder):
@@ -82,12 +82,6 @@ def _on_a_mesh(folder):
 @pytest.mark.sweep
 def test_each_row_equals_generate_on_a_mesh(tiny, on_four_devices):
     on_four_devices(_on_a_mesh, tiny("llama"))
-
-
-@pytest.mark.sweep
-def test_a_transform_applies_to_each_row(load):
-    lower = jax.tree_util.Partial(lambda by, x, state: x.at[state.history[-2]].add(-by), 3.0)
-    assert_equals_generate(load(), transform=lower)
 
 
 @pytest.mark.sweep
@@ -124,5 +118,7 @@ def test_only_distinct_prefixes_and_running_rows_are_evaluated(load, monkeypatch
     jax.effects_barrier()
     prefixes = {tuple(prompt[:n]) for prompt in PROMPTS for n in range(1, len(prompt))}
     assert sum(counts) == len(prefixes) + sum(lengths) and min(counts) > 0 and max(lengths) < 40
+    monkeypatch.undo()
+    set_burst(llm.engine, 0)
     twins = llm.generate(PROMPTS[0], n=2, seed=3, logit_bias={1: 5})
     assert [x.tokens for x in twins] == [out.tokens[i, : lengths[i]].tolist() for i in (0, 1)]

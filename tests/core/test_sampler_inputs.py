@@ -35,6 +35,7 @@ def test_every_spelling_of_a_seed_is_that_seed():
     assert key([2**64 - 1, 7], batch=2) == [key(np.uint64(2**64 - 1)), small]
     assert key(7, sample=[0, 1]) == [small, key(7, sample=1)]
     assert jax.vmap(lambda x: sampling.init(PARAMS, 7, x).key)(np.arange(1)).tolist() == [small]
+    assert key([7, 8], sample=[0, 1]) == [small, key(8, sample=1)]
     pair = jax.random.split(keys[0])
     assert jax.jit(lambda x: sampling.init(PARAMS, x).key)(pair).tolist() == [*map(key, pair)]
 

@@ -13,13 +13,17 @@ from tests.support import random_tokens
 from tests.tiers import tiered
 
 
-@pytest.mark.parametrize("drafts", tiered([False, True], [False]))
-def test_sampled_logprobs_are_those_of_a_numpy_sampler(load, drafts):
-    llm = load(**({"draft_ngram": True, "draft_min": 3} if drafts else {}))
+@pytest.mark.parametrize("way", tiered(["alone", "together, with drafts"], ["alone"]))
+def test_sampled_logprobs_are_those_of_a_numpy_sampler(load, alone, way):
+    llm = load(**({} if way == "alone" else {"draft_ngram": True, "draft_min": 3}))
     prompt, filters = random_tokens(5) * 2, {"top_k": 6, "temperature": 0.5, "logit_bias": {9: 4}}
     requests = [filters, {}, {"temperature": 0}, {"sampled_logprobs": False}]
     options = {"seed": 1, "max_tokens": 6, "sampled_logprobs": True}
-    cut, plain, greedy, other = llm.generate([x | {"prompt": prompt} for x in requests], **options)
+    if way == "alone":
+        cut, plain, greedy, other = (alone(prompt, **options | x) for x in requests)
+    else:
+        batch = [x | {"prompt": prompt} for x in requests]
+        cut, plain, greedy, other = llm.generate(batch, **options)
     assert plain.sampled_logprobs == plain.logprobs == other.logprobs
     assert greedy.sampled_logprobs == [0] * len(greedy.tokens) and other.sampled_logprobs is None
     assert cut.prompt_ids == prompt
