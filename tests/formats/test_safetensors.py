@@ -1,18 +1,20 @@
 """Quantized safetensors models, against compressed-tensors and the formats' descriptions."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
 from jaxllm.checkpoints import open_checkpoint
-from jaxllm.checkpoints.huggingface.quantization import Scheme, read_scheme
+from jaxllm.checkpoints.huggingface.quantization import MODELOPT_CONFIG, Scheme, read_scheme
 from jaxllm.checkpoints.huggingface.unpacking import unpacked
 from jaxllm.checkpoints.weights import LazyTensor
 from jaxllm.checkpoints.weights.codes import values
 from jaxllm.checkpoints.weights.packed import Grid
 from tests.checkpoints.helpers import edit_json, refused
 from tests.equality import assert_equal
-from tests.formats.schemes import SCHEMES
+from tests.formats.schemes import SCHEMES, in_words
 
 QUERY = "model.layers.0.self_attn.q_proj"
 
@@ -61,6 +63,49 @@ def test_a_bias_that_the_model_lacks_is_passed_over_if_it_is_zero(twins):
     assert_same_values(*twins("gptq", edit=_changed(".bias", lambda _: np.zeros(128, np.float16))))
 
 
+@pytest.mark.parametrize(
+    ("config", "bits", "stored", "zero"),
+    [
+        ({}, 4, 7, 8),
+        ({}, 4, 8, 8),
+        ({}, 8, 128, 128),
+        ({"checkpoint_format": "gptq_v2"}, 4, 7, 8),
+        ({"sym": False}, 4, 8, 9),
+        ({}, 4, 5, 6),
+    ],
+)
+def test_symmetric_gptq_has_the_middle_zero_whatever_format_it_names(config, bits, stored, zero):
+    codes = np.random.default_rng(0).integers(2**bits, size=(8, 128))
+    parts = {"qweight": in_words(codes, bits).T, "qzeros": in_words(np.full((1, 8), stored), bits)}
+    found = {f"up.{name}": LazyTensor("I32", x.shape, x.copy) for name, x in parts.items()}
+    found["up.scales"] = LazyTensor("float16", (1, 8), np.ones((1, 8), np.float16).copy)
+    config = {"quant_method": "gptq", "bits": bits, "sym": True} | config
+    matrix = unpacked(found, read_scheme({"quantization_config": config}))["up.weight"]
+    assert_equal(values(matrix.read()), np.float32(codes - zero))
+
+
+def test_awqs_zero_points_are_read_whatever_its_settings_say(twins):
+    folder, plain = twins("awq")
+    config = SCHEMES["awq"][1] | {"zero_point": False, "backend": "exllama_v2"}
+    edit_json(folder / "config.json", quantization_config=config)
+    assert_same_values(folder, plain)
+
+
+def _mixed(*algorithms):
+    layers = {f"model.layers.{n}.mlp": {"quant_algo": x} for n, x in enumerate(algorithms)}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+def test_modelopts_own_file_may_mix_algorithms(twins):
+    folder, plain = twins("modelopt nvfp4")
+    edit_json(folder / "config.json", without=["quantization_config"])
+    (folder / MODELOPT_CONFIG).write_text(json.dumps({"quantization": _mixed("FP8", "NVFP4")}))
+    assert_same_values(folder, plain)
+    (folder / MODELOPT_CONFIG).write_text(json.dumps({"quantization": _mixed("FP8", "W4A8_AWQ")}))
+    with refused("'W4A8_AWQ'"):
+        open_checkpoint(folder)
+
+
 def test_one_row_of_blocks_is_not_taken_for_a_scale_on_each_output():
     assert Grid.of((32, 4096), (1, 32), [(128, 128)])[1:3] == (128, 128)
     assert Grid.of((32, 4096), (1, 1, 32, 1), [(128, 128)])[1:3] == (128, 128)
@@ -80,7 +125,7 @@ def _groups(**weights):
         ({"quant_method": "exl2"}, "'exl2'"),
         ({"group_size": 64, "bits": 4}, "'mlx'"),
         ({"quant_method": "awq", "version": "gemv"}, "version = 'gemv'"),
-        ({"quant_method": "awq", "zero_point": False}, "zero_point = False"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "backend = 'llm-awq'"),
         ({"quant_method": "gptq", "bits": 3}, "'gptq' and bits = 3"),
         ({"quant_method": "gptq", "group_size": 16}, "group_size = 16"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxllm.checkpoints import torch_file
 from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
 from jaxllm.checkpoints.huggingface import safetensors_file
-from jaxllm.checkpoints.huggingface.quantization import read_scheme
+from jaxllm.checkpoints.huggingface.quantization import MODELOPT_CONFIG, read_scheme
 from jaxllm.checkpoints.huggingface.unpacking import is_empty_bias, unpacked
 from jaxllm.checkpoints.mtp import with_mtp
 from jaxllm.checkpoints.names import find_tensors
@@ -42,7 +42,7 @@ def find(path: Path) -> Path | None:
 def open_model(path: Path, context: int | None) -> StoredModel:
     folder = folder_of(path)
     given = read_json(folder / "config.json")
-    settings, scheme = text_settings(given), read_scheme(given)
+    settings, scheme = text_settings(given), read_scheme(given, folder / MODELOPT_CONFIG)
     config, names = model_config(settings, context), FAMILIES[settings["model_type"]].names
     files = _weight_files(path)
     found = {unwrapped(name): x for file in files for name, x in list_tensors(file).items()}

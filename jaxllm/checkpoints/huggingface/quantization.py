@@ -1,13 +1,16 @@
 """A model's `quantization_config`. What would change the weights' meaning is read or refused."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from jaxllm.checkpoints.reading import read_json
 from jaxllm.errors import ModelError
 from jaxllm.kernels.quantized import BLOCKS
 from jaxllm.models.families.settings import Settings
 
 ACTIVATIONS, KV_CACHE = "activations", "KV cache"
+MODELOPT_CONFIG = "hf_quant_config.json"  # where its earlier releases put the settings
 
 
 class Scheme(NamedTuple):
@@ -17,18 +20,21 @@ class Scheme(NamedTuple):
     bits: int = 4  # of AWQ's and GPTQ's codes
     blocks: tuple[tuple[int, int], ...] = ()  # the outputs and inputs that may share a scale
     zeros_less_one: bool = False
+    symmetric: bool = False  # GPTQ stores zero points even so
     ordered: bool = False  # GPTQ's groups follow the size of the activations
     also: frozenset[str] = frozenset()  # what it quantizes beside the weights
 
 
-def read_scheme(config: Mapping[str, Any]) -> Scheme:
-    """From the contents of config.json alone, so that a model is refused before its download."""
+def read_scheme(config: Mapping[str, Any], modelopt: Path | None = None) -> Scheme:
+    """From config.json or `MODELOPT_CONFIG`, so that a model is refused before its download."""
     given = Settings({**config, **Settings(config).section("text_config").values})
     key = next((x for x in ("quantization_config", "compression_config") if x in given), None)
     if key is None:
-        return Scheme()
+        apart = modelopt and read_json(modelopt, optional=True)
+        return read_scheme({"quantization_config": apart}) if apart else Scheme()
     settings = given.section(key)
-    method = settings.text("quant_method", "modelopt" if "quant_algo" in settings else "").lower()
+    is_modelopt = "quant_algo" in settings or "quantization" in settings
+    method = settings.text("quant_method", "modelopt" if is_modelopt else "").lower()
     if method not in _READERS:
         name = method or ("mlx" if "group_size" in settings else "bitsandbytes")
         raise ModelError(
@@ -58,7 +64,7 @@ class _Options(NamedTuple):
         return _Options(self.method, self.settings.section(name))
 
     def groups(self, default: int) -> tuple[tuple[int, int], ...]:
-        """None if a scale covers a whole row."""
+        """Empty if a scale covers a whole row."""
         if self.settings.values.get("group_size", default) == -1:
             return ()
         return self._fitting("group_size", 1, self.settings.size("group_size", default))
@@ -79,10 +85,11 @@ class _Options(NamedTuple):
 
 
 def _awq(options: _Options) -> Scheme:
+    """The GEMM layout holds zero points even where `zero_point` is false."""
     for name in "version", "format":
         options.choice(name, "gemm")
-    options.choice("backend", "autoawq", "auto", "legacy_awq")
-    options.choice("zero_point", True)
+    if options.settings.values.get("backend") == "llm-awq":  # the others only name kernels
+        options.refuse("backend")
     return Scheme(bits=options.choice("bits", 4), blocks=options.groups(128))
 
 
@@ -101,6 +108,7 @@ def _gptq(options: _Options) -> Scheme:
         bits=options.choice("bits", 4, 8),
         blocks=blocks,
         zeros_less_one="gptq_v2" not in formats,
+        symmetric=flag("sym", True),
         ordered=flag("desc_act") and not flag("static_groups"),
     )
 
@@ -117,9 +125,15 @@ def _fp8(options: _Options) -> Scheme:
 def _modelopt(options: _Options) -> Scheme:
     inner = options.within("quantization") if "quantization" in options.settings else options
     algorithms = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "nvfp4", "w4a16_nvfp4"
-    algorithm = inner.choice("quant_algo", *algorithms)
-    inner.choice("group_size", 16, *([] if "nvfp4" in algorithm else [128]))
-    also = set() if algorithm in ("fp8_pb_wo", "w4a16_nvfp4") else {ACTIVATIONS}
+    parts, also = [inner], set()
+    if inner.choice("quant_algo", *algorithms, "mixed_precision") == "mixed_precision":
+        layers = inner.within("quantized_layers")
+        parts = [layers.within(name) for name in layers.settings.values]
+    for part in parts:
+        algorithm = part.choice("quant_algo", *algorithms)
+        part.choice("group_size", 16, *([] if "nvfp4" in algorithm else [128]))
+        if algorithm not in ("fp8_pb_wo", "w4a16_nvfp4"):
+            also.add(ACTIVATIONS)
     if any(inner.settings.values.get(x) for x in ("kv_cache_scheme", "kv_cache_quant_algo")):
         also.add(KV_CACHE)
     return Scheme(blocks=((128, 128),), also=frozenset(also))

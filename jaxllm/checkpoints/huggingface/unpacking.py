@@ -184,8 +184,12 @@ def _gptq(parts: _Parts, scheme: Scheme) -> LazyTensor:
     groups = parts.take("g_idx", "I32", shape=shape[1:]).read if "g_idx" in parts else None
 
     def zeros() -> np.ndarray:
-        ones = 0xFFFFFFFF // (2**bits - 1) * scheme.zeros_less_one
-        return _fields(np.asarray(points.read()).view(np.uint32) + ones, bits).T
+        words, ones = np.asarray(points.read()).view(np.uint32), 0xFFFFFFFF // (2**bits - 1)
+        # Symmetric weights have the middle code for zero. Files name their format wrongly, since
+        # the usual kernels for such weights never read the zero points.
+        if scheme.symmetric and np.isin(words, [middle := ones << bits - 1, middle - ones]).all():
+            return _fields(np.full_like(words, middle), bits).T
+        return _fields(words + ones * scheme.zeros_less_one, bits).T
 
     def rows() -> np.ndarray:
         return np.ascontiguousarray(np.asarray(codes.read()).T).view(np.uint8)
