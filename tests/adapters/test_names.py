@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
 import jaxllm
 from jaxllm.checkpoints import convert, open_checkpoint, open_tokenizer, peft, with_adapter
@@ -34,6 +35,17 @@ def test_by_hub_name_and_in_place_of_its_base(hub, folder, tiny):
     for _ in range(2):
         hub.requests.clear()
         assert fingerprint("org/adapter") == fingerprint(tiny(), lora="org/adapter") == expected
+    assert not hub.requests
+
+
+def test_the_template_that_peft_left_on_the_hub_is_fetched(hub, folder, tiny):
+    (folder / "chat_template.jinja").write_text("its own")
+    for file in (peft.CONFIG, peft.WEIGHTS):
+        hf_hub_download("org/adapter", file)
+    base = open_checkpoint(tiny())
+    for _ in range(2):
+        hub.requests.clear()
+        assert with_adapter(base, "org/adapter").tokenizer.chat_template == "its own"
     assert not hub.requests
 
 

@@ -60,6 +60,13 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub, change
     assert hub.downloads == ["config.json"]
 
 
+def test_so_is_a_scheme_that_only_modelopts_own_file_names(hub):
+    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with refused("'W4A8_AWQ'"):
+        open_checkpoint("org/tiny")
+    assert hub.downloads == ["config.json", "hf_quant_config.json"]
+
+
 def test_shards_download_by_their_index(hub, saved):
     (hub.folder / "model.safetensors").rename(hub.folder / "part.safetensors")
     (hub.folder / "model.safetensors.index.json").write_text(
@@ -107,6 +114,11 @@ def test_a_cached_file_takes_the_usual_ones_place_only_offline(hub, quantization
     assert_same_model(open_checkpoint("org/tiny"), quantizations(0))
 
 
+def test_a_tag_may_follow_an_underscore(hub, quantizations):
+    (hub.folder / "tiny-BF16.gguf").rename(hub.folder / "tiny_bf16-it.gguf")
+    assert_same_model(open_checkpoint("org/tiny:BF16"), quantizations(1))
+
+
 def test_a_tag_that_no_file_has(hub, quantizations):
     with refused("with a Q2_K file; it has .*tiny-BF16.gguf"):
         open_checkpoint("org/tiny:Q2_K")
@@ -132,6 +144,14 @@ def test_an_unsupported_gguf_file_is_refused_by_its_header(hub, quantizations, o
     path.write_bytes(path.read_bytes().replace(old, new, 1))
     with refused(message):
         open_checkpoint("org/tiny")
+    assert not hub.downloads
+
+
+def test_every_file_of_a_split_set_is_checked_first(hub, quantizations):
+    last = max((hub.folder / "Q8_0").iterdir())
+    last.write_bytes(last.read_bytes().replace(b"GGUF\3", b"GGUF\7", 1))
+    with refused("version 7"):
+        open_checkpoint("org/tiny:Q8_0")
     assert not hub.downloads
 
 

@@ -6,14 +6,14 @@ What is already in the hub's cache is opened as it is, with no request.
 import contextlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from jaxllm.checkpoints import huggingface
 from jaxllm.checkpoints.hub.gguf_files import cached_file, download_file, find_file, list_models
 from jaxllm.checkpoints.hub.repository import Repository, UnreachableError
-from jaxllm.checkpoints.huggingface.quantization import read_scheme
+from jaxllm.checkpoints.huggingface.quantization import MODELOPT_CONFIG, read_scheme
 from jaxllm.checkpoints.reading import read_json
 from jaxllm.checkpoints.tokenizers import TOKENIZER_FILES
 from jaxllm.checkpoints.tokenizers.vocab_json import MERGES, VOCAB
@@ -104,7 +104,8 @@ def _model(repository: Repository, weights: bool, tokenizer: bool) -> Path | Non
         return file and file.parent
     if not config or not (main := next(filter(repository.has, huggingface.WEIGHT_FILES), None)):
         return None
-    read_scheme(given := read_json(config))  # these two refuse before gigabytes are downloaded
+    # These two refuse before gigabytes are downloaded.
+    read_scheme(given := read_json(config), repository.fetch(MODELOPT_CONFIG))
     model_config(text_settings(given))
     if not tokenizer:
         _settings(repository)
@@ -120,14 +121,16 @@ def _model(repository: Repository, weights: bool, tokenizer: bool) -> Path | Non
 def _adapter(repository: Repository) -> Path | None:
     if not (config := repository.fetch(huggingface.ADAPTER_CONFIG)):
         return None
-    # The weights come last, so that an interrupted download is resumed.
-    if not _tokenizer(repository):
-        _settings(repository)
-    if any(map(repository.fetch, huggingface.ADAPTER_WEIGHTS)):
-        return config.parent
+    if repository.cache_only and not any(map(repository.has, huggingface.ADAPTER_WEIGHTS)):
+        return None
     if not repository.cache_only:
+        _text_files(repository)
+    elif not _tokenizer(repository):  # PEFT fetches an adapter without its tokenizer and template
+        _complete(repository, [*TOKENIZER_FILES, _TEMPLATE, _TOKENIZER_SETTINGS], _text_files)
+    # The weights come last, so that an interrupted download is resumed.
+    if not any(map(repository.fetch, huggingface.ADAPTER_WEIGHTS)):
         raise ModelError(f"the hub has no {huggingface.ADAPTER_WEIGHTS[0]} for {repository}")
-    return None
+    return config.parent
 
 
 def _tokenizer(repository: Repository) -> Path | None:
@@ -140,7 +143,7 @@ def _tokenizer(repository: Repository) -> Path | None:
     _settings(repository)
     path = repository.require(name)
     if repository.cache_only:
-        _complete_settings(replace(repository, cache_only=False), path.parent)
+        _complete_settings(repository, path.parent)
     return path
 
 
@@ -149,17 +152,27 @@ def _settings(repository: Repository) -> None:
         repository.fetch(file)
 
 
-def _complete_settings(hub: Repository, folder: Path) -> None:
+def _text_files(repository: Repository) -> None:
+    if not _tokenizer(repository):
+        _settings(repository)
+
+
+def _complete_settings(cache: Repository, folder: Path) -> None:
     """Other programs share the cache, and some fetch a tokenizer without the files beside it."""
     has_template = (folder / "chat_template.json").exists() or "chat_template" in read_json(
         folder / _TOKENIZER_SETTINGS, optional=True
     )
     wanted = [_TOKENIZER_SETTINGS] if has_template else [_TOKENIZER_SETTINGS, _TEMPLATE]
-    missing = [x for x in wanted if not (folder / x).exists() and not hub.known_to_lack(x)]
+    _complete(cache, wanted, _settings)
+
+
+def _complete(cache: Repository, wanted: list[str], fetch: Callable[[Repository], None]) -> None:
+    """Asks the hub if the cache neither has a wanted file nor knows that there is none."""
+    hub = replace(cache, cache_only=False)
+    missing = [x for x in wanted if not cache.has(x) and not cache.known_to_lack(x)]
     with contextlib.suppress(ModelError):
         if missing and hub.answers():
-            for file in _SETTINGS if _TOKENIZER_SETTINGS in missing else missing:
-                hub.fetch(file)
+            fetch(hub)
             return
     if missing:
         log.warning(f"cannot fetch {missing[0]} for {hub}, so its chat template may be missing")

@@ -23,7 +23,7 @@ def list_models(repository: Repository, tag: str | None = None) -> list[str]:
 def find_file(repository: Repository, tags: Sequence[str | None]) -> str | None:
     """The file with the first of these tags that any has. F16 is not a tag of a BF16 file."""
     models = list_models(repository, tags[0])
-    patterns = [rf"(?i)(^|[-./]){re.escape(tag)}[.-]" if tag else "" for tag in tags]
+    patterns = [rf"(?i)(^|[-_./]){re.escape(tag)}[.-]" if tag else "" for tag in tags]
     return next((x for pattern in patterns for x in models if re.search(pattern, x)), None)
 
 
@@ -34,8 +34,9 @@ def cached_file(cache: Repository, file: str, weights: bool) -> Path | None:
 
 def download_file(hub: Repository, file: str, weights: bool) -> Path:
     files = _needed(file, weights)
-    if weights and hub.has(files[0]):
-        _check_header(hub, files[0])
+    if weights:  # the first file of a split set may hold no tensor
+        for part in filter(hub.has, files):
+            _check_header(hub, part, has_settings=part == files[0])
     first, *_ = map(hub.require, files)
     return first
 
@@ -44,7 +45,7 @@ def _needed(file: str, weights: bool) -> list[str]:
     return split_names(file) if weights else split_names(file)[:1]
 
 
-def _check_header(hub: Repository, file: str) -> None:
+def _check_header(hub: Repository, file: str, has_settings: bool) -> None:
     """Refuses an architecture or a tensor type before gigabytes are downloaded."""
     from jaxllm.checkpoints.gguf.file import lazy_tensors
     from jaxllm.checkpoints.gguf.header import LARGEST_HEADER, read_header
@@ -52,7 +53,8 @@ def _check_header(hub: Repository, file: str) -> None:
     name = Path(str(hub), file)
     with hub.start_of(file, LARGEST_HEADER) as start, parsing(name, "GGUF"):
         header = read_header(start, name)
-        family_of(header.metadata)
+        if has_settings:
+            family_of(header.metadata)
         lazy_tensors(name, header)
 
 
