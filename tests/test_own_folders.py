@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 
@@ -50,9 +51,10 @@ def test_a_killed_conversion_is_cleared_away_by_the_next(tiny, tmp_path):
 
 def test_only_abandoned_scratch_folders_are_removed(tmp_path):
     with scratch_folder(tmp_path, ".work-") as running:
-        (tmp_path / ".work-killed" / "model").mkdir(parents=True)
+        shutil.copytree(running, tmp_path / ".work-killed")
+        (users := tmp_path / ".work-notes").mkdir()
         with scratch_folder(tmp_path, ".work-") as new:
-            assert set(tmp_path.iterdir()) == {running, new}
+            assert set(tmp_path.iterdir()) == {running, new, users}
 
 
 def test_a_failed_write_names_its_file(tmp_path):

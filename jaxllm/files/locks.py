@@ -10,6 +10,8 @@ from pathlib import Path
 
 from jaxllm.errors import InputError
 
+_MARK = "jaxllm-scratch"
+
 
 @contextlib.contextmanager
 def lock(folder: Path) -> Iterator[bool]:
@@ -34,10 +36,15 @@ def lock(folder: Path) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
-    """A temporary folder. Those of its kind that a killed process left are removed first."""
-    for other in parent.glob(f"{prefix}*/"):
-        with contextlib.suppress(InputError, OSError), lock(other) as abandoned:
+    """A temporary folder. Those of its kind that a killed process left are removed first.
+
+    They are known by a mark, which is made under the lock. So a folder that is not locked yet is
+    spared, and so is a user's with a like name.
+    """
+    for mark in parent.glob(f"{prefix}*/{_MARK}"):
+        with contextlib.suppress(InputError, OSError), lock(mark.parent) as abandoned:
             if abandoned:
-                shutil.rmtree(other)
+                shutil.rmtree(mark.parent)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as name, lock(Path(name)):
+        Path(name, _MARK).touch()
         yield Path(name)

@@ -106,6 +106,13 @@ def test_an_unwritable_cache_gets_one_notice(folder, tmp_path, caplog):
     assert "will quantize again" in notice
 
 
+def test_a_file_that_another_process_takes_away_does_not_stop_the_cache(saved, tmp_path, caplog):
+    (other := tmp_path / "cache" / "jaxllm" / "quantized" / "other").mkdir(parents=True)
+    (other / "listed").symlink_to("gone")
+    read_all(open_checkpoint(saved("llama"), quantize="q8_0"))
+    assert not caplog.messages and len([*other.parent.iterdir()]) == 2
+
+
 def test_the_models_used_longest_ago_make_room(saved, tmp_path, monkeypatch, caplog):
     def use(seed):
         before = set(root.glob("*"))

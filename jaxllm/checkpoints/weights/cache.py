@@ -63,10 +63,13 @@ class QuantizeCache:
             raise OSError(0, f"the model is larger than {_LIMIT_VARIABLE} allows")
         if self._has_room:
             return
-        others, total = set(self._folder.parent.glob("*/")) - {self._folder}, 0
-        for folder in sorted(others, key=os.path.getmtime, reverse=True):
-            total += sum(file.stat().st_size for file in folder.iterdir())
-            if total > self._room_for_others:
+        others, total = [], 0
+        for folder in set(self._folder.parent.glob("*/")) - {self._folder}:
+            with contextlib.suppress(FileNotFoundError):  # another process is at work there
+                size = sum(file.stat().st_size for file in folder.iterdir())
+                others.append((folder.stat().st_mtime, size, folder))
+        for _, size, folder in sorted(others, reverse=True):
+            if (total := total + size) > self._room_for_others:
                 shutil.rmtree(folder, ignore_errors=True)
         self._has_room = True
 
