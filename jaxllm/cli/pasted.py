@@ -19,6 +19,7 @@ _SPELLINGS = {
     "--jinja": "--jinja",
 }
 _FOREIGN = {spelling: flag for words, flag in _SPELLINGS.items() for spelling in words.split()}
+_SAME_SETTING = {"-hf": "-m", "-hfd": "-md", "-ctk": "--cache-type", "-ctv": "--cache-type"}
 _SWITCHES = ("-fa", "-i", "--jinja")
 _FLASH_VALUES = ("on", "off", "auto", "true", "false", "enabled", "disabled", "1", "0", "-1")
 _WITHOUT_EFFECT = {
@@ -55,6 +56,9 @@ def translate(params: list[click.Parameter], arguments: list[str]) -> list[str]:
             raise click.NoSuchOption(word)  # click would read -rea as the stop string "ea"
         else:
             kept.append(word)
+    for flag, own in _SAME_SETTING.items():
+        if flag in given and any(x.partition("=")[0] in known[own].opts for x in kept):
+            raise click.UsageError(f"give either {flag} or {own}")
     return kept + _own_flags(given)
 
 

@@ -37,6 +37,15 @@ def test_each_becomes_one_of_ours_or_a_notice(pasted, own, notice, caplog):
     assert notice in caplog.text and len(caplog.messages) == bool(notice)
 
 
+@pytest.mark.parametrize(
+    "pasted", ["-hf a/b -m c", "--model=c -hf a/b", "-hfd a/b -md c", "-ctv f16 --cache-type f32"]
+)
+def test_none_overrides_one_of_ours_in_silence(pasted):
+    command = generate_command.command
+    with pytest.raises(click.UsageError, match="give either"):
+        translate(command.get_params(click.Context(command)), pasted.split())
+
+
 def test_a_whole_command_runs(cli, generate, hub):
     usual = (*SHAPE, "-n", 8, "-s", 7, "--ignore-eos", "-p", "so", "--json")
     pasted = cli("generate", "-hf", "org/tiny", "-ngl", 99, "-fa", "--jinja", *usual)
