@@ -104,3 +104,9 @@ def test_each_chat_format_has_its_own_ends(tmp_path, controls, ends):
     added = [(text, 3) for text in controls.split()]
     tokenizer = open_tokenizer(byte_vocabulary(tmp_path / "v", "gpt-4o", *added))
     assert tokenizer.end_tokens == {tokenizer.special_ids[text] for text in ends.split()}
+
+
+def test_the_merges_in_a_sentencepiece_file_are_not_read(tmp_path):
+    pieces = {"token_list": ["<unk>", "<s>", "</s>", "a"], "token_types": [2, 3, 3, 1]}
+    path = write_vocabulary(tmp_path / "v", tokenizer_model="llama", token_merges=["a  "], **pieces)
+    assert open_tokenizer(path).encode("a")[-1] == 3

@@ -103,17 +103,16 @@ def _backend(
 ) -> tuple[tokenizers.Tokenizer, bool]:
     """The back end, and whether its kind starts a text with BOS unless told otherwise."""
     scores = given.items("scores") or [0.0] * len(pieces)
-    merges = [(a, b) for a, b in (merge.split(" ") for merge in given.items("merges"))]
     prefix = given.flag("add_space_prefix", model != "gemma4")
     sentencepiece = partial(vocabularies.sentencepiece, pieces, types, scores, space_prefix=prefix)
     match model:
         case "gpt2":
             splitting, adds_bos = _splitting(given)
-            return vocabularies.byte_level_bpe(pieces, types, merges, splitting), adds_bos
+            return vocabularies.byte_level_bpe(pieces, types, _merges(given), splitting), adds_bos
         case "llama":
             return sentencepiece(), True
         case "gemma4":
-            return sentencepiece(merges=merges), True
+            return sentencepiece(merges=_merges(given)), True
         case "t5":
             characters = bytes(x % 256 for x in given.items("precompiled_charsmap"))
             cleanup = vocabularies.cleanup_steps(characters, given.flag("remove_extra_whitespaces"))
@@ -121,6 +120,10 @@ def _backend(
         case "bert":
             return vocabularies.word_piece(pieces, types, "[UNK]"), True
     raise ModelError(f"the tokenizer type {model!r} is not supported; {_ADVICE}")
+
+
+def _merges(given: Settings) -> list[tuple[str, str]]:
+    return [(a, b) for a, b in (merge.split(" ") for merge in given.items("merges"))]
 
 
 def _splitting(given: Settings) -> tuple[splittings.Splitting, bool]:
