@@ -10,6 +10,7 @@ import pytest
 import jaxllm
 from jaxllm.cli import COMMANDS
 from tests.test_public_surface import surface
+from tests.tiers import tiered
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -22,7 +23,10 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*
 
 
 # The server's example runs among its own tests.
-@pytest.mark.parametrize("page", [x for x in PAGES if examples(x) and x != "docs/server.md"])
+RUNNING = [x for x in PAGES if examples(x) and x != "docs/server.md"]
+
+
+@pytest.mark.parametrize("page", tiered(RUNNING, set(RUNNING) - {"docs/training.md"}))
 def test_examples_run(page, smollm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"llm": smollm}

@@ -110,10 +110,15 @@ def logits(model: Model, x: Hidden, count: Count) -> Float[Array, "tokens vocab"
     return scores
 
 
-# Jitted so that equal layers are traced once. A backward pass recomputes it from its inputs.
+# Jitted so that equal layers are traced once.
 @partial(jax.jit, static_argnums=(0, 1, 2))
-@partial(jax.checkpoint, static_argnums=(0, 1, 2))
 def run_layer(
+    layer: Layer, kernels: RecurrentKernels, norm_eps: float, *arrays: Any
+) -> tuple[Hidden, Any]:
+    return kernels.recomputed(partial(_layer, layer, kernels, norm_eps))(*arrays)
+
+
+def _layer(
     layer: Layer,
     kernels: RecurrentKernels,
     norm_eps: float,

@@ -161,3 +161,20 @@ def test_an_edit_that_the_state_cannot_follow_is_reported(model, started, edit):
 def test_an_edit_to_one_sequence_leaves_the_others_alone(model, started, expected):
     cache = jax.jit(lambda cache: kv.copy(kv.remove(cache, 1, 19), 0, 1, 0, 10))(started)
     assert_equal(run(model, cache, TEXT[20:])[1], expected[20:])
+
+
+@pytest.mark.sweep
+def test_a_new_kind_of_layer_has_gradients(model, expected):
+    model = model.replace(cache_type="f32")
+    weights, step = model.params("*.decay.*", "*.input.*", "embedding.*"), 1e-3
+    total = jax.jit(
+        jax.value_and_grad(lambda x: jaxllm.logprobs(model.with_params(x), [TEXT]).sum())
+    )
+    value, slope = total(weights)
+    assert value == pytest.approx(jax.nn.log_softmax(expected)[np.arange(29), TEXT[1:]].sum())
+    for name, dx in slope.items():
+        size = np.linalg.norm(dx)
+        up, down = (
+            total(weights | {name: weights[name] + x * dx / size})[0] for x in (step, -step)
+        )
+        assert (up - down) / (2 * step) == pytest.approx(size, rel=0.02), name

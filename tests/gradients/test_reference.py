@@ -1,4 +1,4 @@
-"""Gradients against PyTorch's, through transformers, with a float32 cache."""
+"""Values against `score`, and gradients against those of transformers, with a float32 cache."""
 
 import jax
 import numpy as np
@@ -46,14 +46,19 @@ def torch_gradients(source, folder):
     }
 
 
-@pytest.mark.parametrize("name", tiered(NAMES, ["qwen3-next"]))
-def test_gradients_match_pytorch(tiny, load, tmp_path, name):
-    model = load(name, context=256, cache_type="f32").model
+@pytest.mark.parametrize("name", tiered(NAMES, ["gemma2"]))
+def test_values_equal_the_engines_and_gradients_match_pytorch(tiny, load, tmp_path, name):
+    llm = load(name, context=256, cache_type="f32")
 
     def loss(weights, model):
-        return (jaxllm.logprobs(model.with_params(weights), TOKENS, LENGTHS) * SHARES).sum()
+        scores = jaxllm.logprobs(model.with_params(weights), TOKENS, LENGTHS)
+        return (scores * SHARES).sum(), scores
 
-    actual = jax.jit(jax.grad(loss))(model.params(), model)
+    actual, scores = jax.jit(jax.grad(loss, has_aux=True))(llm.model.params(), llm.model)
+    pairs = [(row[:1], row[1:end]) for row, end in zip(TOKENS.tolist(), LENGTHS, strict=True)]
+    for row, score in zip(scores.tolist(), llm.score(pairs), strict=True):
+        assert row == score.logprobs + [0] * (149 - len(score.logprobs))
+
     expected = torch_gradients(tiny(name), tmp_path)
     assert actual.keys() == expected.keys()
     for role, theirs in expected.items():

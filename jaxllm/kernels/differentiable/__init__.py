@@ -44,6 +44,10 @@ def _like(twin: Callable, kernel: Callable) -> Callable:
     return _with_rule(kernel, lambda cotangent, *xs: jax.vjp(twin, *xs)[1](cotangent))
 
 
+def _floats(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
+
+
 @dataclass(frozen=True)
 class WithGradients(RecurrentKernels):
     """For whole sequences, in `rows` runs of one length. A run may hold several, end to end.
@@ -56,6 +60,21 @@ class WithGradients(RecurrentKernels):
     inner: Kernels
     cache_type: str
     rows: int
+
+    def recomputed(self, function: Callable) -> Callable:
+        """Not `jax.checkpoint`: on a CPU, XLA would recompute all layers first and hold them all.
+
+        A branch cannot start before its cotangent is ready. This one is always taken.
+        """
+
+        def backward(cotangent: Any, *xs: Any) -> Any:
+            return lax.cond(
+                lax.optimization_barrier(True),
+                lambda: _floats(jax.vjp(function, *xs)[1](cotangent)),
+                lambda: jax.tree.map(jnp.zeros_like, _floats(xs)),
+            )
+
+        return _with_rule(function, backward)
 
     def look_up(self, matrix: Matrix, outputs: Array, inputs: int) -> Array:
         kernel = partial(self.inner.look_up, inputs=inputs)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import Layout
-from jaxllm.kernels.matrix import Matrix
+from jaxllm.kernels.matrix import Matrix, operand_type
 
 Inputs = Float[Array, "tokens inputs"]
 Outputs = Float[Array, "tokens outputs"]
@@ -32,7 +32,8 @@ def linears_backward(
     dx, cotangents = jnp.zeros_like(x), []
     for dy, matrix in zip(dys, matrices, strict=True):
         if len(bounds) == 2:
-            own, dw = dy @ layout.values(matrix, x.shape[1])[0].T, (dy.T @ x)[None]
+            [weights] = layout.values(matrix, x.shape[1])
+            own, dw = _product(matrix, dy, weights.T), _product(matrix, dy.T, x)[None]
         else:
             own, dw = _of_stack(layout, dy, x, matrix, bounds)
         dx += own
@@ -57,13 +58,19 @@ def _of_stack(
             rows = start + index * tile + jnp.arange(tile)
             rows = jnp.where(rows < end, rows, len(x))
             own_dy, own_x = (a.at[rows].get(mode="fill", fill_value=0) for a in (dy, x))
-            dx = dx.at[rows].set(own_dy @ weights.T, mode="drop")
-            return dx, dw + own_dy.T @ own_x if trained else dw
+            dx = dx.at[rows].set(_product(stack, own_dy, weights.T), mode="drop")
+            return dx, dw + _product(stack, own_dy.T, own_x) if trained else dw
 
         dw = jnp.zeros(weights.T.shape if trained else ())
         return lax.fori_loop(0, -((start - end) // tile), by_tile, (dx, dw))
 
     return lax.scan(by_matrix, jnp.zeros_like(x), (stack.planes, bounds[:-1], bounds[1:]))
+
+
+def _product(matrix: Matrix, a: Array, b: Array) -> Array:
+    """With operands as wide as those of the matrix's forward product in the xla back end."""
+    dtype = jnp.float32 if jax.default_backend() == "cpu" else operand_type(matrix.kind)
+    return jnp.dot(a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
 def _cotangent(matrix: Matrix, gradient: Array) -> Matrix:

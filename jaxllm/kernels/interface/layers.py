@@ -5,7 +5,7 @@ nothing, and come back as zeros.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -63,6 +63,10 @@ Inputs = Float[Array, "tokens inputs"] | Normed | Activated
 
 
 class LayerKernels(Elementwise):
+    def recomputed(self, function: Callable) -> Callable:
+        """`function`, of which a backward pass keeps only the arguments."""
+        return function
+
     def look_up(
         self, matrix: Matrix, outputs: Int[Array, " tokens"], inputs: int
     ) -> Float[Array, "tokens inputs"]:
