@@ -13,6 +13,8 @@ from jaxllm.errors import InputError, located
 from jaxllm.files.disk import read_json_lines
 from jaxllm.text.prefix import common_prefix
 
+_MOST_IN_A_RUN = 16  # examples, each of which has its own state in a recurrent layer
+
 
 class Example(NamedTuple):
     tokens: list[int]
@@ -20,12 +22,12 @@ class Example(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Examples end to end, and then padding. Positions start again at each."""
+    """Examples end to end, and then padding."""
 
     tokens: Int[np.ndarray, " width"]
-    pos: Int[np.ndarray, " width"]
     targets: Int[np.ndarray, " width"]
     learned: Bool[np.ndarray, " width"]
+    starts: Int[np.ndarray, " sequences"]  # of each example, and then `width` for each absent one
 
 
 def read_examples(path: str | os.PathLike[str], llm: LLM) -> list[list[Example]]:
@@ -53,24 +55,27 @@ def read_examples(path: str | os.PathLike[str], llm: LLM) -> list[list[Example]]
     return [examples for examples in lines if examples]
 
 
-def run_width(examples: Iterable[Example]) -> int:
+def run_width(examples: Iterable[Example], context: int) -> int:
     """Enough for the longest, whose last token is only a target."""
-    return -(-max(len(example.tokens) - 1 for example in examples) // 64) * 64
+    return min(-(-max(len(example.tokens) - 1 for example in examples) // 64) * 64, context)
 
 
 def pack(examples: Iterable[Example], width: int) -> Iterator[Packed]:
     """Runs of one width, so that one program is compiled and memory holds one at a time."""
-    rows: list[tuple[int, int, int, bool]] = []
+    rows: list[tuple[int, int, bool]] = []
+    starts: list[int] = []
 
     def padded() -> Packed:
-        tokens, pos, targets, learned = np.pad(np.int32(rows), [(0, width - len(rows)), (0, 0)]).T  # type: ignore[arg-type]
-        return Packed(tokens, pos, targets, learned > 0)
+        tokens, targets, learned = np.pad(np.int32(rows), [(0, width - len(rows)), (0, 0)]).T  # type: ignore[arg-type]
+        every = np.array(starts + [width] * (_MOST_IN_A_RUN - len(starts)), np.int32)
+        return Packed(tokens, targets, learned > 0, every)
 
     for tokens, learned in examples:
-        if len(rows) + len(tokens) - 1 > width:
+        if len(rows) + len(tokens) - 1 > width or len(starts) == _MOST_IN_A_RUN:
             yield padded()
-            rows = []
-        rows += zip(tokens, range(len(tokens)), tokens[1:], learned[1:], strict=False)
+            rows, starts = [], []
+        starts.append(len(rows))
+        rows += zip(tokens, tokens[1:], learned[1:], strict=False)
     yield padded()
 
 

@@ -16,13 +16,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
+from jaxllm import scoring
 from jaxllm.checkpoints import Checkpoint, PathLike, peft
 from jaxllm.errors import InputError
 from jaxllm.finetune.checkpoints import open_checkpoints
 from jaxllm.finetune.examples import Example, Packed, pack, read_examples, run_width
-from jaxllm.finetune.loss import DifferentiableKernels, total_loss
 from jaxllm.loading import load
-from jaxllm.models.adapters import Adapter, Factors, attach
+from jaxllm.models.adapters import Adapter, Factors, attach, fresh_factors
 from jaxllm.models.model import Model
 from jaxllm.options import number
 
@@ -82,20 +82,17 @@ def train(
     """
     if base.adapter:
         raise InputError("an adapter cannot be trained further; name its base model")
-    if base.config.has_sequence_state:
-        raise InputError("a model with recurrent layers cannot be fine-tuned yet")
     context = min(recipe.context, base.config.trained_context)
-    kernels = DifferentiableKernels(jax.default_backend())
-    llm = load(base, context=context, slots=1, backend=kernels, chat_template=chat_template)
+    llm = load(base, context=context, slots=1, chat_template=chat_template)
     lines = read_examples(data, llm)
     lines, spare = (lines, read_examples(held_out, llm)) if held_out else _set_aside(lines, recipe)
     examples, unseen = ([example for line in part for example in line] for part in (lines, spare))
     modules = peft.list_modules(base, mlp=not recipe.attention_only)
-    learner = Learner(llm.model, modules, recipe, run_width(examples))
+    learner = Learner(llm.model, modules, recipe, run_width(examples, context))
     folder = Path(folder).expanduser()
-    settings = {"model": llm.fingerprint, "data": _digest(examples)}
+    settings = dataclasses.asdict(recipe) | {"data": _digest(examples)}
 
-    with open_checkpoints(folder, dataclasses.asdict(recipe) | settings) as checkpoints:
+    with open_checkpoints(folder, settings, llm.engine.inputs.identity) as checkpoints:
         done, state = checkpoints.restore(learner.start)
         yield Report(done, None, learner.loss(state, unseen))
         while done < recipe.steps:
@@ -117,9 +114,10 @@ class Learner:
     def __init__(
         self, model: Model, modules: Sequence[peft.Module], recipe: Recipe, width: int
     ) -> None:
-        self._model, self._width = model, width
+        self._width = width
         random = np.random.RandomState(recipe.seed)  # whose numbers no release of NumPy changes
-        factors = {module.name: _fresh(module, recipe.rank, random) for module in modules}
+        shapes = {x.name: (sum(x.outputs.values()), x.inputs) for x in modules}
+        factors = {name: fresh_factors(x, recipe.rank, random) for name, x in shapes.items()}
         vector, self._unravel = ravel_pytree(factors)
         peak, warm_up = recipe.learning_rate, recipe.steps // 20 + 1
         low = peak / 10
@@ -127,18 +125,23 @@ class Learner:
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
         moments, layout = jax.tree.flatten(optimizer.init(vector))
 
-        def loss(vector: Vector, model: Model, run: Packed) -> Float[Array, ""]:
-            factors = self._unravel(vector)
+        def adapter(factors: dict[str, Factors]) -> Adapter:
             parts: dict[tuple[int, str], Factors] = {}
             for module in modules:
                 parts |= module.split(factors[module.name], recipe.alpha / recipe.rank)
-            return total_loss(attach(model, Adapter(parts)), run)
+            return Adapter(parts)
+
+        def loss(vector: Vector, model: Model, run: Packed) -> Float[Array, ""]:
+            model = model.with_params(_params(adapter(self._unravel(vector))))
+            scores = scoring.of_targets(model, run.tokens[None], run.targets[None], run.starts)
+            return -scores[0].sum(where=run.learned)
 
         def update(state: dict[str, Any], gradient: Vector) -> dict[str, Any]:
             moments = jax.tree.unflatten(layout, [state[name] for name in _OPTIMIZER])
             change, moments = optimizer.update(gradient, moments)
             return _state(state["factors"] + change, jax.tree.leaves(moments))
 
+        self._model = attach(model, adapter(factors))
         self.start = jax.device_get(_state(vector, moments))
         self._loss, self._gradient = jax.jit(loss), jax.jit(jax.value_and_grad(loss))
         self._update = jax.jit(update)
@@ -152,7 +155,7 @@ class Learner:
         return jax.device_get(self._update(state, gradient / count)), loss / count
 
     def loss(self, state: dict[str, Any], examples: list[Example]) -> float:
-        runs = pack(examples, run_width(examples))
+        runs = pack(examples, run_width(examples, self._model.positions))
         losses = (float(self._loss(state["factors"], self._model, run)) for run in runs)
         return math.fsum(losses) / _count(examples)
 
@@ -168,11 +171,12 @@ def _state(factors: Vector, moments: Sequence[Array]) -> dict[str, Any]:
     return {"factors": factors, **dict(zip(_OPTIMIZER, moments, strict=True))}
 
 
-def _fresh(module: peft.Module, rank: int, random: np.random.RandomState) -> Factors:
-    """As PEFT starts them, so that the adapter changes nothing at first."""
-    down = random.uniform(-1, 1, (rank, module.inputs)) / math.sqrt(module.inputs)
-    up = np.zeros((sum(module.outputs.values()), rank), np.float32)
-    return Factors(down.astype(np.float32), up)
+def _params(adapter: Adapter) -> dict[str, Any]:
+    return {
+        f"layers.{layer}.{role}.lora_{half}": matrix
+        for (layer, role), factors in adapter.factors.items()
+        for half, matrix in factors._asdict().items()
+    }
 
 
 def _set_aside(lines: list[Any], recipe: Recipe) -> tuple[list[Any], list[Any]]:

@@ -78,7 +78,7 @@ def test_packing_keeps_every_target_once_after_its_own_tokens(pairs):
         e.tokens[: i + 1] for e in examples for i in range(1, len(e.tokens)) if e.learned[i]
     ]
     assert expected == [
-        [*run.tokens[i - run.pos[i] : i + 1], run.targets[i]]
-        for run in pack(examples, run_width(examples))
+        [*run.tokens[run.starts[run.starts <= i][-1] : i + 1], run.targets[i]]
+        for run in pack(examples, run_width(examples, 512))
         for i in np.flatnonzero(run.learned)
     ]

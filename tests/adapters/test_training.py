@@ -12,9 +12,9 @@ import pytest
 
 import jaxllm
 from jaxllm.checkpoints import open_checkpoint, peft
+from jaxllm.checkpoints.reading import read_json
 from jaxllm.errors import InputError
 from jaxllm.finetune.examples import Example, pack
-from jaxllm.finetune.loss import DifferentiableKernels
 from jaxllm.finetune.training import Learner, Recipe, train
 from tests.adapters.conftest import reference_model
 from tests.checkpoints.helpers import edit_json, refused
@@ -30,6 +30,7 @@ FLAGS = ("--steps", 6, "-b", 3, "-lr", 0.02, "--rank", 1, "--attention-only", "-
 
 OLDER = ["gemma2", "gpt2", "mixtral"]
 NEWER = ["gemma4", "gemma4-moe", "gpt-neox", "olmo3", "ministral3", "gpt-oss", "deepseek-v3"]
+NEWER += ["qwen3-next", "nemotron-h", "lfm2"]
 
 
 @pytest.mark.parametrize("name", tiered(OLDER + NEWER, ["gemma2"]))
@@ -38,13 +39,13 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
     from peft import PeftModel
 
     base = open_checkpoint(folder := tiny(name, layers=1) if name in OLDER else tiny(name))
-    model = jaxllm.load(base, context=64, backend=DifferentiableKernels()).model
+    model = jaxllm.load(base, context=64, cache_type="f32").model
     modules = peft.list_modules(base, mlp=True)
     learner = Learner(model, modules, Recipe(rank=2, alpha=3.0), 64)
     vector = np.float32(np.random.default_rng(0).normal(0, 0.1, learner.start["factors"].shape))
     examples = [Example(random_tokens(n, n), [i > 4 for i in range(n)]) for n in (9, 30)]
     [run] = pack(examples, 64)
-    loss, gradient = jax.device_get(learner._gradient(vector, model, run))
+    loss, gradient = jax.device_get(learner._gradient(vector, learner._model, run))
 
     peft.write_adapter(tmp_path, learner.factors({"factors": vector}), 3.0, "")
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -59,14 +60,17 @@ def test_peft_loads_what_is_written_and_has_the_same_loss_and_gradients(tiny, tm
     assert len(gradients) == 2 * len(modules)
     for module, pair in learner.factors({"factors": gradient}).items():
         for letter, actual in zip("AB", pair, strict=True):
+            module = module.replace("backbone.", "model.")  # as transformers renames it
             theirs = gradients[f"base_model.model.{module}.lora_{letter}.default.weight"]
             np.testing.assert_allclose(actual, theirs, rtol=0, atol=1e-3)
 
 
 @pytest.mark.sweep
-def test_a_recurrent_model_is_refused(tiny, tmp_path):
-    with refused("recurrent layers", InputError), start(tmp_path, base=tiny("lfm2")) as training:
-        next(training)
+@pytest.mark.parametrize("name", ["granite4", "nemotron-h", "lfm2"])
+def test_attention_only_leaves_the_mlps_of_a_hybrid_alone(tiny, name):
+    modules = peft.list_modules(open_checkpoint(tiny(name)), mlp=False)
+    roles = {role.removeprefix("shared_") for module in modules for role in module.outputs}
+    assert {"query", "input"} <= roles and not roles & {"gate", "up", "down"}
 
 
 def start(folder, recipe=RECIPE, data=EXAMPLES, base=BASE):
@@ -84,9 +88,10 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """This recipe's training, stopped after two steps, in the first version of the format."""
-    return shutil.copytree(DATA / "training-v1", tmp_path / "training")
+def stored(tmp_path, request):
+    """This recipe's training, stopped after two steps, by default in the format's first version."""
+    version = getattr(request, "param", 1)
+    return shutil.copytree(DATA / f"training-v{version}", tmp_path / "training")
 
 
 def test_training_lowers_the_held_out_loss(unbroken):
@@ -110,11 +115,19 @@ def test_the_command_resumes_to_the_same_adapter(unbroken, cli, tmp_path):
     assert jaxllm.load(BASE, lora=tmp_path).fingerprint != jaxllm.load(BASE).fingerprint
 
 
-def test_a_stored_training_resumes(unbroken, stored):
+@pytest.mark.parametrize("stored", tiered([1, 2], [1]), indirect=True)
+def test_a_stored_training_resumes(unbroken, stored, caplog):
+    version = read_json(stored / "training.json")["version"]
     with start(stored) as training:
         reports = list(training)
+    assert ("the arithmetic has changed" in caplog.text) == (version == 1)
+    assert read_json(stored / "training.json") == read_json(unbroken[0] / "training.json")
     assert [report.step for report in reports] == [2, 4, 6]
-    assert reports[-1] == pytest.approx(unbroken[1][-1], abs=1e-3)  # it came from another machine
+    if version == 1:  # as release 0.1.0 went on, which did not round the activations to 8 bits
+        losses = [report.held_out_loss for report in reports]
+        assert losses == pytest.approx([6.1096, 5.4079, 5.0865], abs=1e-2)
+    else:  # it came from another machine
+        assert [*reports[-1]] == pytest.approx([*unbroken[1][-1]], abs=1e-3)
 
 
 def test_changes_are_refused_and_nothing_is_overwritten(stored, tiny, lines):
@@ -129,8 +142,8 @@ def test_changes_are_refused_and_nothing_is_overwritten(stored, tiny, lines):
     with refused("holds other files", InputError), start(stored.parent) as training:
         next(training)
     assert contents(stored) == before
-    edit_json(stored / "training.json", version=2)
-    with refused("format version 2", InputError), start(stored) as training:
+    edit_json(stored / "training.json", version=3)
+    with refused("format version 3", InputError), start(stored) as training:
         next(training)
 
 

@@ -12,11 +12,11 @@ from jaxtyping import Int
 
 from jaxllm.checkpoints.checkpoint import Checkpoint
 from jaxllm.checkpoints.huggingface import unwrapped
-from jaxllm.errors import ModelError
 from jaxllm.models.adapters import OUTSIDE, Factors, Place, tensor_name
 from jaxllm.models.families import FAMILIES
 from jaxllm.models.families.conversions import UNCHANGED, Conversion, Rows
 from jaxllm.models.families.family import TensorNames
+from jaxllm.models.layers.kind import SequenceState
 
 _EXPERT = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 
@@ -115,14 +115,25 @@ def names_of(checkpoint: Checkpoint) -> TensorNames:
 
 
 def list_modules(checkpoint: Checkpoint, *, mlp: bool) -> list[Module]:
-    """The linear layers of every layer's attention and, if asked and there are no experts, MLP."""
-    names, modules = names_of(checkpoint), Modules(checkpoint)
+    """The linear layers of every layer's mixer and, if asked and there are no experts, the rest."""
+    config, names, modules = checkpoint.config, names_of(checkpoint), Modules(checkpoint)
     layers = "model.language_model.layers" if "text_config" in checkpoint.settings else names.layers
-    mlp = mlp and all(len(shape) < 3 for shape in checkpoint.config.tensor_shapes().values())
+    mlp = mlp and all(len(shape) < 3 for shape in config.tensor_shapes().values())
+    mixers = {layer: mixer.tensors(config.hidden_size) for layer, mixer in config.mixers.items()}
+    outputs = [kind for kind, roles in names.linears.items() if roles == "output"]
+    recurrent = config.owners(SequenceState)
+
+    def wanted(layer: int, kind: str) -> bool:
+        if kind == "mixer.out_proj":  # PEFT refuses an adapter on Nemotron-H's
+            return False
+        if kind in outputs:  # a hybrid lists attention's first, and then its recurrent layers'
+            return kind == outputs[-1 if layer in recurrent else 0]
+        return mlp or f"{names.linears[kind].split()[0]}.weight" in mixers.get(layer, ())
+
     found = (
         modules.find(f"{layers}.{layer}.{kind}")
-        for layer in range(len(checkpoint.config.layers))
+        for layer in range(len(config.layers))
         for kind in names.linears
-        if mlp or not kind.startswith("mlp.")
+        if wanted(layer, kind)
     )
     return [module for module in found if module]

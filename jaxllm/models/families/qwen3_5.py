@@ -1,6 +1,7 @@
 """Qwen 3.5 and Qwen3-Next: the gated delta rule in most layers, and gated attention in the rest."""
 
 from collections.abc import Container
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -120,18 +121,18 @@ def _in_gguf_head(name: str, config: ModelConfig) -> str | None:
 _STATE, _CONVERSIONS = hybrid.state_names("linear_attn")
 _FUSED, _UNFUSE = _interleaved("linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba")
 _INPUTS = {"qkv": "qkv", "z": "output_gate", "b": "beta", "a": "step"}
+_LINEARS = {**HUGGING_FACE.linears, "linear_attn.out_proj": "output"}
 _NAMES = HUGGING_FACE.also(
     _STATE
-    | _FUSED
     | {f"mlp.shared_expert.{name}_proj": f"shared_{name}" for name in ("gate", "up", "down")}
     | {"mlp.shared_expert_gate": "shared_router"}
     | {"pre_fc_norm_embedding": "token_norm", "pre_fc_norm_hidden": "hidden_norm", "fc": "join"},
-    linears={**HUGGING_FACE.linears, "linear_attn.out_proj": "output"}
-    | {f"linear_attn.in_proj_{name}": role for name, role in _INPUTS.items()},
+    linears=_LINEARS | {f"linear_attn.in_proj_{name}": role for name, role in _INPUTS.items()},
     norms_less_one=True,
     convert=_CONVERSIONS | _UNFUSE | {"linear_attn.norm": UNCHANGED},
     mtp=lambda name, config: name.removeprefix("mtp.") if name.startswith("mtp.") else None,
 )
+_NEXT_NAMES = replace(_NAMES, linears=_LINEARS | _FUSED)
 
 _GGUF_FUSED, _GGUF_UNFUSE = _interleaved("ssm_in", "ssm_ba")
 _GGUF_NAMES = GGUF.also(
@@ -173,7 +174,8 @@ def _register(model_type: str, architecture: str, keys: dict[str, str], **more: 
     # The converter puts Qwen 3.5's heads in another order. Quantized columns cannot be put back.
     gguf = Gguf(architecture, keys, _GGUF_NAMES, partial(_implied, architecture != "qwen3next"))
     per_layer = ("num_key_value_heads",)  # Ollama's files list a zero for each recurrent layer
-    register(Family(model_type, _config, _DEFAULTS, _NAMES, gguf, per_layer=per_layer, **more))
+    names = _NEXT_NAMES if model_type == "qwen3_next" else _NAMES
+    register(Family(model_type, _config, _DEFAULTS, names, gguf, per_layer=per_layer, **more))
 
 
 _register("qwen3_5_text", "qwen35", _KEYS, multimodal_type="qwen3_5")
