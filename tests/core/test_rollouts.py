@@ -57,7 +57,7 @@ def assert_equals_generate(llm, sampled=False, **more):
             assert out.sampled_logprobs[row].tolist() == done.sampled_logprobs + [0] * padding
         assert out.lengths[row] == len(done.tokens)
         assert out.stopped[row] == (done.finish_reason == "stop")
-    assert (out.sampled_logprobs[0] == out.logprobs[0]).all()
+    assert (out.sampled_logprobs[0] == out.logprobs[0]).all() == ("transform" not in more)
     assert out.stopped.any() and len(set(out.lengths)) > 2
 
 
