@@ -88,7 +88,7 @@ def packed(wanted: Array) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
     return order, ranks
 
 
-def take(array: AnyArray, places: Int[Array, "..."], fill: float) -> Array:
+def take(array: AnyArray, places: Int[AnyArray, "..."], fill: float) -> Array:
     """`array[places]`, with `fill` for a place of -1 or past the end."""
     return (
         jnp.asarray(array).at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)

@@ -97,5 +97,5 @@ class Output:
             error=str(self.error) if self.error else None,
             prompt_ids=list(self.request.tokens),
             sampled_logprobs=sampled if options.sampled_logprobs else None,
-            transform=self.request.transform and self.request.transform.record(),
+            transform=self.request.transform.record() if self.request.transform else None,
         )

@@ -53,13 +53,14 @@ def attend(
     order, ranks = packed(at.seq.ravel() >= 0)
     seq, column = take(at.seq.ravel(), order, -1), take(at.column.ravel(), order, 0)
     flat = Placement(at.cells, jnp.minimum(at.pos, len(table) - 1), seq, column, at.real)
-    runs = (jnp.asarray(x, jnp.float32).reshape(-1, *x.shape[-2:])[order] for x in (q, k, v))
+    shape, dtype = q.shape, q.dtype
+    q, k, v = (jnp.asarray(x, jnp.float32).reshape(-1, *x.shape[-2:])[order] for x in (q, k, v))
     params = AttentionParams(table, cell[1] ** -0.5 if scale is None else scale, window)
     y, keys[layer], values[layer] = kernels.attention(
-        *runs, keys[layer], values[layer], flat, params
-    )  # type: ignore[call-arg]
-    y = jnp.where(lost[..., None, None], jnp.nan, y[ranks].reshape(q.shape))
-    y = jnp.where(at.seq[..., None, None] >= 0, y, 0).astype(q.dtype)
+        q, k, v, keys[layer], values[layer], flat, params
+    )
+    y = jnp.where(lost[..., None, None], jnp.nan, y[ranks].reshape(shape))
+    y = jnp.where(at.seq[..., None, None] >= 0, y, 0).astype(dtype)
     return cache.replace(keys=tuple(keys), values=tuple(values)), y
 
 

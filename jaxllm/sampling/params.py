@@ -101,7 +101,7 @@ class SamplerParams(_Fields):
             jnp.broadcast_to(x, (batch, *np.shape(x)[np.ndim(x) - rank :]))
             for x, rank in self._with_ranks()
         )
-        return jax.tree.structure(self.with_fixed_types()).unflatten(arrays)
+        return jax.tree.unflatten(jax.tree.structure(self.with_fixed_types()), arrays)
 
     def _with_ranks(self) -> Iterable[tuple[Any, int]]:
         """Each array, and how many axes it has for one sequence."""

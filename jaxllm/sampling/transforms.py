@@ -90,7 +90,7 @@ def _trace(transform: Transform, leaf_types: tuple, *shapes: Any) -> tuple[Trace
     leaves = {i: jnp.array(x) for i, (_, x) in enumerate(flat) if isinstance(x, leaf_types)}
 
     def call(leaves: dict[int, Array], logits: Logits, state: SamplerState) -> Logits:
-        whole = structure.unflatten(leaves.get(i, x) for i, (_, x) in enumerate(flat))
+        whole = jax.tree.unflatten(structure, [leaves.get(i, x) for i, (_, x) in enumerate(flat)])
         return whole(logits, state)
 
     closed, result = jax.make_jaxpr(call, return_shape=True)(leaves, *shapes)
