@@ -1,21 +1,19 @@
 """From a model's name to an `LLM`."""
 
 import logging
-import math
 import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-from tqdm import tqdm
 
 from jaxllm import kernels
 from jaxllm.api import LLM
 from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, with_adapter
 from jaxllm.checkpoints.checkpoint import BANNED
 from jaxllm.checkpoints.digest import Digest
-from jaxllm.checkpoints.weights import ORDERED, planes_of
+from jaxllm.checkpoints.placing import kernels_for, place, unshared
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
 from jaxllm.engine.core import Core
 from jaxllm.engine.drafts import Drafter
@@ -32,12 +30,8 @@ from jaxllm.errors import InputError
 from jaxllm.files.compilation_cache import use_compilation_cache
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
-from jaxllm.kernels.interface import Needs
-from jaxllm.kernels.matrix import PLAIN_KINDS
-from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.cache import checked_cache_type
 from jaxllm.models import adapters, mtp, sharding
-from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
 from jaxllm.options import LLAMA_CPP_DEFAULTS, number
 
@@ -119,38 +113,40 @@ def load(
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
     head = checkpoint.mtp() if draft_mtp else None
-    own = _kernels_for(checkpoint, chosen, devices, cache_type, adapter, head)
+    own = kernels_for(checkpoint, chosen, devices, cache_type, adapter, head)
     both = [(checkpoint, own)]
-    both += [(small, _kernels_for(small, chosen, devices, cache_type))] if small else []
+    both += [(small, kernels_for(small, chosen, devices, cache_type))] if small else []
     weights = sum(int(each.nbytes * sharding.share_of_weights(each.config, k)) for each, k in both)
     if head:
         both.append((head, own))
-        weights += int(head.nbytes * _unshared(head) * sharding.share_of_weights(config, own))
+        weights += int(head.nbytes * unshared(head) * sharding.share_of_weights(config, own))
     capacity = capacity.with_snapshots([each.config for each, _ in both], snapshot_memory)
     widest = max(filter(None, config.cell_windows), default=0)
     window = Window(widest, own.key_block) if widest else None
+    on_cpu = jax.default_backend() == "cpu"
 
-    def cache_bytes(capacity: Capacity, grown: bool = True) -> int:
-        window_cells = capacity.window_cells(config, window)[-1 if grown else 0]
+    def cache_bytes(capacity: Capacity) -> int:
+        # The window pool may grow, and an accelerator must not run out of memory in mid-run.
+        window_cells = capacity.window_cells(config, window)[0 if on_cpu else -1]
         sizes = zip(both, (window_cells, 0), strict=False)  # a draft keeps every cell
         hidden = 4 * capacity.cells * config.hidden_size if head else 0  # its own, and the model's
         return hidden + sum(capacity.cache_bytes(x.config, k, cache_type, n) for (x, k), n in sizes)
 
-    if cells is None and jax.default_backend() != "cpu":
+    if cells is None and not on_cpu:
         free = available_memory(replicas) - weights
         capacity = capacity.filling(free, config.vocab_size, cache_bytes)
-    capacity.require_memory(config, weights, cache_bytes(capacity, grown=False), replicas)
+    capacity.require_memory(config, weights, cache_bytes(capacity), replicas)
     if capacity.context > config.trained_context:
         log.warning(
             f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
         )
 
     hashed = Digest(checkpoint)
-    target = _build(*both[0], capacity.context, progress, hashed).replace(cache_type=cache_type)
+    target = place(*both[0], capacity.context, progress, hashed).replace(cache_type=cache_type)
     digest = hashed.result(progress)
     if adapter:
         target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"
-    guide = small and _build(*both[1], capacity.context, progress)
+    guide = small and place(*both[1], capacity.context, progress)
     guide = mtp.build(target, head.config, head.read) if head else guide
     backend_used = target.kernels.name, target.kernels.revision + hashed.revision
     text = checkpoint.tokenizer
@@ -182,35 +178,6 @@ def _recommended(checkpoint: Checkpoint) -> dict[str, Any]:
     return dict(options or LLAMA_CPP_DEFAULTS) | ({"logit_bias": bans} if bans else {})
 
 
-def _kernels_for(
-    checkpoint: Checkpoint,
-    chosen: kernels.Kernels,
-    devices: list[Any],
-    cache_type: str,
-    adapter: adapters.Adapter | None = None,
-    head: Checkpoint | None = None,
-) -> kernels.Kernels:
-    config = checkpoint.config
-    matrices = [
-        (each.kinds.get(name, "float32").removesuffix(ORDERED), spec.shape)
-        for each in filter(None, (checkpoint, head))
-        for name, spec in each.config.tensors().items()
-        if spec.part == "panels"
-    ]
-    if adapter:
-        matrices += [(x.dtype.name, x.shape) for pair in adapter.factors.values() for x in pair]
-    sizes = frozenset((PLAIN_KINDS.get(kind, kind), x[-2], x[-1]) for kind, x in matrices)
-    recurrent = frozenset(shape for mixer in config.mixers.values() for shape in mixer.needs)
-    needs = Needs(sizes, config.head_shapes, cache_type, recurrent)
-    return sharding.spread(chosen, config, devices).checked(needs)
-
-
-def _unshared(head: Checkpoint) -> float:
-    """How much of a multi-token head's weights are not the model's."""
-    sizes = {name: math.prod(shape) for name, shape in head.config.tensor_shapes().items()}
-    return 1 - sum(sizes.get(name, 0) for name in mtp.SHARED) / sum(sizes.values())
-
-
 def _engine(
     inputs: InputProcessor,
     allocate: Callable[..., Core],
@@ -235,30 +202,3 @@ def _open_draft(
     if not draft.tokenizer.same_vocabulary(target.tokenizer):
         raise InputError("the draft model has another vocabulary than the model")
     return draft
-
-
-def _build(
-    checkpoint: Checkpoint,
-    chosen: kernels.Kernels,
-    context: int,
-    progress: bool,
-    digest: Digest | None = None,
-) -> Model:
-    bar = tqdm(
-        desc="loading",
-        total=checkpoint.nbytes,
-        unit="B",
-        unit_scale=True,
-        leave=False,
-        disable=None if progress else True,
-    )
-
-    def read(name: str) -> Tensor:
-        tensor = checkpoint.read(name)
-        if digest:
-            digest.add(tensor)
-        bar.update(sum(plane.nbytes for plane in planes_of(tensor).values()))
-        return tensor
-
-    with bar:
-        return build_model(checkpoint.config, read, chosen, context)

@@ -79,7 +79,11 @@ def test_portable_cuda_kernels(tiny, expected, monkeypatch, name):
     assert_equal(logits(tiny(name), 20, [16, 1], backend=cuda()), expected(name)[:20])
 
 
-@each_kind()
+OTHER_FAMILIES = ["qwen3.5-moe", "qwen3-next", "granite4-moe", "glm4-moe-lite", "olmo2"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", [*names(where=lambda tiny: tiny.exact), *OTHER_FAMILIES])
 def test_verify(load, monkeypatch, name):
     """Cold, reused, pre-empted, restored, drafted and scored, and on every instruction set."""
     monkeypatch.setattr("jaxllm.engine.core.burst_length", lambda model: 0)  # slow to compile

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxllm.finetune.loss import DifferentiableKernels
 
 import jaxllm
 from jaxllm.checkpoints import convert, open_checkpoint, peft
 from jaxllm.checkpoints.weights import digest
 from jaxllm.checkpoints.weights.codes import values
 from jaxllm.finetune.examples import Example, pack
-from jaxllm.finetune.loss import DifferentiableKernels
 from jaxllm.finetune.training import Learner, Recipe
 from jaxllm.kernels import CpuKernels
 from jaxllm.kernels.first_use import normal, random_weights
