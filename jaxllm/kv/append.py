@@ -54,7 +54,8 @@ def append(
         Status.BAD_SEQUENCE: ~member.any(1),
         Status.BAD_TOKEN: (tokens < 0) | (tokens >= vocab_size),
         Status.CONTEXT_FULL: index >= cache.context,
-        Status.POSITION_TOO_LARGE: pos >= positions,
+        # A shift may have taken earlier tokens further than the last.
+        Status.POSITION_TOO_LARGE: jnp.maximum(pos, cache.pos.max(1)[seq]) >= positions,
         Status.POOL_FULL: added.sum() > cache.free_cells,
     }
     if cache.state_lengths is not None:

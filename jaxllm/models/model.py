@@ -103,8 +103,9 @@ class Model(struct.PyTreeNode):
         def lists() -> Array:
             return memory.zeros((rows, self.positions), jnp.int32, self.kernels.sharding())
 
-        own = {"pos": lists(), "cells": lists(), "window_cells": lists() if window_cells else None}
-        return PagedCache(**self._contents(rows, cache_type, cells, window_cells), **own)
+        contents = self._contents(rows, cache_type, cells, window_cells)
+        windows = lists() if window_cells else None
+        return PagedCache(**contents, pos=lists(), cells=lists(), window_cells=windows)
 
     def _contents(
         self, rows: int, cache_type: str, cells: int, window_cells: int = 0

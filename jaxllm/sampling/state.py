@@ -62,7 +62,7 @@ def seed_words(seed: Any, batch: int | None = None) -> UInt32[Array | np.ndarray
         return low if in_words else jnp.stack([jnp.zeros_like(low), low], -1)
     values, bits = np.array(seed, object), 32 if in_words else 64  # Python's integers lose no bit
     for x in values.flat:
-        if not (isinstance(x, int | float | np.number) and 0 <= x < 1 << bits and x % 1 == 0):
+        if not (isinstance(x, int | float | np.number) and 0 <= x < 1 << bits and x == int(x)):
             what = "each of a seed's two words" if in_words else "a seed"
             raise InputError(f"{what} must be from 0 to 2**{bits} - 1, not {x!s:.40}")
     pairs = [divmod(int(x), 1 << 32) for x in values.flat]

@@ -208,3 +208,11 @@ def test_a_failed_step_is_reported_and_leaves_the_cache_whole(
     chex.assert_trees_all_equal(after, cache)
     with pytest.raises(jaxllm.JaxllmError, match=error):
         out.check()
+
+
+@xla_is_a_sweep
+def test_an_earlier_token_that_was_shifted_past_the_context_fails_the_step(case):
+    model, _ = case
+    cache, _ = jaxllm.prefill(model, model.new_cache(3, context=20, cells=24), TEXT[:9])
+    _, out = jaxllm.prefill(model, kv.shift(cache, 0, 2, 4, 100_000), [5] * 5)
+    assert out.status == kv.Status.POSITION_TOO_LARGE

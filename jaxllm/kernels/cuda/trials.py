@@ -70,7 +70,7 @@ def sampler_operations(
     results += kernels.multiply_add(x, x[0], x[1]), kernels.divide(x, x[::-1])
     results += kernels.sqrt(positive), kernels.log_softmax(x), kernels.total(x)
     results.append(kernels.shortest_prefix(jnp.rint(x), jnp.ones(len(x), int), jnp.int32(1000)))
-    terms, rows = x[:3000].reshape(6, -1), np.int32([[4, 0, 3], [1, 5, 2]])
+    terms, rows = x[:3000].reshape(6, -1), jnp.array([[4, 0, 3], [1, 5, 2]])
     results.append(kernels.weighted_sum(terms, rows, terms[:2, :3], jnp.int32(2)).ravel())
     results.append(kernels.gumbel_argmax(x, key))
     return jnp.hstack([y.astype(jnp.float32) for y in results])
