@@ -67,7 +67,7 @@ def of_targets(
     starts: Starts | None = None,
 ) -> Float[Array, "rows width"]:
     """The log-probability that each token is followed by its target. Nothing is checked."""
-    model, at, cache = whole_rows(model, *tokens.shape, starts)
+    model, at, cache = whole_rows(model, len(tokens), tokens.shape[1], starts)
     x, _ = decoder.hidden_states(model, tokens.ravel(), at, cache)
 
     @jax.checkpoint

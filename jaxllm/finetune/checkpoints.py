@@ -100,10 +100,10 @@ def _migrated(folder: Path, saved: dict[str, Any], model: Identity) -> dict[str,
             f"{folder} has format version {saved.get('version')!r:.20}, "
             f"and this jaxllm reads versions 1 and {VERSION}"
         )
-    former = (
+    former = [
         dataclasses.replace(model, tokenizer=name, backend="training", revision="1").fingerprint
         for name in filter(None, (model.tokenizer, model.former_tokenizer))
-    )
+    ]
     if saved["version"] == 1 and saved.get("model") in former:
         return saved | {"model": model.weights, "arithmetic": saved["model"]}
     return saved

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import xxhash
@@ -133,8 +134,9 @@ class Learner:
 
         def loss(vector: Vector, model: Model, run: Packed) -> Float[Array, ""]:
             model = model.with_params(_params(adapter(self._unravel(vector))))
-            scores = scoring.of_targets(model, run.tokens[None], run.targets[None], run.starts)
-            return -scores[0].sum(where=run.learned)
+            tokens, targets, learned, starts = map(jnp.asarray, run)
+            scores = scoring.of_targets(model, tokens[None], targets[None], starts)
+            return -scores[0].sum(where=learned)
 
         def update(state: dict[str, Any], gradient: Vector) -> dict[str, Any]:
             moments = jax.tree.unflatten(layout, [state[name] for name in _OPTIMIZER])

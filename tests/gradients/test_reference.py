@@ -54,7 +54,10 @@ def test_values_equal_the_engines_and_gradients_match_pytorch(tiny, load, tmp_pa
         scores = jaxllm.logprobs(model.with_params(weights), TOKENS, LENGTHS)
         return (scores * SHARES).sum(), scores
 
-    actual, scores = jax.jit(jax.grad(loss, has_aux=True))(llm.model.params(), llm.model)
+    operands = llm.model.params(), llm.model
+    step = jax.jit(jax.grad(loss, has_aux=True)).lower(*operands)
+    assert "lapack" not in step.as_text()  # whose calls can deadlock XLA's threads
+    actual, scores = step.compile()(*operands)
     pairs = [(row[:1], row[1:end]) for row, end in zip(TOKENS.tolist(), LENGTHS, strict=True)]
     for row, score in zip(scores.tolist(), llm.score(pairs), strict=True):
         assert row == score.logprobs + [0] * (149 - len(score.logprobs))

@@ -124,8 +124,8 @@ class WithGradients(RecurrentKernels):
         def twin(x: Array, weight: Array, bias: Array | None, _: Tails, at: Placement) -> Array:
             return mixers.convolution(x, weight, bias, at.column, silu)
 
-        run = _like(twin, lambda *xs: self.inner.convolve(*xs, silu)[0])
-        return run(x, weight, bias, tails, at), tails
+        kernel = partial(self.inner.convolve, silu=silu)
+        return _like(twin, lambda *xs: kernel(*xs)[0])(x, weight, bias, tails, at), tails
 
     def recurrence(
         self, qkv: QKV, gates: Gates, states: Matrices, at: Placement, params: RecurrenceParams
@@ -134,8 +134,8 @@ class WithGradients(RecurrentKernels):
             tokens = *qkv, gates.step, gates.beta, at.column
             return self._by_row(partial(mixers.recurrence, gates, params))(*tokens)
 
-        run = _like(twin, lambda *xs: self.inner.recurrence(*xs, params)[0])
-        return run(qkv, gates, states, at), states
+        kernel = partial(self.inner.recurrence, params=params)
+        return _like(twin, lambda *xs: kernel(*xs)[0])(qkv, gates, states, at), states
 
     def recur(self, update: Update, x: Any, states: Array, at: Placement) -> tuple[Array, Array]:
         pure, weights = jax.closure_convert(update, states[0], jax.tree.map(lambda x: x[0], x))

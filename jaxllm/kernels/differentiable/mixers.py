@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels.interface import AttentionParams
@@ -110,9 +110,22 @@ def _chunk_of_head(
     if delta:  # each token writes what its key does not recall yet, which the earlier ones decide
         recalled = share[:, None] * jnp.tril(left * (k @ k.T), -1)
         missing = written - share[:, None] * kept * (k @ state)
-        written = solve_triangular(recalled, missing, lower=True, unit_diagonal=True)
+        written = _inverse(recalled) @ missing
     y = kept * (q @ state) + (left * (q @ k.T)) @ written
     return kept[-1] * state + k.T @ (left[-1, :, None] * written), y
+
+
+def _inverse(lower: Float[Array, "chunk chunk"]) -> Float[Array, "chunk chunk"]:
+    """Of the identity plus a strictly lower triangle, from diagonal blocks that double in size.
+
+    Not `solve_triangular`: on a CPU it holds one of XLA's threads while it waits for the others,
+    so a few at once wait for ever.
+    """
+    places, inverse = np.arange(len(lower)), jnp.eye(len(lower))
+    for level in range((len(lower) - 1).bit_length()):
+        joining = jnp.where((places[:, None] ^ places) >> level == 1, lower, 0)
+        inverse -= inverse @ joining @ inverse
+    return inverse
 
 
 def recur(update: Update, state: Array, x: Any, column: Columns) -> Array:
