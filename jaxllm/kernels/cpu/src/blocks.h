@@ -17,7 +17,6 @@ template <int Bits, int Group, bool HasExcess, bool HasOffsets>
 struct Arithmetic {
   static constexpr int kBits = Bits, kGroup = Group, kGroups = kBlock / Group;
   static constexpr bool kHasExcess = HasExcess, kHasOffsets = HasOffsets;
-  static constexpr bool kWide = kWidensBytes && Bits == 8;  // once they are unpacked
 };
 
 enum class Scales { none, int8, e4m3, nibbles };
@@ -43,16 +42,14 @@ struct Format {
   using Sums = Arithmetic<kDotBits, Group, kExcess != 0, O != Offsets::none>;
 };
 
-template <class A>
 struct InputBlock {
   int8_t codes[kBlock];
   int32_t excess[2];  // for each group, what a dot product gains from the weights' zero point
   float scale, negated_sums[2];
-  int16_t wide[A::kWide * kBlock];  // the codes again, paired as `widen_bytes` pairs levels
 };
 
 template <class A>
-void round_block(const float* x, int excess, InputBlock<A>& block) {
+void round_block(const float* x, int excess, InputBlock& block) {
   const float peak = largest_magnitude(x, kBlock), inverse = peak > 1e-30f ? 127.f / peak : 0.f;
   block.scale = peak / 127.f;
   int32_t codes[kBlock];
@@ -61,8 +58,6 @@ void round_block(const float* x, int excess, InputBlock<A>& block) {
     std::memcpy(codes + i, &rounded, sizeof rounded);
   }
   for (int i = 0; i < kBlock; ++i) block.codes[i] = static_cast<int8_t>(codes[i]);
-  for (int i = 0; i < kBlock * A::kWide; i += 4)
-    UNROLL for (int j = 0; j < 4; ++j) block.wide[i + j] = block.codes[i + j % 2 * 2 + j / 2];
   for (int group = 0; group < A::kGroups; ++group) {
     int32_t total = 0;
     for (int i = 0; i < A::kGroup; ++i) total += block.codes[A::kGroup * group + i];
@@ -81,7 +76,7 @@ struct Packed : Planes {
 // A weight is step * (level - zero) - offset; each method gives a vector of outputs.
 template <class F>
 struct PackedBlock {
-  static constexpr bool kNibbles = F::kLowBits == 4, kWide = false;
+  static constexpr bool kNibbles = F::kLowBits == 4;
   const Packed& w;
   uint64_t at;
 
@@ -157,22 +152,18 @@ struct PackedBlock {
   }
 };
 
-// The same with every level in a byte of its own, or in two, for many rows to share.
+// The same with every level in a byte of its own, for many rows to share.
 template <class A>
 struct alignas(64) OpenBlock {
-  static constexpr bool kNibbles = false, kWide = A::kWide;
-  uint32_t words[kBlock / (kWide ? 2 : 4)][kPanel];
+  static constexpr bool kNibbles = false;
+  uint32_t words[kBlock / 4][kPanel];
   float steps[A::kGroups][kPanel], offsets[A::kHasOffsets ? A::kGroups : 1][kPanel];
 
   template <class F>
   INLINE void unpack(const PackedBlock<F>& block) {
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kLanes) {
-      UNROLL for (int j = 0; j < kBlock / 4; ++j) {
-        const Words four = block.levels(j, column);
-        if constexpr (!kWide) store((float*)words[j] + column, (Floats)four);
-        UNROLL for (int odd = 0; odd < 2 * kWide; ++odd)
-          store((float*)words[2 * j + odd] + column, (Floats)widen_bytes(four, odd));
-      }
+      UNROLL for (int j = 0; j < kBlock / 4; ++j)
+        store((float*)words[j] + column, (Floats)block.levels(j, column));
       UNROLL for (int g = 0; g < A::kGroups; ++g) {
         store(steps[g] + column, block.step(g, column));
         if constexpr (A::kHasOffsets) store(offsets[g] + column, block.offset(g, column));

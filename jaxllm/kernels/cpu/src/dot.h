@@ -20,8 +20,8 @@ INLINE Shorts pair_products(Words codes, int32_t inputs) {
   const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
   return (Shorts)_mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
 }
-INLINE Ints pair_sums(Shorts x, Shorts factors = Shorts{} + 1) {
-  return (Ints)_mm512_madd_epi16((__m512i)x, (__m512i)factors);
+INLINE Ints pair_sums(Shorts x) {
+  return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
 }
 
 #elif defined(__AVX2__)
@@ -32,8 +32,8 @@ INLINE Shorts pair_products(Words codes, int32_t inputs) {
   if (!Signed) return (Shorts)_mm256_maddubs_epi16(w, x);
   return (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
 }
-INLINE Ints pair_sums(Shorts x, Shorts factors = Shorts{} + 1) {
-  return (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)factors);
+INLINE Ints pair_sums(Shorts x) {
+  return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
 }
 
 #endif
@@ -94,32 +94,6 @@ struct Dot {
 #endif
 
   static INLINE Words prepare(Words codes) { return kExcess ? codes ^ 0x80808080 : codes; }
-};
-
-// Without VNNI, signed bytes cost x86 three instructions on its multiplying units. Widened to 16
-// bits beforehand, two to a lane, they cost two.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-constexpr bool kWidensBytes = true;
-#else
-constexpr bool kWidensBytes = false;
-#endif
-
-// Bytes 0 and 2 of each word, or bytes 1 and 3.
-INLINE Words widen_bytes(Words bytes, int odd) {
-  return (Words)((Shorts)(odd ? bytes : bytes << 8) >> 8);
-}
-
-struct WideDot {
-  Ints sums;
-
-#if defined(__AVX2__)
-  INLINE void add(int step, Words levels, const int16_t* x) {
-    const Ints products = pair_sums((Shorts)levels, (Shorts)(Ints{} + read<int32_t>(x)));
-    sums = step ? sums + products : products;
-    asm("" : "+v"(sums));
-  }
-#endif
-  INLINE Ints total() const { return sums; }
 };
 
 }  // namespace

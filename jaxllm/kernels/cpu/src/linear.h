@@ -110,14 +110,14 @@ void fp8_linear(const Linear& op) {
 template <class F, int Few = 2>
 void quantized_linear(const Linear& op) {
   constexpr int kFew = kPortable ? 1 : Few;
-  using Block = InputBlock<typename F::Sums>;
   const int64_t blocks = op.inputs / kBlock, all_rows = op.bounds[op.matrices];
-  const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(Block);
-  const Inputs<typename F::Sums> x{static_cast<Block*>(scratch(Purpose::shared, bytes)), all_rows};
+  const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(InputBlock);
+  const Inputs x{static_cast<InputBlock*>(scratch(Purpose::shared, bytes)), all_rows};
   parallel_for(all_rows, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row)
       for (int64_t b = 0; b < blocks; ++b)
-        round_block(op.x + row * op.inputs + b * kBlock, F::kExcess, *x.at(row, b));
+        round_block<typename F::Sums>(op.x + row * op.inputs + b * kBlock, F::kExcess,
+                                      *x.at(row, b));
   });
   const auto multiply = [&](const Planes& planes, Panels panels, int64_t first, int64_t rows,
                             Sums sums) {

@@ -13,25 +13,24 @@ constexpr int kQuantizedRows = kRegisters > 16 ? 6 : kPortable ? 2 : 5;
 constexpr int kChunk = 8;  // blocks that are unpacked at a time, and stay in the nearest cache
 
 // Rounded inputs, as [chunks][rows][kChunk]: the order in which many rows read them.
-template <class A>
 struct Inputs {
-  InputBlock<A>* blocks;
+  InputBlock* blocks;
   int64_t rows;
 
-  InputBlock<A>* at(int64_t row, uint64_t block) const {
+  InputBlock* at(int64_t row, uint64_t block) const {
     return blocks + (block / kChunk * rows + row) * kChunk + block % kChunk;
   }
 };
 
 // Adds one block of weights to the sums of some rows, `Vectors` of outputs at a time.
 template <class A, int Rows, int Vectors, class Weights>
-INLINE void add_block(const InputBlock<A>* x, const Weights& weights, float (*sums)[kPanel]) {
-  constexpr int kSteps = A::kGroup / (Weights::kWide ? 2 : 4);
+INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)[kPanel]) {
+  constexpr int kSteps = A::kGroup / 4;
   _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += Vectors * kLanes) {
-    // Hides that the inputs stay the same, or the compiler would copy them all to the stack.
-    asm volatile("" : "+r"(x));
+    // Hides that these stay the same, or the compiler would copy all their values to the stack.
+    asm volatile("" : "+r"(x), "+r"(sums));
     UNROLL for (int group = 0; group < A::kGroups; ++group) {
-      std::conditional_t<Weights::kWide, WideDot, Dot<A::kBits>> dots[Rows][Vectors];
+      Dot<A::kBits> dots[Rows][Vectors];
       UNROLL for (int step = 0; step < kSteps; ++step) {
         // Both halves of a word in turn, so that it is loaded once.
         const int j = A::kGroups == 1 && Weights::kNibbles ? step / 2 + step % 2 * 4
@@ -40,18 +39,15 @@ INLINE void add_block(const InputBlock<A>* x, const Weights& weights, float (*su
         UNROLL for (int v = 0; v < Vectors; ++v)
           levels[v] = weights.levels(j, column + v * kLanes);
         UNROLL for (int r = 0; r < Rows; ++r)
-          UNROLL for (int v = 0; v < Vectors; ++v) {
-            const InputBlock<A>& block = x[r * kChunk];
-            if constexpr (Weights::kWide) dots[r][v].add(step, levels[v], block.wide + 2 * j);
-            else dots[r][v].add(step, levels[v], block.codes + 4 * j);
-          }
+          UNROLL for (int v = 0; v < Vectors; ++v)
+            dots[r][v].add(step, levels[v], x[r * kChunk].codes + 4 * j);
       }
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const int lane = column + v * kLanes;
         const Floats step = weights.step(group, lane);
         const Floats offset = A::kHasOffsets ? weights.offset(group, lane) : Floats{};
         UNROLL for (int r = 0; r < Rows; ++r) {
-          const InputBlock<A>& block = x[r * kChunk];
+          const InputBlock& block = x[r * kChunk];
           Ints dot = dots[r][v].total();
           if constexpr (A::kHasExcess) dot -= block.excess[group];
           Floats sum = fma(to_floats(dot), step * block.scale, load(sums[r] + lane));
@@ -65,7 +61,7 @@ INLINE void add_block(const InputBlock<A>* x, const Weights& weights, float (*su
 
 // A few rows wait for memory, and unpack the weights as they come: `sums` is [panels][Rows].
 template <class F, int Rows>
-void multiply_packed(Inputs<typename F::Sums> x, int64_t row, Packed w, Panels panels,
+void multiply_packed(Inputs x, int64_t row, Packed w, Panels panels,
                      int64_t blocks, float (*sums)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, Rows == 1 ? 4 : 2);
   constexpr int kAhead = 4096 / (F::kLowBits * kPanel * 4);  // blocks
@@ -79,14 +75,14 @@ void multiply_packed(Inputs<typename F::Sums> x, int64_t row, Packed w, Panels p
 }
 
 template <class A, int Rows>
-__attribute__((noinline)) void add_open_blocks(const InputBlock<A>* x, const OpenBlock<A>* open,
+__attribute__((noinline)) void add_open_blocks(const InputBlock* x, const OpenBlock<A>* open,
                                                int count, float (*sums)[kPanel]) {
   for (int b = 0; b < count; ++b) add_block<A, Rows, 2>(x + b, open[b], sums);
 }
 
 // More rows share the unpacking of one panel.
 template <class F>
-void multiply_unpacked(Inputs<typename F::Sums> x, int64_t first_row, int64_t rows, Packed w,
+void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Packed w,
                        int64_t panel, int64_t blocks, float (*sums)[kPanel]) {
   OpenBlock<typename F::Sums> open[kChunk];
   for (int64_t first = 0; first < blocks; first += kChunk) {
