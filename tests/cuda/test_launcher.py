@@ -112,7 +112,7 @@ def attention(kernels):
     ],
 )
 def test_a_missing_barrier_shows_on_the_host(header, line, compute):
-    names = "linear.cuh", "quantized.cuh", "attention.cuh", "chain_attention.cuh"
+    names = "linear.cuh", "blocks.cuh", "quantized.cuh", "attention.cuh", "chain_attention.cuh"
     texts = {name: (compiler.SOURCES / name).read_text() for name in names}
     assert texts[header].count(line) == 1
     texts[header] = texts[header].replace(line, "//")

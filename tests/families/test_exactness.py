@@ -40,7 +40,7 @@ def test_chunks_and_neighbours(tiny, load, expected, name):
     for size in (1, 7):
         assert_equal(logits(tiny(name), sizes=[size]), expected(name), f"in chunks of {size}")
     model = load(name, context=512).model
-    assert_equal(among_others(model, model.new_cache(3), TEXT), expected(name))
+    assert_equal(among_others(model, model.new_cache(3, cache_type="f16"), TEXT), expected(name))
 
 
 @pytest.mark.parametrize("backend", tiered(["cpu", "xla"], ["cpu"]))

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxllm.finetune.loss import DifferentiableKernels
 
 import jaxllm
 from jaxllm.checkpoints import convert, open_checkpoint, peft
@@ -98,11 +97,13 @@ def test_a_converted_checkpoint_of_version_2_opens_with_its_recorded_logits():
 def test_training_sees_what_the_values_say(twins):
     def loss_and_gradient(folder):
         base = open_checkpoint(folder)
-        model = load(base, backend=DifferentiableKernels())
+        model = load(base, backend="xla", cache_type="f32")  # which rounds no inputs
         learner = Learner(model, peft.list_modules(base, mlp=True), Recipe(rank=2), 64)
         factors = np.random.default_rng(0).normal(0, 0.1, learner.start["factors"].shape)
         [run] = pack([Example(TEXT, [True] * len(TEXT))], 64)
-        return np.hstack(jax.device_get(learner._gradient(np.float32(factors), model, run)))
+        return np.hstack(
+            jax.device_get(learner._gradient(np.float32(factors), learner._model, run))
+        )
 
     compact, plain = map(loss_and_gradient, twins("gptq ordered"))
     assert compact == pytest.approx(plain, rel=1e-3, abs=1e-3) and plain[1:].std() > 0.1

@@ -126,4 +126,4 @@ def needs_of_one_device(needs):
 def test_the_first_use_check_tries_one_devices_share(on_four_devices):
     needs = Needs(frozenset({("q8_0", 1030, 512)}), frozenset({Heads(8, 2, 64)}), "f16")
     share = on_four_devices(needs_of_one_device, needs)
-    assert share == ({("q8_0", 258, 512)}, {Heads(4, 1, 64)}, "f16")
+    assert share == Needs({("q8_0", 258, 512)}, {Heads(4, 1, 64)}, "f16")
