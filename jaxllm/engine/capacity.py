@@ -19,7 +19,7 @@ from jaxllm.kernels import Kernels
 from jaxllm.models import sharding
 from jaxllm.models.config import ModelConfig
 from jaxllm.options import number
-from jaxllm.steps import bucket
+from jaxllm.steps import bucket, chunk_size
 
 MAX_CONTEXT = 1 << 24  # beyond it, float32 cannot tell positions apart
 _LARGEST_ADVISED = 256  # devices
@@ -57,7 +57,7 @@ class Capacity:
         if cells is None:
             cells = max(context, slots * min(context, 1024))
         if batch_size is None:
-            batch_size = 256 if jax.default_backend() == "cpu" else 1024
+            batch_size = chunk_size()
         return cls(
             context,
             slots,
