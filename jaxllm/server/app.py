@@ -12,12 +12,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from jaxllm.server import native, state
-from jaxllm.server.chat import ChatAnswer
-from jaxllm.server.completions import TextAnswer
+from jaxllm.server import state
 from jaxllm.server.fields import Fields, read_body
 from jaxllm.server.guard import Guard, refusal_response
 from jaxllm.server.metrics import Metrics
+from jaxllm.server.protocols import native
+from jaxllm.server.protocols.chat import ChatAnswer
+from jaxllm.server.protocols.completions import TextAnswer
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import Json, endpoint, json_response
 from jaxllm.server.service import Service

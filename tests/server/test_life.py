@@ -103,7 +103,7 @@ def test_a_failed_step_fails_its_requests_and_no_later_ones(llm, monkeypatch):
 
 
 def test_a_fault_of_the_server_is_answered_and_counted_like_any_reply(llm, monkeypatch):
-    monkeypatch.setattr("jaxllm.server.native.tokenize", lambda *_: 1 / 0)
+    monkeypatch.setattr("jaxllm.server.protocols.native.tokenize", lambda *_: 1 / 0)
     with server_thread(lambda: llm) as server:
         response = server.post("/tokenize", json={"content": "a"})
         assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")

@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxllm.engine.results import Chunk
 from jaxllm.options import MAX_ALTERNATIVES
-from jaxllm.server import logprobs
 from jaxllm.server.fields import REQUIRED, Fields, Given
+from jaxllm.server.protocols import logprobs
 from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Answer, Json
 from jaxllm.server.service import Service, is_batch

@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxllm.engine.results import Chunk
 from jaxllm.options import GRAMMAR_KINDS, MAX_ALTERNATIVES
-from jaxllm.server import logprobs
 from jaxllm.server.fields import Fields, Given
-from jaxllm.server.messages import read_messages, read_tools, template_variables
-from jaxllm.server.openai import OpenAIAnswer, response_format
+from jaxllm.server.protocols import logprobs
+from jaxllm.server.protocols.messages import read_messages, read_tools, template_variables
+from jaxllm.server.protocols.openai import OpenAIAnswer, response_format
 from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Json
 from jaxllm.server.service import Service

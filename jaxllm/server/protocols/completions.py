@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from jaxllm.engine.results import Chunk
 from jaxllm.options import MAX_ALTERNATIVES
-from jaxllm.server import logprobs
 from jaxllm.server.fields import Fields, Given
-from jaxllm.server.openai import OpenAIAnswer, response_format
+from jaxllm.server.protocols import logprobs
+from jaxllm.server.protocols.openai import OpenAIAnswer, response_format
 from jaxllm.server.replies import Json
 from jaxllm.server.service import Service
 from jaxllm.server.worker import Update
