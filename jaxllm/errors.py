@@ -16,6 +16,10 @@ class InputError(JaxllmError, ValueError):
     """A prompt, option, grammar or template that cannot be used."""
 
 
+class PromptTooLong(InputError):
+    """Clients such as LangChain know a full context only by the words "prompt is too long"."""
+
+
 class ModelError(JaxllmError):
     """A model that cannot be found, read or run."""
 

@@ -70,7 +70,8 @@ def rollout(
 
     `prompts` is a ragged list, or an array with `lengths`; a row of length 0 rests. `seeds` has a
     seed for each row, or is one seed beside a number for each row in `samples`. Under your own
-    `jit`, only `max_tokens` and `sampled_logprobs` must be static.
+    `jit`, only `max_tokens` and `sampled_logprobs` must be static. `params.min_tokens` holds back
+    the `stop_tokens` given here.
 
     >>> params = sampling.SamplerParams(temperature=0.8)
     >>> out = jaxllm.rollout(model, [[5, 6, 7], [8]], None, params, [1, 2], max_tokens=8)
@@ -98,6 +99,7 @@ def rollout(
     frozen = traced(transform, model.config.vocab_size, window)
     stacks = (Stack.of([frozen]),) if frozen else ()
     stops = integers(list(stop_tokens) if isinstance(stop_tokens, set | frozenset) else stop_tokens)
+    params = params.replace(stop_tokens=stops.ravel())
     arguments = model, prompts, lengths, params, states, stacks, stops.ravel()
     program = _program(None if is_traced(arguments) else model.kernels)
     return program(*arguments, int(max_tokens), sampled_logprobs)

@@ -132,7 +132,7 @@ class LLM:
         -2.0
         """
         inputs, parsed = self.engine.inputs, Options.parse(options)
-        known = parsed.sampler_settings().keys()
+        known = {*parsed.sampler_settings(), *parsed.numbers}
         for name in sorted(merge(options).keys() - known):
             raise InputError(f"{name} is not one of a sampler's settings", name)
         settings = {name: x for name, x in merge(self.defaults, options).items() if name in known}

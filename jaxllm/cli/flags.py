@@ -216,6 +216,8 @@ def request_options(values: Values) -> Values:
             if name in options:
                 raise InputError(f"give the {name} either as text or as a file")
             options[name] = read_text(path)
+    if ids := options.get("stop_token_ids"):
+        options["stop_token_ids"] = [click.INT(text) for text in ids]
     if "logit_bias" in options:
         options["logit_bias"] = [_bias(text) for text in options["logit_bias"]]
     if options.get("max_tokens") == -2:  # until the context fills

@@ -9,7 +9,7 @@ from jaxllm.engine.request import Request
 from jaxllm.engine.runner.breakers import check_breakers
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
 from jaxllm.engine.scheduler.window import Window
-from jaxllm.errors import InputError, concerning
+from jaxllm.errors import InputError, PromptTooLong, concerning
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models.config import ModelConfig
@@ -53,10 +53,14 @@ class InputProcessor:
         limit = math.inf if options.max_tokens is None else options.max_tokens
         if not isinstance(policy, ContextShift):
             if (cells := len(tokens) - dropped) > self.context:
-                raise InputError(
-                    f"the prompt has {cells} tokens, more than the context of {self.context}"
-                )
+                raise self.too_long(cells)
             limit = min(limit, self.context - cells + 1)
+        least, most = options.numbers["min_tokens"], options.max_tokens
+        if most is not None and least > most and not first_length:
+            raise InputError(f"min_tokens is {least}, more than max_tokens of {most}", "min_tokens")
+        if options.stop_token_ids:
+            with concerning("stop_token_ids"):
+                self.checked_tokens(options.stop_token_ids, "stop_token_ids")
         check_breakers(options.dry_sequence_breakers)
         if options.grammar:
             with concerning("grammar"):
@@ -66,11 +70,17 @@ class InputProcessor:
             options=self.with_bias_ids(options),
             transform=self.traced(options.transform),
             policy=policy,
-            end_tokens=self.tokenizer.end_tokens,
+            end_tokens=self.tokenizer.end_tokens.union(options.stop_token_ids),
             limit=limit,
             reusable=min(len(tokens) - 1, policy.room(0, 0)),  # the last one gives the logits
             prompt_length=first_length or len(tokens),
             grammar_start=len(tokens),
+        )
+
+    def too_long(self, tokens: int | str) -> PromptTooLong:
+        return PromptTooLong(
+            f"the prompt is too long: it has {tokens} tokens, "
+            f"more than the context of {self.context}"
         )
 
     def prefill(self, tokens: Collection[int], top_logprobs: int = 0) -> Request:

@@ -31,6 +31,11 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.evaluated
 
+    @property
+    def generated(self) -> int:
+        """Those of the saved text that it continues count too."""
+        return len(self.tokens) - self.request.prompt_length
+
     def next_tokens(self, length: int, count: int) -> list[int]:
         """For a row of that length. After a shift, it may have yet to take the head again."""
         policy = self.request.policy
@@ -47,7 +52,8 @@ class Sequence:
     def append(self, chunk: Chunk) -> str | None:
         """Takes a drawn token and gives it its text. Returns the reason to finish, if any."""
         ended, last = chunk.token in self.request.end_tokens, self.output.remaining <= 1
-        text = "" if ended else self._text.push(chunk.token)
+        may_stop = self.generated >= self.request.options.numbers["min_tokens"]
+        text = "" if ended else self._text.push(chunk.token, may_stop)
         if ended or (last and not self.request.hold_back):
             text += self._text.flush()
         self.tokens.append(chunk.token)

@@ -26,6 +26,8 @@ from jaxllm.text.grammar import Grammar
 MAX_ALTERNATIVES = 20
 LLAMA_CPP_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 GRAMMAR_KINDS = {"grammar": "gbnf", "json_schema": "json_schema", "regex": "regex"}
+# Left out of records while at their defaults, so that older records and stored runs still match.
+_SPARSE = ("stop_token_ids", "min_tokens", "penalize_generated_only")
 
 
 class Option(NamedTuple):
@@ -55,6 +57,9 @@ class Options:
         aliases=("n_predict", "max_completion_tokens"),
     )
     stop: tuple[str, ...] = _option((), STRINGS, "Stop at this text.", "-r --stop --reverse-prompt")
+    stop_token_ids: tuple[int, ...] = _option(
+        (), kinds.TOKEN_IDS, "Stop at this token, as at an end token.", "--stop-token-id"
+    )
     special: bool = _option(False, SWITCH, "Show control tokens.", "-sp --special")
     top_logprobs: int = _option(  # each route has its own field for it
         0, between(0, MAX_ALTERNATIVES), "With --json, alternatives for each token.", served=False
@@ -98,10 +103,15 @@ class Options:
         scalars = {name: values.pop(name, default) for name, default in SCALARS.items()}
         return cls(**values, numbers=scalars)
 
+    @property
+    def stops_late(self) -> bool:
+        """Whether the host may find the text's end only after a burst has run past it."""
+        return bool(self.stop or self.stop_token_ids)
+
     def sampler_settings(self) -> dict[str, Any]:
         """The sampler's settings in force, as JSON that `parse` reads back."""
         return {
-            **self.numbers,
+            **_recorded(self.numbers),
             "samplers": list(self.samplers),
             "logit_bias": [[token, x > -math.inf and x] for token, x in self.logit_bias],
             "ignore_eos": self.ignore_eos,
@@ -115,7 +125,7 @@ class Options:
         for name, kind in GRAMMAR_KINDS.items():
             if self.grammar and self.grammar.kind == kind:
                 settings[name] = self.grammar.source
-        return settings | self.sampler_settings()
+        return _recorded(settings) | self.sampler_settings()
 
 
 OPTIONS: dict[str, Option] = {
@@ -123,8 +133,7 @@ OPTIONS: dict[str, Option] = {
     "json_schema": Option(None, kinds.JSON_SCHEMA, "A JSON Schema to follow.", "-j --json-schema"),
     "regex": Option(None, kinds.REGEX, "A regular expression to follow."),
     **{
-        x.name: Option(x.default, between(x.low, x.high), x.help, x.flags, x.aliases)
-        for x in SETTINGS
+        x.name: Option(x.default, kinds.of_setting(x), x.help, x.flags, x.aliases) for x in SETTINGS
     },
 }
 _ALIASES = {alias: name for name, option in OPTIONS.items() for alias in option.aliases}
@@ -139,6 +148,10 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             merged = {name: x for name, x in merged.items() if name not in GRAMMAR_KINDS}
         merged |= given
     return merged
+
+
+def _recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: x for n, x in settings.items() if n not in _SPARSE or x != OPTIONS[n].default}
 
 
 def _checked(name: str, value: Any) -> Any:

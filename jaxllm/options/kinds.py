@@ -2,16 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxllm.errors import InputError
 from jaxllm.sampling.params import stage_names
-from jaxllm.sampling.stage import MOST
+from jaxllm.sampling.stage import MOST, Setting
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.tokenizer import require_unicode
 
 MAX_STRINGS, MAX_STRING_LENGTH = 256, 4096
+MAX_STOP_TOKENS = 256
 
 
 class Kind(NamedTuple):
@@ -45,6 +48,10 @@ def between(low: float, high: float, unset: int | None = None) -> Kind:
     return Kind(type(low), object, read)
 
 
+def of_setting(setting: Setting) -> Kind:
+    return SWITCH if isinstance(setting.default, bool) else between(setting.low, setting.high)
+
+
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, list | tuple) or not all(isinstance(x, str) and x for x in strings):
@@ -54,6 +61,12 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
             f"{name} takes {MAX_STRINGS} strings of {MAX_STRING_LENGTH} characters at most"
         )
     return tuple(require_unicode(string, name) for string in strings)
+
+
+def _token_ids(name: str, ids: Any) -> tuple[int, ...]:
+    if len(ids := list(ids)) > MAX_STOP_TOKENS:
+        raise InputError(f"{name} takes {MAX_STOP_TOKENS} token ids at most")
+    return tuple(number(f"a token id in {name}", x, 0, MOST) for x in ids)
 
 
 def _biases(name: str, pairs: Any) -> tuple[tuple[int | str, float], ...]:
@@ -77,6 +90,7 @@ def _bias(pair: Any) -> tuple[int | str, float]:
 SWITCH = Kind(bool, bool)
 FUNCTION = Kind(None, Callable)
 STRINGS = Kind(list, object, _strings)
+TOKEN_IDS = Kind(list, list | tuple | Set | range | np.ndarray, _token_ids)
 BIASES = Kind(list, Mapping | list | tuple, _biases)
 STAGE_ORDER = Kind(str, str | list | tuple, lambda _, stages: stage_names(stages))
 GBNF = Kind(str, str | Grammar, lambda _, x: Grammar.gbnf(x) if isinstance(x, str) else x)

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxllm.arrays import is_traced
+from jaxllm.errors import InputError
 from jaxllm.kernels import choose
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling import mirostat
+from jaxllm.sampling import min_tokens, mirostat
 from jaxllm.sampling.params import SamplerParams, order
 from jaxllm.sampling.rows import lowest_of_rows, of_chosen_rows, when
 from jaxllm.sampling.stage import Apply, Logits, only
@@ -43,7 +46,7 @@ def sample(
     transform: Transform | None = None,
     kernels: SamplerKernels | None = None,
 ) -> tuple[SamplerState, Draw]:
-    """Draws a token and moves mu. The key and the history move only when you `accept` it.
+    """Draws a token, counts it and moves mu. The key and history move only when you `accept` it.
 
     In a batch each row has the bits that it would have alone. `mask` may be one for all rows.
 
@@ -78,6 +81,8 @@ def _call(
     kernels: SamplerKernels,
 ) -> Any:
     require_rows(state, logits.shape[:-1], "logits")
+    if params.stop_tokens is None and not is_traced(params) and np.any(params.min_tokens):
+        raise InputError("min_tokens needs the stop_tokens that it is to hold back")
     frozen = traced(transform, logits.shape[-1], state.history.shape[-1])
     return _for_rows(function, params.with_fixed_types(), state, logits, mask, frozen, kernels)
 
@@ -155,7 +160,7 @@ def _processed(
         logits += params.logit_bias
     if transform is not None:
         logits = transform(logits, state)
-    return stages(logits, params, state, kernels)
+    return stages(min_tokens.apply(logits, params, state), params, state, kernels)
 
 
 def draw(
@@ -178,7 +183,8 @@ def draw(
     def next_mu() -> Float[Array, ""]:
         return mirostat.next_mu(kernels.log_softmax(final)[token], params, state, kernels)
 
-    moved = state.replace(mu=when(params.mirostat > 0, next_mu, state.mu))
+    mu = when(params.mirostat > 0, next_mu, state.mu)
+    moved = state.replace(mu=mu, generated=state.generated + 1)
     valid = (final[token] > -jnp.inf) & ~jnp.isnan(logprob)
     return moved, Draw(jnp.where(valid, token, -1), logprob), kernels.log_softmax(final)[token]
 

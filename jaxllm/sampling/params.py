@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.arrays import integers, is_traced
 from jaxllm.errors import InputError
-from jaxllm.sampling import mirostat
+from jaxllm.sampling import min_tokens, mirostat
 from jaxllm.sampling.stage import MIN_KEEP
 from jaxllm.sampling.stages import STAGES
 from jaxllm.sampling.stages.dry import Breakers
@@ -21,7 +21,12 @@ STAGE_NAMES = tuple(stage.name for stage in STAGES)
 _BY_LETTER = {stage.letter: stage.name for stage in STAGES}
 _BY_ALIAS = {alias: stage.name for stage in STAGES for alias in stage.aliases}
 
-SETTINGS = [*(x for stage in STAGES for x in stage.settings), MIN_KEEP, *mirostat.SETTINGS]
+SETTINGS = [
+    *(x for stage in STAGES for x in stage.settings),
+    MIN_KEEP,
+    *mirostat.SETTINGS,
+    min_tokens.SETTING,
+]
 
 # Positional arguments and stored settings rely on this order. Newer settings follow these.
 _RELEASED = (
@@ -33,7 +38,8 @@ _RELEASED = (
 )
 _DEFAULTS = dict.fromkeys(_RELEASED) | {setting.name: setting.default for setting in SETTINGS}
 SCALARS: dict[str, float] = {name: x for name, x in _DEFAULTS.items() if x is not None}
-_RANKS = {"order": 1, "logit_bias": 1, "heads": 1, "tails": 2}  # of the arrays that are not scalars
+# Of the arrays that are not scalars.
+_RANKS = {"order": 1, "logit_bias": 1, "heads": 1, "tails": 2, "stop_tokens": 1}
 
 
 def stage_names(stages: str | Iterable[str]) -> tuple[str, ...]:
@@ -63,7 +69,7 @@ _Fields: Any = type(
 
 
 class SamplerParams(_Fields):
-    """A number or scalar array for each of `SETTINGS`, and the three arrays below.
+    """A number or scalar array for each of `SETTINGS`, and the arrays below.
 
     By default nothing is filtered, and tokens are drawn from the model's own distribution. For a
     batch, any of them may have one more axis in front.
@@ -72,6 +78,8 @@ class SamplerParams(_Fields):
     order: Int[Array | np.ndarray, "*#batch stages"] = dataclasses.field(default_factory=order)
     logit_bias: Float[Array | np.ndarray, "*#batch vocab"] | None = None
     dry_breakers: Breakers | None = None
+    # Those that `min_tokens` holds back. They may end in padding of -1.
+    stop_tokens: Int[Array | np.ndarray, "*#batch stop_tokens"] | None = None
 
     def with_fixed_types(self) -> "SamplerParams":
         """The same values as float32 and int32, so that 1 and 1.0 share compiled code."""
@@ -82,9 +90,9 @@ class SamplerParams(_Fields):
             arrays = jnp if isinstance(value, jax.Array) or is_traced(value) else np
             return arrays.asarray(value, np.float32)
 
-        return self.replace(
-            **{name: convert(name, getattr(self, name), x) for name, x in SCALARS.items()}
-        )
+        scalars = {name: convert(name, getattr(self, name), x) for name, x in SCALARS.items()}
+        stops = None if self.stop_tokens is None else integers(self.stop_tokens)
+        return self.replace(**scalars, stop_tokens=stops)
 
     def rows(self) -> tuple[int, ...]:
         """The shape of the batch: empty if every setting is shared."""

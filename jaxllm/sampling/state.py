@@ -35,6 +35,7 @@ class SamplerState(struct.PyTreeNode):
     key: Key  # of the seed, the sample number and every token accepted
     mu: Float[Array, ""]  # mirostat's limit on surprise, in bits
     history: Int[Array, " window"]  # the latest tokens, newest last, -1 before the first
+    generated: Int[ArrayLike, ""] = 0  # tokens that `sample` has drawn
 
     def recent(self, last_n: Int[Array, ""]) -> Bool[Array, " window"]:
         """Marks the last `last_n` tokens of the history, or all if that is negative."""
@@ -101,6 +102,7 @@ def init(
         key=jnp.broadcast_to(_first_key(words, sample), (*shape, 2)),
         mu=jnp.broadcast_to(2 * jnp.asarray(params.mirostat_tau, jnp.float32), shape),
         history=jnp.full((*shape, window), -1, jnp.int32),
+        generated=jnp.zeros(shape, jnp.int32),
     )
 
 

@@ -69,7 +69,7 @@ def traced(transform: Transform | None, vocab_size: int, window: int) -> Traced 
     if transform is None or isinstance(transform, Traced):
         return transform
     logits = jax.ShapeDtypeStruct((vocab_size,), jnp.float32)
-    fields = ((2,), jnp.uint32), ((), jnp.float32), ((window,), jnp.int32)
+    fields = ((2,), jnp.uint32), ((), jnp.float32), ((window,), jnp.int32), ((), jnp.int32)
     state = SamplerState(*(jax.ShapeDtypeStruct(*x) for x in fields))  # type: ignore[arg-type]
     for leaf_types in _NUMBERS, ():  # A leaf that decides a shape or an `if` must be a constant.
         try:

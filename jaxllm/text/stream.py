@@ -32,21 +32,22 @@ class TextStream:
         self.held = held
         self.stopped: str | None = None
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, may_stop: bool = True) -> str:
         """Add a token, and return the text that is safe to show now."""
         hidden = not self._special and self._tokenizer.is_special(token)
         if hidden or self.stopped is not None:
             return ""
-        return self._release(self.held + self._tokenizer.token_bytes(token), final=False)
+        pending = self.held + self._tokenizer.token_bytes(token)
+        return self._release(pending, final=False, may_stop=may_stop)
 
     def flush(self) -> str:
         """End the text, and return what was held back. A partial character becomes U+FFFD."""
         return self._release(self.held, final=True)
 
-    def _release(self, pending: bytes, *, final: bool) -> str:
+    def _release(self, pending: bytes, *, final: bool, may_stop: bool = True) -> str:
         text, decoded = codecs.utf_8_decode(pending, "replace", final)
         matches = [(text.find(stop), stop) for stop in self._stop if stop in text]
-        if matches:
+        if matches and may_stop:
             end, self.stopped = min(matches)
             self.held = b""
             return text[:end]

@@ -21,7 +21,7 @@ from jaxllm.engine.sequence import Sequence
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.options import Options
 
-NO_TEXT = SimpleNamespace(push=lambda token: "", stopped=None)
+NO_TEXT = SimpleNamespace(push=lambda *_: "", stopped=None)
 
 
 def scheduler(slots=4, cells=64, batch_size=16, context=64, window=None, **more):

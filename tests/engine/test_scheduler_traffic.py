@@ -25,7 +25,7 @@ from jaxllm.options import Options
 from tests.tiers import tiered
 
 CONTEXT, END = 200, 0
-NO_TEXT = SimpleNamespace(push=lambda token: "", flush=lambda: "", stopped=None)
+NO_TEXT = SimpleNamespace(push=lambda *_: "", flush=lambda: "", stopped=None)
 
 
 class Device:

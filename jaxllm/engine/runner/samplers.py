@@ -17,6 +17,7 @@ from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels import Kernels
 from jaxllm.kv import memory
 from jaxllm.options import Options
+from jaxllm.options.kinds import MAX_STOP_TOKENS
 from jaxllm.sampling import SamplerParams, SamplerState
 from jaxllm.sampling.batch import Draws, with_row
 from jaxllm.sampling.state import seed_words
@@ -59,11 +60,12 @@ class Samplers:
             self.states = self.states.replace(history=history)
         tokens = padded(sequence.tokens, bucket(max(len(sequence.tokens), 4096)))
         mu = np.float32(np.nan if sequence.mu is None else sequence.mu)
+        origin = seed_words(options.seed), options.sample, mu, tokens, sequence.generated
         self._params, self.states = _install(
             (self._params, self.states),
             sequence.row,
             self._params_of(options),
-            (seed_words(options.seed), options.sample, mu, tokens),
+            origin,
         )
 
     def draw(
@@ -120,11 +122,13 @@ def sampler_params(tokenizer: Tokenizer, vocab_size: int, options: Options) -> S
         bias[[id for id in tokenizer.end_tokens if id < len(bias)]] = -np.inf
     strings = options.dry_sequence_breakers if options.numbers["dry_multiplier"] else ()
     check_breakers(strings)
+    stops = [*tokenizer.end_tokens, *options.stop_token_ids]
     return SamplerParams(
         **options.numbers,
         order=sampling.order(options.samplers),
         logit_bias=bias,
         dry_breakers=find_breakers(tokenizer, vocab_size, strings),
+        stop_tokens=padded(stops, len(tokenizer.end_tokens) + MAX_STOP_TOKENS),
     ).with_fixed_types()
 
 
@@ -138,7 +142,7 @@ def _looks_far_back(options: Options) -> bool:
 def _install(
     tables: tuple[SamplerParams, SamplerState], row: Array, params: SamplerParams, origin: tuple
 ) -> tuple[SamplerParams, SamplerState]:
-    seed, sample, mu, tokens = origin
+    seed, sample, mu, tokens, generated = origin
     state = sampling.init(params, seed, sample, window=tables[1].history.shape[1])
     state = sampling.accept(state.replace(mu=jnp.where(jnp.isnan(mu), state.mu, mu)), tokens)
-    return with_row(tables, row, (params, state))
+    return with_row(tables, row, (params, state.replace(generated=generated)))

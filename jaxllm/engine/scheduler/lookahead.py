@@ -81,7 +81,7 @@ class Lookahead:
         if self.drafts and not all(self.speculations[each].rest for each in decoding):
             return 1
         # A stop string is found on the host, and would waste the rest of a long burst.
-        urgent = any(x.request.interactive or x.request.options.stop for x in bursting)
+        urgent = any(x.request.interactive or x.request.options.stops_late for x in bursting)
         rounds = self.burst * (1 if urgent else PATIENCE) // -(-len(bursting) // self.free_tokens)
         # A burst may end early, so it takes only the cells that are free, and evicts nothing.
         limits = (free_cells - waiting) // len(bursting), *(decoding[each] for each in bursting)

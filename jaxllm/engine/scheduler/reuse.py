@@ -80,7 +80,7 @@ class Reuse:
             self._keep(row, marks, length)
             marks.spaced = length
         # A stop string is found late, and the next turn parts from the row where it began.
-        elif request.options.stop and length >= max([marks.spaced, *marks.recent]) + NEAR:
+        elif request.options.stops_late and length >= max([marks.spaced, *marks.recent]) + NEAR:
             self.keep_recent(row, marks)
 
     def refresh(self, row: int, marks: Marks) -> None:
