@@ -65,7 +65,10 @@ class CpuKernels(Kernels):
     @property
     def compiler_options(self) -> dict[str, Any]:
         # XLA would wake its own threads for the sampler's loops, on cores that these kernels hold.
-        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        options: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        if jax.__version_info__ < (0, 11):  # its older emitters compile a sampler in half the time
+            options["xla_cpu_use_fusion_emitters"] = False
+        return options
 
     def _call(
         self, name: str, out: Any, *operands: Any, aliases: dict | None = None, **attributes: float
