@@ -11,7 +11,8 @@ import pytest
 
 from jaxllm import InputError
 from jaxllm.options import OPTIONS, Options
-from jaxllm.server.fields import Fields, blaming_option, given_options
+from jaxllm.server.fields import Fields
+from jaxllm.server.options import blaming_option, given_options
 from jaxllm.server.refusal import Refusal
 
 ROOT = Path(__file__).parents[1]
@@ -88,7 +89,8 @@ import numpy as np
 from jaxllm import sampling
 from jaxllm.cli import flags, generate
 from jaxllm.options import Options
-from jaxllm.server.fields import Fields, given_options
+from jaxllm.server.fields import Fields
+from jaxllm.server.options import given_options
 
 typed = generate.command.make_context("generate", ["--top-a", "0.5", "--patience", "3"]).params
 sent = given_options(Fields({"top_a": 0.5, "patience": 3}))

@@ -1,7 +1,5 @@
 """The table of routes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
 from importlib import resources
 
 from starlette.applications import Starlette
@@ -13,18 +11,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from jaxllm.server import state
-from jaxllm.server.fields import Fields, read_body
 from jaxllm.server.guard import Guard, refusal_response
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.protocols import native
 from jaxllm.server.protocols.chat import ChatAnswer
 from jaxllm.server.protocols.completions import TextAnswer
 from jaxllm.server.refusal import Refusal
-from jaxllm.server.replies import Json, endpoint, json_response
-from jaxllm.server.service import Service
+from jaxllm.server.replies import Handler, endpoint, lookup
 from jaxllm.server.settings import ServerSettings
-
-Handler = Callable[[Request], Awaitable[Response]]
 
 _MEDIA_TYPES = {
     "html": "text/html",
@@ -35,9 +29,11 @@ _MEDIA_TYPES = {
 
 
 def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
-    """Until `app.state.service` is set, all but the page is answered with 503."""
+    """Until `app.state.service` is set, all but the page is answered with 503.
+
+    Every route under /v1 is also served without it, for clients whose base URL lacks it.
+    """
     gets = {
-        "/health": state.health,
         "/v1/health": state.health,
         "/v1/models": state.models,
         "/v1/models/{name:path}": state.models,
@@ -51,8 +47,8 @@ def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
         "/v1/chat/completions": endpoint(ChatAnswer),
         "/v1/completions": endpoint(TextAnswer),
         "/completion": endpoint(native.NativeAnswer),
-        "/tokenize": _off_the_loop(native.tokenize),
-        "/detokenize": _off_the_loop(native.detokenize),
+        "/tokenize": lookup(native.tokenize),
+        "/detokenize": lookup(native.detokenize),
         "/slots/{id}": state.slot_action,
     }
     middleware = [Middleware(Guard, settings, metrics)]
@@ -66,22 +62,16 @@ def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
         middleware.insert(0, cors)
     app = Starlette(
         routes=[
-            *(Route(path, handler) for path, handler in gets.items()),
-            *(Route(path, handler, methods=["POST"]) for path, handler in posts.items()),
+            Route(spelling, handler, methods=[method])
+            for method, handlers in (("GET", gets), ("POST", posts))
+            for path, handler in handlers.items()
+            for spelling in dict.fromkeys([path, path.removeprefix("/v1")])
         ],
         middleware=middleware,
         exception_handlers=dict.fromkeys((Refusal, HTTPException), _explain),
     )
     app.state.service, app.state.metrics = None, metrics
     return app
-
-
-def _off_the_loop(function: Callable[[Service, Fields], Json]) -> Handler:
-    async def handle(request: Request) -> Response:
-        service, body = request.app.state.service, await read_body(request)
-        return await asyncio.to_thread(lambda: json_response(function(service, Fields.parse(body))))
-
-    return handle
 
 
 def _page() -> dict[str, Handler]:

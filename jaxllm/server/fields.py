@@ -1,29 +1,41 @@
 """A request's JSON, read with its types checked."""
 
-import contextlib
 import json
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
-from jaxllm.errors import JaxllmError
-from jaxllm.options import GRAMMAR_KINDS, OPTIONS, number
+from jaxllm.options import number
 from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.settings import MAX_BODY_BYTES, MAX_NESTING
 
 REQUIRED: Any = object()
 _NOUNS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+# These label or bill a request, or come back from our own replies. None changes an answer.
+_BOOKKEEPING = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "cache_control", "id", "index", "status", "type", "signature"),
+    *("annotations", "logprobs", "parsed", "parsed_arguments"),
+}
 
 
 class Fields:
-    """A JSON object. Null counts as absent, and a refusal names the field by its whole path."""
+    """A JSON object. Null counts as absent, and a refusal names the field by its whole path.
 
-    def __init__(self, values: Any, path: str = "") -> None:
+    A body and the objects inside it keep one record of what was read, which `ignored` reports.
+    """
+
+    def __init__(self, values: Any, path: str = "", used: dict[str, bool] | None = None) -> None:
         if not isinstance(values, dict):
             raise Refusal(f"{path or 'the body'} must be a JSON object", path or None)
         self.values = {name: value for name, value in values.items() if value is not None}
         self.path = path
+        self._used = {} if used is None else used
+        self._place = re.sub(r"\[\d+\]", "[]", self.name(""))
+        for key in self.values.keys() - _BOOKKEEPING:
+            self._used.setdefault(self._label(key), False)
 
     @classmethod
     def parse(cls, body: bytes) -> "Fields":
@@ -51,6 +63,7 @@ class Fields:
     def get(self, key: str, kinds: type | tuple[type, ...], default: Any = None) -> Any:
         if key not in self.values:
             return self.refuse(key, "is missing") if default is REQUIRED else default
+        self._used[self._label(key)] = True
         if not isinstance(value := self.values[key], kinds):
             nouns = map(_NOUNS.__getitem__, kinds if isinstance(kinds, tuple) else [kinds])
             self.refuse(key, f"must be {' or '.join(nouns)}, not {value!r:.40}")
@@ -60,7 +73,7 @@ class Fields:
         if key not in self.values:
             return default
         with blaming(self.name(key)):
-            return number(self.name(key), self.values[key], low, high)
+            return number(self.name(key), self.get(key, object), low, high)
 
     def one_of(self, key: str, choices: tuple[str, ...], default: Any = REQUIRED) -> str:
         if (value := self.get(key, str, default)) not in choices:
@@ -68,51 +81,30 @@ class Fields:
         return value
 
     def inner(self, key: str, default: Any = REQUIRED) -> "Fields":
-        return Fields(self.get(key, dict, default), self.name(key))
+        return Fields(self.get(key, dict, default), self.name(key), self._used)
 
     def each(self, key: str) -> Iterator["Fields"]:
         for index, item in enumerate(self.get(key, list, [])):
-            yield Fields(item, f"{self.name(key)}[{index}]")
+            yield Fields(item, f"{self.name(key)}[{index}]", self._used)
 
     def refuse_any(self, *keys: str) -> None:
         """Unknown fields are ignored, but not those that ask for another kind of answer."""
         for key in keys:
-            if self.values.get(key):
+            if self.get(key, object):
                 self.refuse(key, "is not supported")
 
+    def all(self) -> dict[str, Any]:
+        return {key: self.get(key, object) for key in self.values}
 
-class Given(NamedTuple):
-    """An option, and the field that it came from."""
+    def pass_over(self, what: str) -> None:
+        self._used[what] = False
 
-    field: str
-    option: str
-    value: Any
+    def ignored(self) -> list[str]:
+        """The fields that nothing has read, and all else that was passed over."""
+        return sorted(what for what, used in self._used.items() if not used)
 
-
-def given_options(body: Fields) -> list[Given]:
-    """Where several fields set one option, the last of the list wins."""
-    values = dict(body.values)
-    if values.get("grammar") == "":  # llama.cpp's clients send this for none
-        del values["grammar"]
-    if values.get("n_predict") == -2:  # until the context fills
-        values |= {"n_predict": -1, "context_shift": False}
-    return [
-        Given(field, name, values[field])
-        for name, option in OPTIONS.items()
-        for field in (name, *option.aliases)
-        if option.served and field in values
-    ]
-
-
-@contextlib.contextmanager
-def blaming_option(given: list[Given]) -> Iterator[None]:
-    """Refuses a bad option under the name of the field that set it."""
-    try:
-        yield
-    except JaxllmError as error:
-        suspects = GRAMMAR_KINDS if error.field in GRAMMAR_KINDS else [error.field]
-        fields = [error.field, *(x.field for x in given if x.option in suspects)]
-        raise Refusal(str(error), fields[-1]) from None
+    def _label(self, key: str) -> str:
+        return f"the field {self._place + key!r:.80}"
 
 
 async def read_body(request: Request) -> bytes:

@@ -13,7 +13,7 @@ from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import json_response
 from jaxllm.server.settings import ServerSettings
 
-_OPEN_ROUTES = ("/health", "/v1/health", "/v1/models")
+_OPEN_ROUTES = ("/health", "/v1/health", "/models", "/v1/models")
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -73,10 +73,12 @@ class Guard:
         if path == "/" or path.startswith("/page/"):
             return
         if settings.api_key and path not in _OPEN_ROUTES:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(key.strip().encode(), settings.api_key.encode())
-            if scheme.lower() != "bearer" or not matches:
-                raise Refusal("send the API key as 'Authorization: Bearer KEY'", status=401)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            right = settings.api_key.encode()
+            if not any(hmac.compare_digest(key.strip().encode(), right) for key in keys):
+                hint = "send the API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+                raise Refusal(hint, status=401)
         if scope["app"].state.service is None:
             raise Refusal("the model is loading", status=503)
 

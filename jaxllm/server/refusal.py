@@ -14,6 +14,9 @@ _KINDS = {
     501: "not_supported",
     503: "unavailable",
 }
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_ANTHROPIC_ROUTES = ("/v1/messages", "/messages")
+_OPENAI_ROUTES = ("/v1/", "/chat/", "/completions", "/embeddings", "/models", "/responses")
 
 
 class Refusal(JaxllmError):
@@ -24,22 +27,26 @@ class Refusal(JaxllmError):
         self.status = status
 
     def to_json(self, path: str) -> dict[str, Any]:
-        """OpenAI's shape. Its `code` is text or null there, and the status in llama.cpp's."""
-        kind, code = self._kind_and_code(openai=path.startswith("/v1/"))
+        """In the route's own shape. `code` is text or null, but the status in llama.cpp's."""
+        anthropic = path.startswith(_ANTHROPIC_ROUTES)
+        kind, code = self._kind_and_code(native=not (anthropic or path.startswith(_OPENAI_ROUTES)))
         error = {"message": str(self), "type": f"{kind}_error", "param": self.field, "code": code}
+        if anthropic:
+            error["type"] = _ANTHROPIC_TYPES.get(self.status, error["type"])
+            return {"type": "error", "error": error}
         return {"error": error}
 
-    def _kind_and_code(self, openai: bool) -> tuple[str, str | int | None]:
-        return _KINDS.get(self.status, "invalid_request"), None if openai else self.status
+    def _kind_and_code(self, native: bool) -> tuple[str, str | int | None]:
+        return _KINDS.get(self.status, "invalid_request"), self.status if native else None
 
 
 class TooLong(Refusal):
     """Clients look for this one, and shorten their history."""
 
-    def _kind_and_code(self, openai: bool) -> tuple[str, str | int | None]:
-        if openai:
-            return "invalid_request", "context_length_exceeded"
-        return "exceed_context_size", self.status
+    def _kind_and_code(self, native: bool) -> tuple[str, str | int | None]:
+        if native:
+            return "exceed_context_size", self.status
+        return "invalid_request", "context_length_exceeded"
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from jaxllm.server.service import Service
 from jaxllm.server.worker import Job, Update, Worker
 
 Json = dict[str, Any]
+Handler = Callable[[HttpRequest], Awaitable[Response]]
 _MOST_UPDATES = 32  # in one write
 
 
@@ -26,6 +27,7 @@ class Answer:
     requests: list[Request]
     outputs: list[Output]  # once they have been submitted
     last_event = b""
+    named_events = False  # whether each has an `event:` line with its type
     long_events = False  # whether one may take so long to make that others should not wait
 
     def __init__(self, service: Service, body: Fields) -> None:
@@ -43,19 +45,41 @@ class Answer:
     def closing_events(self) -> Iterator[Json]:
         return iter(())
 
+    def failure_events(self, error: Json) -> Iterator[Json]:
+        """Ends a stream that has begun, given the body that the error would otherwise have."""
+        yield error
 
-def endpoint(kind: type[Answer]) -> Callable[[HttpRequest], Awaitable[Response]]:
+    def framed(self, events: Iterator[Json]) -> bytes:
+        return b"".join(
+            (f"event: {event['type']}\n".encode() if self.named_events else b"")
+            + b"data: %s\n\n" % _encoded(event)
+            for event in events
+        )
+
+
+def endpoint(kind: type[Answer]) -> Handler:
     async def handle(request: HttpRequest) -> Response:
         service: Service = request.app.state.service
         body = await read_body(request)
         with service.worker.place():
-            answer = await asyncio.to_thread(lambda: kind(service, Fields.parse(body)))
+            answer = await asyncio.to_thread(service.read, request.scope["path"], body, kind)
         job = service.worker.submit(answer.requests, answer.stream, answer.slot)
         answer.outputs = job.outputs
         if answer.stream:
             return _Events(answer, job)
         slots = await finish(service.worker, job, request.receive)
         return await asyncio.to_thread(lambda: json_response(answer.whole(slots)))
+
+    return handle
+
+
+def lookup(function: Callable[[Service, Fields], Json]) -> Handler:
+    """A route that needs no step of the engine."""
+
+    async def handle(request: HttpRequest) -> Response:
+        service, path = request.app.state.service, request.scope["path"]
+        body = await read_body(request)
+        return await asyncio.to_thread(lambda: json_response(service.read(path, body, function)))
 
     return handle
 
@@ -121,21 +145,17 @@ class _Events(Response):
                 async for updates in following:
                     events = (event for update in updates for event in answer.events(update))
                     if answer.long_events:
-                        await write(await asyncio.to_thread(_framed, events), more=True)
+                        await write(await asyncio.to_thread(answer.framed, events), more=True)
                     else:
-                        await write(_framed(events), more=True)
-                ending = _framed(answer.closing_events()) + answer.last_event
+                        await write(answer.framed(events), more=True)
+                ending = answer.framed(answer.closing_events()) + answer.last_event
             except Refusal as refusal:
-                ending = _framed(iter([refusal.to_json(scope["path"])]))
+                ending = answer.framed(answer.failure_events(refusal.to_json(scope["path"])))
             await write(ending, more=False)
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(_encoded(content), status, headers, "application/json")
-
-
-def _framed(events: Iterator[Json]) -> bytes:
-    return b"".join(b"data: %s\n\n" % _encoded(event) for event in events)
 
 
 def _encoded(content: Any) -> bytes:

@@ -4,10 +4,10 @@ import dataclasses
 import datetime
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -17,7 +17,9 @@ from jaxllm.engine.prompts import with_samples
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler.shifts import ContextShift
 from jaxllm.options import Options, merge
-from jaxllm.server.fields import REQUIRED, Fields, Given, blaming_option, given_options
+from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.notices import Notices
+from jaxllm.server.options import Given, as_settings, blaming_option, given_options
 from jaxllm.server.refusal import Refusal, TooLong, blaming
 from jaxllm.server.settings import (
     MAX_COMPLETIONS,
@@ -27,6 +29,8 @@ from jaxllm.server.settings import (
 )
 from jaxllm.server.worker import Worker
 from jaxllm.text.tool_prompts import ToolTemplate
+
+T = TypeVar("T")
 
 
 class Service:
@@ -39,6 +43,7 @@ class Service:
         source = Path(self.inputs.name)
         self.name = settings.alias or (source.name if source.is_absolute() else self.inputs.name)
         self.started = int(time.time())
+        self.notices = Notices()
 
     @property
     def fingerprint(self) -> str | None:
@@ -64,6 +69,14 @@ class Service:
         self._options(self.settings.defaults, [])
         if self.inputs.chat_template is not None:
             ToolTemplate.of(self.inputs.template)
+
+    def read(self, route: str, body: bytes, reader: Callable[["Service", Fields], T]) -> T:
+        """Has a route read a request, and logs what it left unread."""
+        fields = Fields.parse(body)
+        result = reader(self, fields)
+        for what in fields.ignored():
+            self.notices.give(f"{route} ignores {what}")
+        return result
 
     def prompts(self, body: Fields) -> list[list[int]]:
         """`prompt` is text, a list of ids and texts, or a list of such prompts."""
@@ -126,7 +139,7 @@ class Service:
         return requests
 
     def _options(self, defaults: Mapping[str, Any], given: list[Given]) -> Options:
-        settings = merge(defaults, {option: value for _, option, value in given})
+        settings = merge(defaults, as_settings(given))
         with blaming_option(given):
             options = self.inputs.request([0], Options.parse(settings)).options
         if len(options.logit_bias) > self.inputs.config.vocab_size:

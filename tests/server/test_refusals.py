@@ -45,7 +45,7 @@ BAD = [
     (NATIVE, {"grammar": "root ::= ("}, "grammar"),
     (NATIVE, {"json_schema": nested(70)}, "json_schema"),
     (NATIVE, {"context_shift": True, "n_keep": CONTEXT}, "n_keep"),
-    (NATIVE, {"samplers": ["best"]}, "samplers"),
+    (NATIVE, {"samplers": ["top_k", "top_k"]}, "samplers"),
     (NATIVE, {"id_slot": SLOTS}, "id_slot"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["Hello"]}, "messages[0]"),
@@ -163,9 +163,11 @@ def test_an_api_key_guards_every_route_but_the_open_ones(llm):
         assert len(routes) > 15
         for route in routes:
             method = "POST" if "POST" in route.methods else "GET"
-            is_open = route.path in ("/", "/health", "/v1/health", "/v1/models")
+            is_open = route.path in ("/", "/health", "/v1/health", "/models", "/v1/models")
             expected = 200 if is_open or route.path.startswith("/page/") else 401
             assert server.request(method, route.path).status_code == expected, route.path
         for given, expected in ("Bearer sesame", 200), ("Bearer sesam", 401), ("sesame", 401):
             assert server.get("/props", headers={"authorization": given}).status_code == expected
+        for given, expected in ("sesame", 200), ("sesam", 401), ("", 401):
+            assert server.get("/props", headers={"x-api-key": given}).status_code == expected
         assert server.get("/props", headers={"authorization": b"Bearer \xe9"}).status_code == 401

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxllm.engine.results import Chunk
 from jaxllm.options import GRAMMAR_KINDS, MAX_ALTERNATIVES
-from jaxllm.server.fields import Fields, Given
+from jaxllm.server.fields import Fields
+from jaxllm.server.options import Given
 from jaxllm.server.protocols import logprobs
 from jaxllm.server.protocols.messages import read_messages, read_tools, template_variables
 from jaxllm.server.protocols.openai import OpenAIAnswer, response_format

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from jaxllm.engine.results import Chunk
 from jaxllm.options import MAX_ALTERNATIVES
-from jaxllm.server.fields import Fields, Given
+from jaxllm.server.fields import Fields
+from jaxllm.server.options import Given
 from jaxllm.server.protocols import logprobs
 from jaxllm.server.protocols.openai import OpenAIAnswer, response_format
 from jaxllm.server.replies import Json
@@ -22,7 +23,7 @@ class TextAnswer(OpenAIAnswer):
     def __init__(self, service: Service, body: Fields) -> None:
         super().__init__(service, body)
         body.refuse_any("suffix")
-        if body.values.get("best_of", 1) not in (1, body.values.get("n")):
+        if body.get("best_of", object, 1) not in (1, body.values.get("n")):
             body.refuse("best_of", "is not supported")
         self._echo = self.long_events = body.get("echo", bool, False)
         self._alternatives = body.whole("logprobs", 0, MAX_ALTERNATIVES)

@@ -64,7 +64,7 @@ def template_variables(body: Fields, tokenizer: Tokenizer) -> dict[str, Any]:
     # A variable such as `bos_token` is trusted to hold a control token.
     for name in variables.values.keys() & {*_NOT_VARIABLES, *tokenizer.special_tokens}:
         variables.refuse(name, "cannot be set")
-    return variables.values
+    return variables.all()
 
 
 def _message(fields: Fields) -> dict[str, Any]:

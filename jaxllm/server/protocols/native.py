@@ -5,13 +5,16 @@ from typing import Any
 
 from jaxllm.engine.results import Chunk
 from jaxllm.options import MAX_ALTERNATIVES
-from jaxllm.server.fields import REQUIRED, Fields, Given
+from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.options import Given
 from jaxllm.server.protocols import logprobs
 from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Answer, Json
 from jaxllm.server.service import Service, is_batch
 from jaxllm.server.slots import generation_settings
 from jaxllm.server.worker import Update
+
+_ANY_SEED = 2**32 - 1  # llama.cpp's -1, as its clients read it back. Elsewhere it is a seed.
 
 
 class NativeAnswer(Answer):
@@ -21,12 +24,11 @@ class NativeAnswer(Answer):
         body.get("cache_prompt", bool)  # reuse changes no bit, so it is always on
         self._return_tokens = body.get("return_tokens", bool, False)
         self._alternatives = body.whole("n_probs", 0, MAX_ALTERNATIVES, 0)
+        extra = [Given("n_probs", "top_logprobs", self._alternatives)]
+        if body.get("seed", object) == _ANY_SEED:
+            extra.append(Given("seed", "seed", -1))
         self.requests = service.requests(
-            body,
-            service.prompts(body),
-            "prompt",
-            extra=[Given("n_probs", "top_logprobs", self._alternatives)],
-            defaults=service.llm.recommended,
+            body, service.prompts(body), "prompt", extra=extra, defaults=service.llm.recommended
         )
         self._as_list = is_batch(body.values["prompt"]) or len(self.requests) > 1
 

@@ -4,7 +4,8 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from jaxllm.server.fields import REQUIRED, Fields, Given
+from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.options import ANY_OBJECT, Given
 from jaxllm.server.replies import Answer, Json
 from jaxllm.server.service import Service
 
@@ -65,10 +66,14 @@ def response_format(body: Fields) -> list[Given]:
     kind = wanted.one_of("type", ("text", "json_object", "json_schema"))
     if kind == "text":
         return []
-    if "json_schema" in body.values:
-        body.refuse("response_format", "cannot be used together with json_schema")
     if kind == "json_object":
-        schema = wanted.get("schema", dict, {"type": "object"})
+        schema = wanted.get("schema", dict, ANY_OBJECT)
     else:
-        schema = wanted.inner("json_schema").get("schema", dict, REQUIRED)
+        schema = named_schema(wanted.inner("json_schema"))
     return [Given("response_format", "json_schema", schema)]
+
+
+def named_schema(wanted: Fields) -> Json:
+    wanted.get("name", str)
+    wanted.get("strict", bool)  # it always is
+    return wanted.get("schema", dict, REQUIRED)
