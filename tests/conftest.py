@@ -22,6 +22,7 @@ from jaxllm import loading
 from jaxllm.engine.runner.programs import count_maps
 from jaxllm.kernels.cpu import library
 from tests import tiny_models
+from tests.browser import browser, new_tab, profile  # noqa: F401
 from tests.parallel import jobs
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -90,7 +90,7 @@ def server_process(model, log, *flags):
 @contextlib.contextmanager
 def server_thread(load, wait=True, **settings):
     """A server in this process, for tests that look inside or need other settings."""
-    server = Server(ServerSettings(port=0, **settings))
+    server = Server(ServerSettings(**{"port": 0} | settings))
     thread = threading.Thread(target=server.run, args=[load])
     thread.start()
     try:
