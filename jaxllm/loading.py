@@ -143,9 +143,8 @@ def load(
 
     hashed = Digest(checkpoint)
     target = place(*both[0], capacity.context, progress, hashed).replace(cache_type=cache_type)
+    target = adapters.attach(target, adapter) if adapter else target
     digest = hashed.result(progress)
-    if adapter:
-        target, digest = adapters.attach(target, adapter), f"{digest}+{adapter.digest}"
     guide = small and place(*both[1], capacity.context, progress)
     guide = mtp.build(target, head.config, head.read) if head else guide
     backend_used = target.kernels.name, target.kernels.revision + hashed.revision

@@ -4,13 +4,14 @@ The readers that need `gguf` or Orbax are imported on use, to keep them out of e
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from jaxllm.checkpoints import hub, huggingface, meta, orbax, peft
-from jaxllm.checkpoints.checkpoint import Checkpoint, require_room
+from jaxllm.checkpoints import hub, huggingface, memory, meta, orbax, peft
+from jaxllm.checkpoints.checkpoint import Checkpoint, StoredModel, require_room
 from jaxllm.checkpoints.formats import Reader, detect
 from jaxllm.checkpoints.reading import folder_of
 from jaxllm.checkpoints.tokenizers import adapted_tokenizer, read_tokenizer
@@ -18,7 +19,14 @@ from jaxllm.checkpoints.weights.quantize import KINDS, quantized
 from jaxllm.errors import InputError, ModelError
 from jaxllm.text.tokenizer import Tokenizer
 
-__all__ = ["Checkpoint", "convert", "open_checkpoint", "open_tokenizer", "with_adapter"]
+__all__ = [
+    "Checkpoint",
+    "convert",
+    "from_memory",
+    "open_checkpoint",
+    "open_tokenizer",
+    "with_adapter",
+]
 
 PathLike = str | os.PathLike[str]
 
@@ -39,9 +47,11 @@ def open_checkpoint(
     opens as its base model with the adapter on it.
     """
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a hub name or a path, not {source!r:.40}")
-    if quantize not in (None, *KINDS):
-        raise InputError(f"cannot quantize to {quantize!r}; choose {' or '.join(KINDS)}")
+        raise InputError(
+            f"a model is a hub name or a path, or a config beside tensors=, not {source!r:.40}"
+        )
+    _check_kind(quantize)
+    name = os.fspath(source)
     reader, path = _locate(source, weights=True, tokenizer=tokenizer is None, progress=progress)
     if adapter := peft.find(path):
         with _base_of(adapter) as name:
@@ -55,8 +65,25 @@ def open_checkpoint(
         model = reader.open_model(path, context)
     else:
         model = meta.open_model(path, context, Path(params))
-    checkpoint = (quantized(model, quantize) if quantize else model).checkpoint(text)
+    checkpoint = replace(_quantized(model, quantize).checkpoint(text), name=name)
     return with_adapter(checkpoint, adapter, keep_tokenizer=bool(text)) if adapter else checkpoint
+
+
+def from_memory(
+    config: Any,
+    tensors: Mapping[str, Any],
+    tokenizer: PathLike | Tokenizer | None,
+    *,
+    context: int | None = None,
+    quantize: str | None = None,
+) -> Checkpoint:
+    """From a transformers config, or its dict, and arrays. Every name and shape is checked."""
+    _check_kind(quantize)
+    if not isinstance(tokenizer, str | os.PathLike | Tokenizer):
+        raise InputError("tensors= needs tokenizer=: a hub name, a path, or an LLM's tokenizer")
+    text = tokenizer if isinstance(tokenizer, Tokenizer) else open_tokenizer(tokenizer)
+    model = memory.open_model(config, tensors, lambda: text, context)
+    return _quantized(model, quantize).checkpoint()
 
 
 def with_adapter(
@@ -93,6 +120,15 @@ def convert(checkpoint: Checkpoint, destination: PathLike, *, progress: bool = T
         from jaxllm.checkpoints.orbax import writer
 
         writer.write(checkpoint, Path(destination).expanduser(), progress)
+
+
+def _check_kind(quantize: str | None) -> None:
+    if quantize not in (None, *KINDS):
+        raise InputError(f"cannot quantize to {quantize!r}; choose {' or '.join(KINDS)}")
+
+
+def _quantized(model: StoredModel, kind: str | None) -> StoredModel:
+    return quantized(model, kind) if kind else model
 
 
 def _locate(source: PathLike, **wanted: bool) -> tuple[Reader | None, Path]:

@@ -1,9 +1,9 @@
 """What every model format opens to."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jaxllm.checkpoints.weights import FLOATS, LazyTensor
 from jaxllm.errors import ModelError
@@ -15,6 +15,19 @@ from jaxllm.text.tokenizer import Tokenizer
 
 def _no_mtp() -> NoReturn:
     raise ModelError("the checkpoint has no multi-token prediction head that jaxllm can draft with")
+
+
+def dropped(*_: str) -> NoReturn:
+    """Stands for a `read` that would keep values in memory which nobody needs."""
+    raise AssertionError("only the shape of this tensor was kept")
+
+
+class Original(NamedTuple):
+    """How a model was given in transformers' terms, so that it can be written that way again."""
+
+    config: Mapping[str, Any]
+    tensors: Mapping[str, LazyTensor]  # that the model is made of; only their kinds and shapes
+    unused: Mapping[str, LazyTensor]  # such as a vision tower's
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,11 @@ class Checkpoint:
     # Opens its multi-token prediction head, for `models.mtp.build`.
     mtp: Callable[[], "Checkpoint"] = _no_mtp
     adapter: Adapter | None = None  # which `load` puts beside the weights
+    original: Original | None = None
+    name: str | None = ""  # that opens the weights without the adapter; None if that changed some
+
+    def without_values(self) -> "Checkpoint":
+        return replace(self, read=dropped, mtp=_no_mtp, adapter=None)
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,7 @@ class StoredModel:
     tokenizer: Callable[[], Tokenizer]  # not read if the user brings another
     recommended: Mapping[str, Any] = field(default_factory=dict)
     mtp: Callable[[], "StoredModel"] = _no_mtp
+    original: Original | None = None
 
     def __post_init__(self) -> None:
         for name, spec in self.config.tensors().items():
@@ -71,6 +90,7 @@ class StoredModel:
             settings=self.settings,
             kinds={name: tensor.kind for name, tensor in self.tensors.items()},
             mtp=lambda: self.mtp().checkpoint(tokenizer),
+            original=self.original,
         )
 
 
@@ -89,6 +109,7 @@ class Inventory:
     def __init__(self, tensors: Mapping[str, LazyTensor], source: Path | str) -> None:
         self._tensors, self._source = tensors, source
         self._unused = set(tensors)
+        self.taken: set[str] = set()
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -97,6 +118,7 @@ class Inventory:
         if name not in self._tensors:
             raise ModelError(f"{self._source} lacks the tensor {name}")
         self._unused.discard(name)
+        self.taken.add(name)
         return self._tensors[name]
 
     def discard(self, unwanted: Callable[[str], bool]) -> None:

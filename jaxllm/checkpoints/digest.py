@@ -41,6 +41,10 @@ class Digest:
         return f", compact {' '.join(compact)}" if compact else ""
 
     def result(self, progress: bool) -> str:
+        adapter, weights = self._checkpoint.adapter, self._of_weights(progress)
+        return f"{weights}+{adapter.digest}" if adapter else weights
+
+    def _of_weights(self, progress: bool) -> str:
         """Widening takes a while, so its digest is kept, under that of the weights as they are."""
         own, family = self._hasher.hexdigest(), self._checkpoint.settings.get("model_type")
         if family not in FAMILIES or not self._kinds & WIDENED:
@@ -58,6 +62,13 @@ class Digest:
             with replacing(path) as draft:
                 draft.write_bytes(found + _seal(own, found))
         return found.hex()
+
+
+def digest_of(checkpoint: Checkpoint) -> str:
+    digest = Digest(checkpoint)
+    for name in checkpoint.config.tensors():
+        digest.add(checkpoint.read(name))
+    return digest.result(progress=False)
 
 
 def _seal(own: str, released: bytes) -> bytes:

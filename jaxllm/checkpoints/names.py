@@ -1,6 +1,7 @@
 """Finding the decoder's tensors in a file, under a family's own names and arrangement."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,18 +16,49 @@ from jaxllm.models.families.family import TensorNames
 from jaxllm.models.layers.kind import Tensors
 
 
-def find_tensors(config: ModelConfig, names: TensorNames, file: Inventory) -> dict[str, LazyTensor]:
+class Origin(NamedTuple):
+    """How one of the decoder's tensors is made from one of a file's."""
+
+    stored: str  # `{}` is an expert's number, where a stack is made of several
+    conversions: list[Conversion]
+    stages: list[LazyTensor]  # before each conversion, after the last, and in the decoder's shape
+    layer: Layer | None
+    is_matrix: bool
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        """The file's tensor, from the decoder's. It is zero wherever that has no part in it."""
+        steps = zip(self.conversions, self.stages, self.stages[1:], strict=False)
+        for conversion, before, after in reversed([*steps]):
+            if isinstance(conversion, Values) and conversion.undo:
+                array = conversion.undo(array.reshape(after.shape))
+                continue
+            # Moving the numbers of the rows, or of the values, shows where each came from.
+            width = before.shape[-1] if self.is_matrix and isinstance(conversion, Rows) else 1
+            rows = np.zeros((math.prod(before.shape) // width, width), np.float32)
+            shape = before.shape[:-1] if width > 1 else before.shape
+            numbers = np.arange(len(rows)).reshape(shape)
+            numbers = numbers[..., None] if isinstance(conversion, Rows) else numbers
+            rows[conversion[0](numbers, self.layer).ravel()] = array.reshape(-1, width)
+            array = rows
+        return array.reshape(self.stages[0].shape)
+
+
+def find_origins(config: ModelConfig, names: TensorNames, file: Inventory) -> dict[str, Origin]:
     specs = config.tensors()
-    tensors = {name: _find(name, specs, config, names, file) for name in specs}
+    origins = {name: _find(name, specs, config, names, file) for name in specs}
     file.discard(lambda stored: names.unused(stored, config))
-    return tensors
+    return origins
+
+
+def find_tensors(config: ModelConfig, names: TensorNames, file: Inventory) -> dict[str, LazyTensor]:
+    return {name: x.stages[-1] for name, x in find_origins(config, names, file).items()}
 
 
 def find_present(config: ModelConfig, names: TensorNames, file: Inventory) -> dict[str, LazyTensor]:
     """As `find_tensors`, for a file that holds only some of them."""
     specs = config.tensors()
     return {
-        name: _find(name, specs, config, names, file)
+        name: _find(name, specs, config, names, file).stages[-1]
         for name in specs
         if any(
             x.format(0) in file for stack in (False, True) for x in _spellings(names, name, stack)
@@ -36,7 +68,7 @@ def find_present(config: ModelConfig, names: TensorNames, file: Inventory) -> di
 
 def _find(
     name: str, specs: Tensors, config: ModelConfig, names: TensorNames, file: Inventory
-) -> LazyTensor:
+) -> Origin:
     *path, role, leaf = name.split(".")
     layer, spec = config.layers[int(path[1])] if path else None, specs[name]
     weight = specs[".".join([*path, role, "weight"])]
@@ -50,25 +82,29 @@ def _find(
     else:
         tensor = _take(file, stored)
 
-    def converted(tensor: LazyTensor, conversion: Conversion) -> LazyTensor:
-        return _converted(tensor, conversion, layer, stored, is_matrix=spec.part == "panels")
+    origin = Origin(stored, [], [tensor], layer, spec.part == "panels")
+    stages = origin.stages
+
+    def convert(conversion: Conversion) -> None:
+        origin.conversions.append(conversion)
+        stages.append(_converted(stages[-1], conversion, layer, stored, origin.is_matrix))
 
     if names.transposed_experts and is_stack and leaf == "weight" and tensor.kind in FLOATS:
-        tensor = converted(tensor, conversions.TRANSPOSED)
-    if own := names.convert.get((stem, role)):
-        return _fitted(converted(tensor, own), spec.shape)
-    if stem in names.convert:
-        tensor = converted(tensor, names.convert[stem])
+        convert(conversions.TRANSPOSED)
+    if own := names.convert.get((stem, role)) or names.convert.get(stem):
+        convert(own)
     elif names.transposed and layer and spec.part == "panels":
-        tensor = converted(tensor, conversions.TRANSPOSED)
+        convert(conversions.TRANSPOSED)
     elif names.norms_less_one and role.endswith("norm"):
-        tensor = converted(tensor, conversions.LESS_ONE)
+        convert(conversions.LESS_ONE)
     parts = {x: specs.get(".".join([*path, x, leaf])) for x in roles}
-    if len(rows := {x: part.shape[is_stack] for x, part in parts.items() if part}) > 1:
-        tensor = _rows_of(role, rows, tensor, stored, axis=int(is_stack))
-    if names.rope_pairs and role in ("query", "key") and tensor.shape == spec.shape:
-        tensor = converted(tensor, conversions.ROPE_PAIRS)
-    return _fitted(tensor, spec.shape)
+    rows = {x: part.shape[is_stack] for x, part in parts.items() if part}
+    if len(rows) > 1 and (stem, role) not in names.convert:
+        convert(_rows_of(role, rows, stages[-1].shape, stored, axis=int(is_stack)))
+    if names.rope_pairs and role in ("query", "key") and stages[-1].shape == spec.shape:
+        convert(conversions.ROPE_PAIRS)
+    stages.append(_fitted(stages[-1], spec.shape))
+    return origin
 
 
 def _take(file: Inventory, stored: str) -> LazyTensor:
@@ -133,12 +169,9 @@ def _fitted(tensor: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
     return tensor.rearranged(shape, lambda plane: plane.reshape(*shape[:-1], -1))
 
 
-def _rows_of(
-    role: str, rows: dict[str, int], fused: LazyTensor, name: str, axis: int
-) -> LazyTensor:
-    """One of the matrices, of so many rows each, that a fused tensor holds."""
-    ends, shape = np.cumsum([*rows.values()]), fused.shape
+def _rows_of(role: str, rows: dict[str, int], shape: tuple[int, ...], name: str, axis: int) -> Rows:
+    """Takes one of the matrices, of so many rows each, that a fused tensor holds."""
+    ends, index = np.cumsum([*rows.values()]), list(rows).index(role)
     if shape[axis : axis + 1] != (ends[-1],):
         raise ModelError(f"tensor {name} has shape {shape}, but needs {ends[-1]} rows")
-    part, index = (*shape[:axis], rows[role], *shape[axis + 1 :]), list(rows).index(role)
-    return fused.rearranged(part, lambda whole: np.split(whole, ends, axis)[index].copy())
+    return Rows(lambda whole, layer: np.split(whole, ends, axis)[index].copy())

@@ -48,3 +48,20 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as name, lock(Path(name)):
         Path(name, _MARK).touch()
         yield Path(name)
+
+
+@contextlib.contextmanager
+def new_folder(destination: Path, prefix: str = ".saving-") -> Iterator[Path]:
+    """Gives a folder to fill, which becomes `destination` once it is whole."""
+    try:
+        is_empty = destination.is_dir() and not any(destination.iterdir())
+        if destination.is_symlink() or (destination.exists() and not is_empty):
+            raise InputError(f"{destination} already exists; name a new folder")
+        destination = destination.resolve()
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(destination.parent, prefix) as scratch:
+            (draft := scratch / "draft").mkdir()
+            yield draft
+            draft.rename(destination)  # fails if anything has been put there meanwhile
+    except OSError as error:
+        raise InputError(f"cannot write {destination}: {error.strerror or error}") from error

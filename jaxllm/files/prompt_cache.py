@@ -2,15 +2,16 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 import xxhash
 
+from jaxllm.deferred import Deferred, text_field
 from jaxllm.errors import CacheFileError
 from jaxllm.files import snapshot_tensors
 from jaxllm.files.disk import replacing
@@ -31,7 +32,7 @@ _HEADER_FIELDS = (
 class Identity:
     """All that decides a model's bits."""
 
-    weights: str
+    weights: str = text_field()  # hashed when it is first read, if an update gave them
     tokenizer: str
     cache_type: str
     backend: str
@@ -45,6 +46,18 @@ class Identity:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64_hexdigest(json.dumps(list(self.to_json().values())).encode())
         return f"{self.backend}-{self.cache_type}-{digest}"
+
+    @property
+    def lazy_fingerprint(self) -> str | Deferred:
+        deferred = isinstance(vars(self)["weights"], Deferred)
+        return Deferred(lambda: self.fingerprint) if deferred else self.fingerprint
+
+    def with_adapter(self, digest: str) -> "Identity":
+        def weights() -> str:
+            return f"{self.weights}+{digest}"
+
+        deferred = isinstance(vars(self)["weights"], Deferred)
+        return replace(self, weights=cast(str, Deferred(weights)) if deferred else weights())
 
 
 @dataclass(frozen=True)

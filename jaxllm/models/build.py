@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxllm.errors import ModelError
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.matrix import Reordered
 from jaxllm.kernels.quantized import Quantized, Tensor
@@ -39,6 +40,8 @@ def build_model(
 
     def place(named: tuple[str, Tensor]) -> Any:
         name, tensor = named
+        if tensor.shape != specs[name].shape:
+            raise ModelError(f"{name} has shape {tensor.shape}, but must have {specs[name].shape}")
         if isinstance(tensor, Quantized) and tensor.order is not None:
             order = kernels.put(tensor.order.reshape(-1, tensor.shape[-1]))
             return Reordered(kernels.pack(tensor, zeros), order)

@@ -71,6 +71,22 @@ def replaced(model: "Model", params: Mapping[str, ArrayLike]) -> "Model":
     return _mapped(model, lambda name, entry: new.get(name, entry.stored))
 
 
+def require_alike(model: "Model", old: "Model") -> None:
+    """But for their adapters, the two must hold arrays of the same shapes, types and places."""
+
+    def described(model: "Model") -> dict[str, Any]:
+        own = {name: x.stored for name, x in entries(model).items() if ".lora_" not in name}
+        return jax.tree.map(lambda x: (x.shape, x.dtype.name, x.devices()), own)
+
+    try:
+        ours, theirs = described(old), described(model)
+    except (AttributeError, KeyError, TypeError):
+        raise InputError("the model holds something else than weights; use with_params") from None
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise InputError(f"{name} differs from the loaded one in shape, type or devices")
+
+
 def _check(name: str, array: Any, known: Mapping[str, Entry]) -> None:
     if name not in known:
         close = difflib.get_close_matches(str(name), known, 1)

@@ -1,11 +1,19 @@
 """Hugging Face folders: `config.json`, and the weights as safetensors or as PyTorch saves them."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jaxllm.checkpoints import torch_file
-from jaxllm.checkpoints.checkpoint import Inventory, StoredModel, usable_recommendations
+from jaxllm.checkpoints.checkpoint import (
+    Inventory,
+    Original,
+    StoredModel,
+    dropped,
+    usable_recommendations,
+)
 from jaxllm.checkpoints.huggingface import safetensors_file
 from jaxllm.checkpoints.huggingface.quantization import MODELOPT_CONFIG, read_scheme
 from jaxllm.checkpoints.huggingface.unpacking import is_empty_bias, unpacked
@@ -13,7 +21,7 @@ from jaxllm.checkpoints.mtp import with_mtp
 from jaxllm.checkpoints.names import find_tensors
 from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
 from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
-from jaxllm.checkpoints.weights import LazyTensor
+from jaxllm.checkpoints.weights import KINDS, LazyTensor
 from jaxllm.errors import ModelError
 from jaxllm.models.families import FAMILIES, model_config, text_settings
 from jaxllm.text.tokenizer import Tokenizer
@@ -42,23 +50,46 @@ def find(path: Path) -> Path | None:
 def open_model(path: Path, context: int | None) -> StoredModel:
     folder = folder_of(path)
     given = read_json(folder / "config.json")
-    settings, scheme = text_settings(given), read_scheme(given, folder / MODELOPT_CONFIG)
-    config, names = model_config(settings, context), FAMILIES[settings["model_type"]].names
+    scheme = read_scheme(given, folder / MODELOPT_CONFIG)
+    model_config(text_settings(given), context)  # an unknown model is refused before its files
     files = _weight_files(path)
-    found = {unwrapped(name): x for file in files for name, x in list_tensors(file).items()}
-    found = unpacked(found, scheme)
-    if given.get(_TIED) not in (None, settings.get(_TIED)):  # a multimodal config says both
-        settings = {**settings, _TIED: "lm_head.weight" not in found}
-        config = model_config(settings, context)
-    inventory, layers = Inventory(found, folder), unwrapped(names.layers)
-    tensors = find_tensors(config, replace(names, layers=layers), inventory)
-    inventory.discard(lambda x: is_empty_bias(x, found))
-    inventory.refuse_leftovers(lambda x: not x.startswith(f"{layers}.") or x.endswith(_BUFFERS))
+    found = unpacked({k: x for file in files for k, x in list_tensors(file).items()}, scheme)
+    model = stored_model(given, found, folder, context, partial(open_tokenizer, path))
     advice = read_json(folder / "generation_config.json", optional=True)
     advice = usable_recommendations(advice | {"repeat_penalty": advice.get("repetition_penalty")})
-    sources = folder / "config.json", *files
-    model = StoredModel(settings, config, tensors, sources, partial(open_tokenizer, path), advice)
-    return with_mtp(model, replace(names, layers=layers), found)
+    return replace(model, files=(folder / "config.json", *files), recommended=advice)
+
+
+def stored_model(
+    given: Mapping[str, Any],
+    stored: Mapping[str, LazyTensor],
+    source: Path | str,
+    context: int | None,
+    tokenizer: Callable[[], Tokenizer],
+) -> StoredModel:
+    """From the content of a config.json, and tensors by transformers' names."""
+    settings, found = text_settings(given), {unwrapped(name): x for name, x in stored.items()}
+    if given.get(_TIED) not in (None, settings.get(_TIED)):  # a multimodal config says both
+        settings = {**settings, _TIED: "lm_head.weight" not in found}
+    config, names = model_config(settings, context), FAMILIES[settings["model_type"]].names
+    inventory, names = Inventory(found, source), replace(names, layers=unwrapped(names.layers))
+    tensors = find_tensors(config, names, inventory)
+    empty = {name for name in found.keys() - inventory.taken if is_empty_bias(name, found)}
+    inventory.discard(empty.__contains__)
+    inventory.refuse_leftovers(
+        lambda x: not x.startswith(f"{names.layers}.") or x.endswith(_BUFFERS)
+    )
+
+    used, unused = {}, {}
+    for name, tensor in stored.items():
+        is_head = names.others.get(unwrapped(name).removesuffix(".weight")) == "head"
+        if unwrapped(name) in inventory.taken:
+            used[name] = replace(tensor, read=dropped)
+        elif tensor.kind in KINDS and unwrapped(name) not in empty and not is_head:
+            unused[name] = tensor
+    original = Original(given, used, unused)
+    model = StoredModel(settings, config, tensors, (), tokenizer, original=original)
+    return with_mtp(model, names, found)
 
 
 def open_tokenizer(path: Path, model_folder: Path | None = None) -> Tokenizer:

@@ -14,7 +14,7 @@ from jaxllm.checkpoints.orbax import MANIFEST, TOKENIZER, VERSION, WEIGHTS
 from jaxllm.checkpoints.reading import first_line
 from jaxllm.checkpoints.weights import digest, plane_layout, planes_of
 from jaxllm.errors import InputError
-from jaxllm.files.locks import scratch_folder
+from jaxllm.files.locks import new_folder
 
 _CHUNK_BYTES = 2**26
 
@@ -60,20 +60,15 @@ class _OneAtATime(ocp.type_handlers.NumpyHandler):
 def write(checkpoint: Checkpoint, destination: Path, progress: bool) -> None:
     if not checkpoint.settings:
         raise InputError("only a checkpoint that was opened from files can be converted")
-    if destination.exists() or destination.is_symlink():
-        raise InputError(f"{destination} already exists; name a new folder")
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(destination.parent, ".converting-") as scratch:
-            draft = Path(scratch, "model").resolve()
-            draft.mkdir()
+        with new_folder(destination, ".converting-") as draft:
             digests = _write_weights(checkpoint, draft / WEIGHTS, progress)
             (draft / TOKENIZER).write_text(checkpoint.tokenizer.backend.to_str(), encoding="utf-8")
             (draft / MANIFEST).write_text(json.dumps(_manifest(checkpoint, digests), indent=1))
-            draft.rename(destination)  # fails if anything has been put there meanwhile
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"cannot write {destination}: {cause}") from error
+    except InputError:
+        raise
+    except ValueError as error:  # which is how TensorStore reports a full disk
+        raise InputError(f"cannot write {destination}: {first_line(error)}") from error
 
 
 def _write_weights(checkpoint: Checkpoint, path: Path, progress: bool) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """LoRA adapters in the folders that PEFT saves."""
 
 import json
+import re
+import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +13,7 @@ import safetensors.numpy
 from jaxllm.checkpoints import huggingface
 from jaxllm.checkpoints.checkpoint import Checkpoint, Inventory
 from jaxllm.checkpoints.peft.factors import FactorReader
+from jaxllm.checkpoints.peft.joining import by_module
 from jaxllm.checkpoints.peft.modules import Module, list_modules, names_of
 from jaxllm.checkpoints.peft.saved_modules import with_saved_modules, with_tensors
 from jaxllm.checkpoints.peft.settings import AdapterSettings
@@ -20,7 +23,16 @@ from jaxllm.files.disk import replacing
 from jaxllm.models.adapters import Factors
 from jaxllm.models.families import FAMILIES
 
-__all__ = ["CONFIG", "WEIGHTS", "Module", "adapted", "find", "list_modules", "write_adapter"]
+__all__ = [
+    "CONFIG",
+    "WEIGHTS",
+    "Module",
+    "adapted",
+    "by_module",
+    "find",
+    "list_modules",
+    "write_adapter",
+]
 
 CONFIG, WEIGHTS = huggingface.ADAPTER_CONFIG, huggingface.ADAPTER_WEIGHTS[0]
 
@@ -73,23 +85,36 @@ def adapted(base: Checkpoint, folder: Path) -> Checkpoint:
     return replace(with_tensors(base, base.config, lazy), adapter=adapter)
 
 
-def write_adapter(folder: Path, factors: Mapping[str, Factors], alpha: float, base: str) -> None:
-    """`factors` are by module name, all of one rank, and not yet scaled by `alpha / rank`."""
+def write_adapter(
+    folder: Path,
+    factors: Mapping[str, Factors],
+    alpha: float | None,
+    base: str | None,
+    magnitudes: Mapping[str, np.ndarray] = {},
+) -> None:
+    """`factors` are by module name, and not yet scaled by `alpha / rank`. None is no scale."""
     tensors = {
         f"{_WRAPPER}{name}.lora_{letter}.weight": np.ascontiguousarray(matrix)
         for name, pair in factors.items()
         for letter, matrix in zip("AB", pair, strict=True)
     }
-    kinds = sorted({".".join(name.split(".")[-2:]) for name in factors})
+    tensors |= {f"{_WRAPPER}{name}.lora_magnitude_vector": x for name, x in magnitudes.items()}
+    # transformers renames the outermost module of some families as it loads them.
+    ranks = {re.sub(r"^backbone\.", "", name): len(pair.down) for name, pair in factors.items()}
+    rank = statistics.mode(ranks.values())
+    others = {re.escape(name): own for name, own in ranks.items() if own != rank}
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
-        "r": len(next(iter(factors.values())).down),
-        "lora_alpha": alpha,
-        "target_modules": kinds,
+        "r": rank,
+        "lora_alpha": rank if alpha is None else alpha,
+        "rank_pattern": others,
+        "alpha_pattern": others if alpha is None else {},
+        "target_modules": sorted(ranks),
+        "use_dora": bool(magnitudes),
         "fan_in_fan_out": any(
-            x.names.transposed and kinds[0] in x.names.linears for x in FAMILIES.values()
+            x.names.transposed and max(ranks).startswith(x.names.layers) for x in FAMILIES.values()
         ),
     }
     with replacing(folder / WEIGHTS) as partial:

@@ -114,10 +114,16 @@ def names_of(checkpoint: Checkpoint) -> TensorNames:
     return FAMILIES[checkpoint.settings.get("model_type", "llama")].names
 
 
+def layers_of(checkpoint: Checkpoint) -> str:
+    """What stands before a layer's number in transformers' model."""
+    nested = "text_config" in checkpoint.settings
+    return "model.language_model.layers" if nested else names_of(checkpoint).layers
+
+
 def list_modules(checkpoint: Checkpoint, *, mlp: bool) -> list[Module]:
     """The linear layers of every layer's mixer and, if asked and there are no experts, the rest."""
     config, names, modules = checkpoint.config, names_of(checkpoint), Modules(checkpoint)
-    layers = "model.language_model.layers" if "text_config" in checkpoint.settings else names.layers
+    layers = layers_of(checkpoint)
     mlp = mlp and all(len(shape) < 3 for shape in config.tensor_shapes().values())
     mixers = {layer: mixer.tensors(config.hidden_size) for layer, mixer in config.mixers.items()}
     outputs = [kind for kind, roles in names.linears.items() if roles == "output"]

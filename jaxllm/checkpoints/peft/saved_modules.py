@@ -66,6 +66,7 @@ def with_tensors(
     return replace(
         base,
         config=config,
+        name=None,
         read=lambda name: tensors[name].read(),
         nbytes=sum(tensor.nbytes for tensor in tensors.values()),
         kinds={name: tensor.kind for name, tensor in tensors.items()},

@@ -81,6 +81,13 @@ def from_planes(kind: str, planes: Mapping[str, np.ndarray]) -> Tensor:
     return Quantized(kind.removesuffix(ORDERED), own, planes.get("order"))
 
 
+def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """In that type if it can hold every value, and otherwise as it is."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype, copy=False)
+    return narrow if narrow is array or np.array_equal(narrow, array) else array
+
+
 def read_array(path: Path, offset: int, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
     """Copies from the file: pages of a mapping would stay resident beside the packed weights."""
     size = math.prod(shape) * dtype.itemsize

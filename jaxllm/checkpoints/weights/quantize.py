@@ -69,7 +69,9 @@ def quantized(model: StoredModel, kind: str) -> StoredModel:
 
     for name, target in targets.items():
         shape = tensors[name].shape
-        read = partial(cache.get, name, target, shape, partial(make, name))
+        read = partial(make, name)
+        if model.files:  # the cache knows a model by its files
+            read = partial(cache.get, name, target, shape, read)
         tensors[name] = LazyTensor(target, shape, read)
     if already := {tensor.kind for tensor in model.tensors.values()} - sources:
         kinds = ", ".join(sorted(already))

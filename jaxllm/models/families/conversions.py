@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxllm.errors import InputError
+
 
 class Rows(NamedTuple):
     """Moves, picks or regroups whole rows, so it serves quantized weights too.
@@ -22,6 +24,7 @@ class Values(NamedTuple):
 
     change: Callable[[np.ndarray, Any], np.ndarray]
     widens: bool = False  # a quantized matrix is not refused, but read as its exact float32 values
+    undo: Callable[[np.ndarray], np.ndarray] | None = None  # needed unless it only moves values
 
 
 Conversion = Rows | Values
@@ -34,10 +37,16 @@ def _exp(logs: np.ndarray, layer: Any) -> np.ndarray:
     return np.array(powers, np.float32).reshape(logs.shape)
 
 
+def _log(rates: np.ndarray) -> np.ndarray:
+    if (rates <= 0).any():
+        raise InputError("a recurrent layer's rate is stored as its logarithm, so must be above 0")
+    return np.log(rates, dtype=np.float64).astype(np.float32)
+
+
 UNCHANGED = Rows(lambda array, layer: array)
-TRANSPOSED = Values(lambda array, layer: array.swapaxes(-1, -2))
-LESS_ONE = Values(lambda array, layer: array + 1)
-EXP = Values(_exp)
+TRANSPOSED = Values(lambda array, layer: array.mT, undo=lambda array: array.mT)
+LESS_ONE = Values(lambda array, layer: array + 1, undo=lambda array: array - 1)
+EXP = Values(_exp, undo=_log)
 
 
 def _pairs_to_halves(rows: np.ndarray, layer: Any) -> np.ndarray:
