@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxllm.api.conversation import Conversation
     from jaxllm.api.stream import Stream
     from jaxllm.engine.results import Chunk, Completion, Score
+    from jaxllm.inside import activations, unembed
     from jaxllm.loading import load
     from jaxllm.rollouts import Rollout, rollout
     from jaxllm.scoring import logprobs
@@ -29,6 +30,7 @@ _HOMES = {
     "api.conversation": ["Conversation"],
     "engine.results": ["Chunk", "Completion", "Score"],
     "api.stream": ["Stream"],
+    "inside": ["activations", "unembed"],
     "loading": ["load"],
     "rollouts": ["Rollout", "rollout"],
     "scoring": ["logprobs"],
@@ -51,6 +53,7 @@ __all__ = [
     "Score",
     "Stream",
     "__version__",
+    "activations",
     "decode",
     "kv",
     "load",
@@ -59,6 +62,7 @@ __all__ = [
     "rollout",
     "sampling",
     "step",
+    "unembed",
 ]
 
 

@@ -5,6 +5,7 @@ gradients = jax.grad(loss)(model.params())
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +38,22 @@ def logprobs(
     They equal what `generate` and `score` report. Under `jit`, where nothing can be raised, a row
     with an id outside the vocabulary is NaN. Each shape of `tokens` is compiled once.
     """
+    rows, ends = checked_rows(model, tokens, lengths, unevaluated=1)
+    return _logprobs(model, rows, ends) if rows.shape[1] > 1 else jnp.zeros((len(rows), 0))
+
+
+@jax.jit
+def _logprobs(model: Model, tokens: Array, lengths: Array) -> Array:
+    tokens, real, refused = real_tokens(model, tokens, lengths)
+    scores = jnp.where(real[:, 1:], of_targets(model, tokens[:, :-1], tokens[:, 1:]), 0)
+    return jnp.where(refused, jnp.nan, scores)
+
+
+def checked_rows(model: Model, tokens: Any, lengths: Any, unevaluated: int = 0) -> tuple[Any, Any]:
+    """A batch and its lengths. The last `unevaluated` tokens of a row need no position."""
     rows, ends = token_rows(tokens, lengths)
-    (batch, length), vocab_size = rows.shape, model.config.vocab_size
-    if length - 1 > model.positions:
+    length, vocab_size = rows.shape[1], model.config.vocab_size
+    if length - unevaluated > model.positions:
         raise InputError(
             f"rows of {length} tokens are past the model's loaded context of {model.positions}: "
             "load it with a larger context="
@@ -48,16 +62,14 @@ def logprobs(
         given = np.asarray(rows)[np.arange(length) < np.asarray(ends)[:, None]]
         if len(outside := given[(given < 0) | (given >= vocab_size)]):
             raise InputError(f"the token id {outside[0]} is outside the vocabulary of {vocab_size}")
-    return _logprobs(model, rows, ends) if length > 1 else jnp.zeros((batch, 0))
+    return rows, ends
 
 
-@jax.jit
-def _logprobs(model: Model, tokens: Array, lengths: Array) -> Array:
+def real_tokens(model: Model, tokens: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """Ids that are safe to evaluate, which of them are real, and the rows that had a bad one."""
     real = jnp.arange(tokens.shape[1]) < lengths[:, None]
     known = (tokens >= 0) & (tokens < model.config.vocab_size)
-    tokens = jnp.where(real & known, tokens, 0)
-    scores = jnp.where(real[:, 1:], of_targets(model, tokens[:, :-1], tokens[:, 1:]), 0)
-    return jnp.where((real & ~known).any(1, keepdims=True), jnp.nan, scores)
+    return jnp.where(real & known, tokens, 0), real, (real & ~known).any(1, keepdims=True)
 
 
 def of_targets(
@@ -96,5 +108,9 @@ def whole_rows(
     cells = jnp.minimum(starts[:, None] + columns, len(places) - 1)
     pos = jnp.broadcast_to(columns, cells.shape)
     at = Placement(cells, pos, seq, places - starts[seq], jnp.int32(len(places)))
-    kernels = WithGradients(model.kernels, model.cache_type or model.kernels.cache_type, rows)
-    return model.replace(kernels=kernels), at, model.new_cache(len(starts), context=1)
+    return with_gradients(model, rows), at, model.new_cache(len(starts), context=1)
+
+
+def with_gradients(model: Model, rows: int) -> Model:
+    cache_type = model.cache_type or model.kernels.cache_type
+    return model.replace(kernels=WithGradients(model.kernels, cache_type, rows))

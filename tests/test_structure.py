@@ -12,8 +12,8 @@ PACKAGE = Path(jaxllm.__file__).parent
 LAYERS = [
     *("__main__", "cli", "server", "evaluation", "finetune", "diagnostics"),
     *("__init__", "loading", "api", "engine", "options", "checkpoints", "files", "text"),
-    *("rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),
-    *("arrays", "errors", "_version"),
+    *("inside", "rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),
+    *("tracing", "arrays", "errors", "_version"),
 ]
 
 

@@ -122,7 +122,7 @@ def _repeat(
     model: Model, cache: PagedCache, batch: steps.Batch, entries: jax.Array, count: int
 ) -> tuple[PagedCache, Any]:
     def once(round: int, carry: tuple[PagedCache, Any]) -> tuple[PagedCache, Any]:
-        cache, logits = paged_step(model, carry[0], batch, entries[round])
+        cache, logits, _ = paged_step(model, carry[0], batch, entries[round])
         return cache, logits[0, 0]
 
     return jax.lax.fori_loop(0, count, once, (cache, jnp.float32(0)))

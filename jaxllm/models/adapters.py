@@ -5,16 +5,19 @@ model's own kernels, and so as exact as any other.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
 from jaxtyping import Float
 
 from jaxllm.errors import InputError
+from jaxllm.kernels import Kernels
 from jaxllm.models import parameters
+from jaxllm.models.layers.adapter_stack import AdapterStack
 
 if TYPE_CHECKING:
     from jaxllm.models.model import Model
@@ -38,7 +41,7 @@ class Adapter:
     factors: dict[Place, Factors]
     scales: dict[Place, Float[np.ndarray, " outputs"]] = field(default_factory=dict)  # DoRA's
 
-    @property
+    @cached_property
     def digest(self) -> str:
         hasher = xxhash.xxh3_128()
         for place, (down, up) in sorted(self.factors.items()):
@@ -82,18 +85,51 @@ def fresh(model: "Model", patterns: Sequence[str], rank: int, seed: int) -> Adap
 
 def attach(model: "Model", adapter: Adapter) -> "Model":
     """A model that shares its weights with `model`, which is left as it was."""
-    kernels, layers = model.kernels, tuple(dict(layer) for layer in model.layers)
+    kernels, fields = model.kernels, {}
+    for place, factors in adapter.factors.items():
+        scale = None if place not in adapter.scales else kernels.put(adapter.scales[place])
+        fields[place] = {"adapter": _packed(kernels, place, factors), "adapter_scale": scale}
+    return _with_fields(model, fields)
+
+
+def stacked(kernels: Kernels, adapters: Sequence[Adapter]) -> dict[Place, tuple[AdapterStack, ...]]:
+    """On the device, and numbered in this order. Padding a rank would change the order of sums."""
+    groups: dict[Place, dict[tuple[int, bool], list[int]]] = {}
+    for number, adapter in enumerate(adapters):
+        for place, factors in adapter.factors.items():
+            kind = factors.up.shape[-1], place in adapter.scales
+            groups.setdefault(place, {}).setdefault(kind, []).append(number)
+
+    def stack(place: Place, members: list[int]) -> AdapterStack:
+        own = [adapters[number] for number in members]
+        factors = Factors(*map(np.stack, zip(*(x.factors[place] for x in own), strict=True)))
+        scales = [x.scales[place] for x in own if place in x.scales]
+        packed = (
+            *_packed(kernels, place, factors),
+            kernels.put(np.stack(scales)) if scales else None,
+        )
+        return AdapterStack(*packed, tuple(members))
+
+    return {place: tuple(stack(place, x) for x in own.values()) for place, own in groups.items()}
+
+
+def attach_stacks(model: "Model", stacks: Mapping[Place, tuple[AdapterStack, ...]]) -> "Model":
+    """A model whose `adapters` must then say which of them each sequence takes."""
+    return _with_fields(model, {place: {"stacks": own} for place, own in stacks.items()})
+
+
+def _packed(kernels: Kernels, place: Place, factors: Factors) -> tuple[Any, Any]:
+    down = kernels.put(factors.down) if place[1] in TABLES else kernels.pack(factors.down)
+    return down, kernels.pack(factors.up)
+
+
+def _with_fields(model: "Model", changes: Mapping[Place, dict[str, Any]]) -> "Model":
+    layers = tuple(dict(layer) for layer in model.layers)
     outside = model.others | {name: getattr(model, x) for name, x in _FIELDS.items()}
-    if {(OUTSIDE, "embedding"), (OUTSIDE, "head")} & adapter.factors.keys():
+    if {(OUTSIDE, "embedding"), (OUTSIDE, "head")} & changes.keys():
         outside["head"] = model.head or model.embedding  # one matrix, and an adapter for each use
-    for (layer, name), (down, up) in adapter.factors.items():
-        owner, scale = (
-            outside if layer == OUTSIDE else layers[layer],
-            adapter.scales.get((layer, name)),
-        )
-        owner[name] = owner[name]._replace(
-            adapter=((kernels.put if name in TABLES else kernels.pack)(down), kernels.pack(up)),
-            adapter_scale=None if scale is None else kernels.put(scale),
-        )
+    for (layer, name), new in changes.items():
+        owner = outside if layer == OUTSIDE else layers[layer]
+        owner[name] = owner[name]._replace(**new)
     fields = {x: outside.pop(name) for name, x in _FIELDS.items()}
     return model.replace(layers=layers, others=outside, **fields)

@@ -1,21 +1,22 @@
 """A model as a pytree."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kv import memory
 from jaxllm.kv.cache import KVCache, checked_cache_type
 from jaxllm.kv.paged import PagedCache
-from jaxllm.models import adapters, parameters
+from jaxllm.models import adapters, edits, parameters, points
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.edits import Edits
 from jaxllm.models.layers.kind import SequenceState
 from jaxllm.models.layers.ops import LayerWeights, Weights
 
@@ -31,6 +32,8 @@ class Model(struct.PyTreeNode):
     kernels: Kernels = struct.field(pytree_node=False)
     others: LayerWeights = struct.field(default_factory=dict)  # any more, outside the layers
     cache_type: str | None = struct.field(default=None, pytree_node=False)  # else the kernels'
+    edits: Edits = struct.field(default_factory=dict)
+    adapters: Int[Array, " sequences"] | None = None  # which each takes, of the weights' stacks
 
     def params(self, *patterns: str) -> dict[str, Array]:
         """The weights in float32, by name: all of them, or those that match, as "layers.0.*" does.
@@ -54,6 +57,23 @@ class Model(struct.PyTreeNode):
         """
         return adapters.attach(self, adapters.fresh(self, patterns, rank, seed))
 
+    def with_edits(self, functions: Mapping[str, Callable[..., Array]]) -> "Model":
+        """A model in which a function replaces the value at each of these `points`.
+
+        A function takes and returns one token's vector, and gets `position` if it has such an
+        argument. It is traced now. Arrays that it captured are data, so they have gradients, and
+        other values of them compile nothing.
+
+        >>> steered = model.with_edits({"layers.0.residual": lambda x: x + 0.5})
+        >>> silenced = model.with_edits({"layers.*.ffn": lambda x, position: x * (position != 2)})
+        """
+        return self.replace(edits=edits.appended(self.config, self.edits, functions))
+
+    @property
+    def points(self) -> list[str]:
+        """The names that `jaxllm.activations` takes, in the order of the forward pass."""
+        return list(points.listed(self.config))
+
     @property
     def positions(self) -> int:
         """How many positions the model was loaded for."""
@@ -62,7 +82,7 @@ class Model(struct.PyTreeNode):
     @property
     def nbytes(self) -> int:
         """Of the weights."""
-        return _bytes(self) - _bytes(self.ropes)
+        return _bytes(self) - _bytes((self.ropes, self.edits))
 
     def bytes_read(self, tokens: int) -> float:
         """Of the weights, by one step: an embedding that is only looked up does not count."""

@@ -21,7 +21,7 @@ from jaxllm.kernels.quantized import Tensor
 from jaxllm.kv.paged import Cache
 from jaxllm.models.build import build_model
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.decoder import run_layer
+from jaxllm.models.decoder import LayerData, run_layer
 from jaxllm.models.layers.kind import Tensors, linear, norm
 from jaxllm.models.layers.ops import Hidden, Ops
 from jaxllm.models.model import Model
@@ -64,7 +64,8 @@ def hidden_states(
     halves = ops.norm(embedded, others["token_norm"]), ops.norm(hidden, others["hidden_norm"])
     x = ops.linear(jnp.concatenate(halves, 1), others["join"])
     static, pools = (config.layers[0], head.kernels, config.norm_eps), (*cache.keys, *cache.values)
-    x, (keys, values) = run_layer(*static, head.layers[0], head.ropes[0], at, None, x, pools)
+    data = LayerData(head.layers[0], head.ropes[0], at)
+    x, (keys, values), _ = run_layer(*static, data, x, pools)
     return x, cache.replace(keys=(keys,), values=(values,))
 
 

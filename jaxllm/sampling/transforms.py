@@ -5,8 +5,7 @@ closure for ever. Here the function is traced anew for each call, and known by w
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,28 +15,18 @@ import numpy as np
 import xxhash
 from flax import struct
 from jax import lax
-from jax.extend import core
 from jaxtyping import Array, Int
 
 from jaxllm.arrays import is_traced
 from jaxllm.errors import InputError
 from jaxllm.sampling.stage import Logits
 from jaxllm.sampling.state import SamplerState
+from jaxllm.tracing import Program, digest, frozen, on_host
 
 Transform = Callable[[Logits, SamplerState], Logits]
 
 _NUMBERS = (int, float, np.number, np.ndarray, jax.Array)
 _LISTED = 16  # a record has the values of a leaf up to this size, and a digest of a larger one
-
-
-@dataclass(frozen=True, order=True)
-class Program:
-    """Equal programs compute the same, whatever functions they came from."""
-
-    text: str
-    constants: str  # a digest of the numbers that it captured
-    jaxpr: core.Jaxpr = field(compare=False)
-    captured: tuple[Any, ...] = field(compare=False)  # None for each that is a tracer
 
 
 class Traced(struct.PyTreeNode):
@@ -49,15 +38,12 @@ class Traced(struct.PyTreeNode):
     names: tuple[str, ...] = struct.field(pytree_node=False)  # its own, then each leaf's
 
     def __call__(self, logits: Logits, state: SamplerState) -> Logits:
-        tracers = iter(self.tracers)
-        captured = [next(tracers) if x is None else x for x in self.program.captured]
-        run = core.jaxpr_as_fun(core.ClosedJaxpr(self.program.jaxpr, captured))
-        return run(*self.leaves, logits, *jax.tree.leaves(state))[0]
+        return self.program.run(self.tracers, *self.leaves, logits, *jax.tree.leaves(state))
 
     def record(self) -> dict[str, Any]:
         """As JSON. It differs if the function, anything it captured, or a leaf does."""
         text = re.sub(r" at 0x\w+", "", self.program.text)  # a callback is printed with its address
-        values = (x.tolist() if x.size <= _LISTED else _digest(x) for x in map(_host, self.leaves))
+        values = (x.tolist() if x.size <= _LISTED else digest(x) for x in map(on_host, self.leaves))
         return {
             "name": self.names[0],
             "program": xxhash.xxh3_64_hexdigest((text + self.program.constants).encode()),
@@ -73,7 +59,7 @@ def traced(transform: Transform | None, vocab_size: int, window: int) -> Traced 
     state = SamplerState(*(jax.ShapeDtypeStruct(*x) for x in fields))  # type: ignore[arg-type]
     for leaf_types in _NUMBERS, ():  # A leaf that decides a shape or an `if` must be a constant.
         try:
-            frozen, result = _trace(transform, leaf_types, logits, state)
+            fixed, result = _trace(transform, leaf_types, logits, state)
             break
         except Exception as error:  # the user's own code
             if not leaf_types:
@@ -81,7 +67,7 @@ def traced(transform: Transform | None, vocab_size: int, window: int) -> Traced 
                 raise InputError(message, "transform") from error
     if getattr(result, "shape", None) != logits.shape or result.dtype != logits.dtype:
         raise InputError(f"transform must return float32[{vocab_size}], not {result}", "transform")
-    return frozen
+    return fixed
 
 
 def _trace(transform: Transform, leaf_types: tuple, *shapes: Any) -> tuple[Traced, Any]:
@@ -95,40 +81,12 @@ def _trace(transform: Transform, leaf_types: tuple, *shapes: Any) -> tuple[Trace
 
     closed, result = jax.make_jaxpr(call, return_shape=True)(leaves, *shapes)
     tracers = tuple(filter(is_traced, closed.consts))
-    captured = tuple(None if is_traced(x) else _copy(x) for x in closed.consts)
-    constants = " ".join("traced" if is_traced(x) else _digest(x) for x in _constants(closed))
-    program = Program(str(closed.jaxpr), constants, closed.jaxpr, captured)
+    captured = tuple(None if is_traced(x) else frozen(x) for x in closed.consts)
+    program = Program.of(closed.jaxpr, captured)
     named = getattr(transform, "func", transform)  # a partial
     name = getattr(named, "__name__", type(named).__name__)
     paths = (jax.tree_util.keystr(flat[i][0], simple=True, separator=".") for i in leaves)
     return Traced(tuple(leaves.values()), tracers, program, (name, *paths)), result
-
-
-def _constants(part: Any) -> Iterator[Any]:
-    """Every number in a part of a program, as the program's text leaves some out."""
-    if isinstance(part, core.Literal):
-        yield part.val
-    elif isinstance(part, core.ClosedJaxpr):
-        yield from part.consts
-        yield from _constants(part.jaxpr)
-    elif isinstance(part, core.Jaxpr):
-        yield from _constants([*((*x.invars, *x.params.values()) for x in part.eqns), part.outvars])
-    elif isinstance(part, list | tuple):
-        for each in part:
-            yield from _constants(each)
-
-
-def _copy(x: Any) -> Any:
-    return x if isinstance(x, jax.Array) else np.array(x)
-
-
-def _host(x: Any) -> np.ndarray:
-    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(x) if is_key else x)
-
-
-def _digest(x: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(_host(x).tobytes())
 
 
 class Stack(struct.PyTreeNode):

@@ -30,11 +30,11 @@ def inject(monkeypatch):
     step = DeviceCache.step
 
     def put(fault):
-        def faulty(cache, model, spans, max_outputs):
-            logits = np.asarray(step(cache, model, spans, max_outputs))
+        def faulty(cache, model, spans, max_outputs, watched=()):
+            logits, seen = step(cache, model, spans, max_outputs, watched=watched)
             rows = [span.row for span in spans for _ in span.tokens]
             size = fault(rows=rows, cell=np.asarray(cache.kv.cells)[rows[-1], 0])
-            return jnp.asarray(logits * np.float32(1 + 2.0**-20 * size))
+            return jnp.asarray(np.asarray(logits) * np.float32(1 + 2.0**-20 * size)), seen
 
         monkeypatch.setattr(DeviceCache, "step", faulty)
 

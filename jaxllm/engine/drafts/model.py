@@ -98,7 +98,7 @@ class ModelDrafter(Drafter):
         return self._step(spans)
 
     def _step(self, spans: list[Span]) -> Float[Array, "outputs vocab"]:
-        return self._cache.step(self._model, spans, self._capacity.max_outputs)
+        return self._cache.step(self._model, spans, self._capacity.max_outputs)[0]
 
     def _as_the_targets(self, logits: Float[Array, "outputs vocab"]) -> Float[Array, "outputs _"]:
         """The target may have more padding in its vocabulary, and a mesh of another shape."""

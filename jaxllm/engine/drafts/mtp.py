@@ -40,7 +40,7 @@ class MtpDrafter(ModelDrafter):
             pool = self._cache.kv.hidden
             cells = [self._table.entries(row)[CELL, own - 1] for row, own in columns.items()]
         before = _take(pool, padded(places := np.concatenate(cells), bucket(len(places))))
-        return self._cache.step(self._model, spans, self._capacity.max_outputs, before)
+        return self._cache.step(self._model, spans, self._capacity.max_outputs, before)[0]
 
 
 @jax.jit

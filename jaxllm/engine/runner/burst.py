@@ -58,7 +58,8 @@ def decode_burst(
         # A lone sequence never rests. Knowing that, XLA reads its settings once for all rounds.
         active = goes_on | (done == 0) if len(goes_on) > 1 else jnp.array([True])
         seq, outputs = jnp.where(active, batch.seq, -1), jnp.where(active, batch.outputs, -1)
-        cache, logits = paged_step(model, cache, steps.Batch(tokens, seq, outputs), entries[done])
+        own = steps.Batch(tokens, seq, outputs)
+        cache, logits, _ = paged_step(model, cache, own, entries[done])
         table = jnp.where(active[:, None], draws.table, -1)
         states, drawn = draws.replace(table=table)(states, logits)
         new = drawn, None if wanted is None else likeliest(logits, wanted)

@@ -18,6 +18,7 @@ from jaxllm.engine.scheduler.table import Table
 from jaxllm.kv import memory
 from jaxllm.kv.paged import PagedCache
 from jaxllm.kv.snapshot import Snapshot
+from jaxllm.models.decoder import Seen
 from jaxllm.models.model import Model
 from jaxllm.models.sharding import cell_layouts
 
@@ -44,14 +45,19 @@ class DeviceCache:
         self._lines = 2 * [WINDOW_CELL if window else CELL for window in windows]
 
     def step(
-        self, model: Model, spans: list[Span], max_outputs: int, before: Array | None = None
-    ) -> Float[Array, "outputs vocab"]:
+        self,
+        model: Model,
+        spans: list[Span],
+        max_outputs: int,
+        before: Array | None = None,
+        watched: tuple[str, ...] = (),
+    ) -> tuple[Float[Array, "outputs vocab"], Seen]:
         step: Any = _step
         if jax.default_backend() != "cpu":  # A CPU's compiler options are only for loops.
-            step = compiled(paged_step, model.kernels, donate_argnames="cache")
+            step = compiled(paged_step, model.kernels, **_HOW)
         batch = make_batch(spans, max_outputs)
-        self.kv, logits = step(model, self.kv, batch, step_entries(spans), before)
-        return logits
+        self.kv, logits, seen = step(model, self.kv, batch, step_entries(spans), before, watched)
+        return logits, seen
 
     def apply(self, changes: Iterable[edits.Edit]) -> dict[int, Snapshot]:
         """Returns the snapshots of the rows that were swapped out."""
@@ -135,7 +141,8 @@ class DeviceCache:
         return jax.device_get(gathered)
 
 
-_step = jax.jit(paged_step, donate_argnames="cache")
+_HOW: dict[str, Any] = {"donate_argnames": "cache", "static_argnames": "watched"}
+_step = jax.jit(paged_step, **_HOW)
 _listing = jax.jit(PagedCache.listing, donate_argnums=0)
 
 

@@ -111,7 +111,7 @@ class Runner:
         return placed
 
     def _step(self, placed: list[_Placed]) -> _Fetched:
-        logits = self.cache.step(self.model, [each.span for each in placed], self._max_outputs)
+        logits, _ = self.cache.step(self.model, [each.span for each in placed], self._max_outputs)
         samplers = self.samplers
         drawn = tops = scores = None
         if draws := [draw for each in placed for draw in each.draws]:

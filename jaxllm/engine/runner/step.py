@@ -5,6 +5,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.kv.paged import Entries, PagedCache
 from jaxllm.models import decoder, mtp
+from jaxllm.models.decoder import Seen
 from jaxllm.models.model import Model
 from jaxllm.steps import Batch
 
@@ -15,18 +16,19 @@ def paged_step(
     batch: Batch,
     entries: Entries,
     before: Float[Array, "tokens hidden"] | None = None,
-) -> tuple[PagedCache, Float[Array, "outputs vocab"]]:
+    watched: tuple[str, ...] = (),
+) -> tuple[PagedCache, Float[Array, "outputs vocab"], Seen]:
     """A multi-token prediction head also takes the hidden state from `before` each token."""
     tokens, seq, outputs = map(jnp.asarray, batch)
     cache = cache.listing(seq, entries)
     at, window_at = cache.placements(seq, entries[0])
     if before is None:
         wanted = outputs if cache.hidden is None else None
-        x, cache = decoder.hidden_states(model, tokens, at, cache, window_at, wanted)
+        x, cache, seen = decoder.forward(model, tokens, at, cache, window_at, wanted, watched)
     else:
-        x, cache = mtp.hidden_states(model, tokens, before, at, cache)
+        (x, cache), seen = mtp.hidden_states(model, tokens, before, at, cache), {}
     if cache.hidden is not None:
         cells = jnp.where(seq >= 0, at.cells[seq, at.column], len(cache.hidden))
         normed = mtp.normed(model, x, at.real).astype(cache.hidden.dtype)
         x, cache = x[outputs], cache.replace(hidden=cache.hidden.at[cells].set(normed, mode="drop"))
-    return cache, decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32))
+    return cache, decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32), seq[outputs]), seen

@@ -23,6 +23,10 @@ class Experts(FeedForward):
     shared_gate: bool = False  # its share is a learned sigmoid, not one
     latent: int | None = None  # the routed experts work at this width, between two projections
 
+    @property
+    def experts_chosen(self) -> int:
+        return self.chosen
+
     def tensors(self, hidden: int) -> Tensors:
         tensors = self.router.tensors(hidden, self.count)
         share = self.chosen / self.count
@@ -73,8 +77,10 @@ class Experts(FeedForward):
                 name: weights[name]._replace(bias=weights[name].bias[chosen[order]])  # type: ignore[index]
                 for name in self.mlp.names
             }
-        by_expert = replace(ops, bounds=bounds)
-        y = by_expert.linear(*self.mlp.apply(by_expert, weights, x[order // self.chosen]))
+        tokens = order // self.chosen
+        adapters = None if ops.adapters is None else ops.adapters[tokens]
+        by_expert = replace(ops, bounds=bounds, adapters=adapters)
+        y = by_expert.linear(*self.mlp.apply(by_expert, weights, x[tokens]))
         rows = jnp.argsort(order).reshape(shares.shape)
         return ops.kernels.weighted_sum(y, rows, shares, ops.real)
 

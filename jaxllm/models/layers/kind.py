@@ -44,6 +44,11 @@ class SequenceState(NamedTuple):
 class LayerKind(ABC):
     normed_input = True  # if not, `apply` gets the stream itself, whatever the layer's norms
 
+    @property
+    def experts_chosen(self) -> int:
+        """By each token. A kind that has any passes their numbers through `ops.tap`."""
+        return 0
+
     @abstractmethod
     def tensors(self, hidden: int) -> Tensors: ...
 

@@ -8,6 +8,7 @@ from jaxllm.models.rope import Rope
 
 
 class Block(NamedTuple):
+    name: str  # of the point at its output
     kind: Mixer | FeedForward
     norm: str | None  # the names of the norms on its input and on its output
     post_norm: str | None
@@ -29,15 +30,16 @@ class Layer:
 
     @property
     def blocks(self) -> list[Block]:
-        kinds = {"attention": self.mixer, "mlp": self.ffn, "extra": self.extra}
+        prefixes = {"mixer": "attention", "ffn": "mlp", "extra": "extra"}
         return [
             Block(
+                name,
                 kind,
-                f"{name}_norm" if self.norms != "after" and kind.normed_input else None,
-                f"{name}_post_norm" if self.norms != "before" else None,
+                f"{prefix}_norm" if self.norms != "after" and kind.normed_input else None,
+                f"{prefix}_post_norm" if self.norms != "before" else None,
             )
-            for name, kind in kinds.items()
-            if kind
+            for name, prefix in prefixes.items()
+            if (kind := getattr(self, name))
         ]
 
     def tensors(self, hidden: int, norm_bias: bool) -> Tensors:

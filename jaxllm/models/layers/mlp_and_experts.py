@@ -19,6 +19,10 @@ class MlpAndExperts(FeedForward):
 
     normed_input = False
 
+    @property
+    def experts_chosen(self) -> int:
+        return self.experts.chosen
+
     def tensors(self, hidden: int) -> Tensors:
         tensors = self.mlp.tensors(hidden) | self.experts.tensors(hidden)
         for name in _NORMS:

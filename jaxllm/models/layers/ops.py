@@ -11,6 +11,7 @@ from jaxllm.kernels.interface import AttentionParams, Count, Function, Placement
 from jaxllm.kernels.interface.layers import Inputs, Normed
 from jaxllm.kernels.interface.recurrent import RecurrentKernels
 from jaxllm.kernels.matrix import Reordered
+from jaxllm.models.layers.adapter_stack import AdapterStack
 
 Hidden = Float[Array, "tokens hidden"]
 
@@ -22,6 +23,11 @@ class Weights(NamedTuple):
     bias: Float[Array, " size"] | None = None
     adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
     adapter_scale: Float[Array, " size"] | None = None  # DoRA's, of each output before the bias
+    stacks: tuple[AdapterStack, ...] = ()  # in place of those two, if each token has its own
+
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.adapter or self.stacks)
 
 
 LayerWeights = dict[str, Weights]  # by the names that the layer's kinds declare
@@ -40,6 +46,10 @@ class Ops:
     norm_eps: float
     bounds: Int[Array, " _"]  # where each matrix of a stack starts among the tokens, then their end
     layer_input: Float[Array, "tokens size"] | None = field(default=None, kw_only=True)
+    # The number of each token's adapter, or -1, where weights have stacks of them.
+    adapters: Int[Array, " tokens"] | None = field(default=None, kw_only=True)
+    # Takes the value at one of the layer's named points, and gives it back, perhaps edited.
+    tap: Callable[[str, Array], Array] = field(default=lambda name, x: x, kw_only=True)
 
     @property
     def real(self) -> Count:
@@ -56,12 +66,13 @@ class Ops:
         return self.linears(x, [weights])[0]
 
     def linears(self, x: Inputs, several: list[Weights]) -> list[Float[Array, "tokens _"]]:
-        if any(weights.adapter for weights in several):
+        if any(weights.is_adapted for weights in several):
             x = self.computed(x)
 
         def finish(y: Array, weights: Weights) -> Array:
             if weights.adapter:
                 y = self._adapted(y, self._multiply(x, [weights.adapter[0]])[0], weights)
+            y = self._each_adapted(y, x, weights)
             return y if weights.bias is None else y + weights.bias
 
         return list(map(finish, self._multiply(x, [each.weight for each in several]), several))
@@ -69,7 +80,7 @@ class Ops:
     def look_up(
         self, table: Weights, rows: Int[Array, " tokens"], size: int
     ) -> Float[Array, "tokens size"]:
-        y = self.kernels.look_up(table.weight, rows, size)
+        y = self._each_adapted(self.kernels.look_up(table.weight, rows, size), rows, table)
         return self._adapted(y, table.adapter[0][rows], table) if table.adapter else y
 
     def _adapted(self, y: Array, low: Float[Array, "tokens rank"], weights: Weights) -> Array:
@@ -77,6 +88,12 @@ class Ops:
         y += self._multiply(low, [weights.adapter[1]])[0]
         scale = weights.adapter_scale
         return y if scale is None else self.multiply_add(y, scale, 0.0)
+
+    def _each_adapted(self, y: Array, x: Any, weights: Weights) -> Array:
+        for stack in weights.stacks:
+            assert self.adapters is not None
+            y = stack.adapted(self.kernels, y, x, self.adapters, self.bounds)
+        return y
 
     def _multiply(
         self, x: Inputs, matrices: list[Any], residual: Hidden | None = None
@@ -97,12 +114,16 @@ class Ops:
         post_norm: Weights | None = None,
         multiplier: float = 1.0,
     ) -> Hidden:
-        if isinstance(y, Projected):
-            if y.weights.bias is None and not (y.weights.adapter or post_norm or multiplier != 1):
-                return self._multiply(y.x, [y.weights.weight], residual)[0]
-            y = self.linear(*y)
-        y = self.norm(y, post_norm) if post_norm else y
+        plain = isinstance(y, Projected) and y.weights.bias is None and not y.weights.is_adapted
+        if plain and not post_norm and multiplier == 1:
+            return self._multiply(y.x, [y.weights.weight], residual)[0]  # type: ignore[union-attr]
+        y = self.output(y, post_norm)
         return residual + y if multiplier == 1 else self.multiply_add(y, multiplier, residual)
+
+    def output(self, y: Hidden | Projected, post_norm: Weights | None = None) -> Hidden:
+        """A block's, by itself. Adding it to the stream gives the bits that `add` gives at once."""
+        y = self.linear(*y) if isinstance(y, Projected) else y
+        return self.norm(y, post_norm) if post_norm else y
 
     def norm(self, x: Array, weights: Weights) -> Array:
         return self.kernels.norm(x, weights.weight, weights.bias, self.norm_eps, self.real)

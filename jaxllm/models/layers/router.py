@@ -44,7 +44,7 @@ class Router:
             scores += weights["selection_bias"].weight
         if self.chosen_groups < self.groups:
             scores = self._within_best_groups(scores)
-        chosen = lax.top_k(scores, count)[1]
+        chosen = ops.tap("experts", lax.top_k(scores, count)[1]).clip(0, scores.shape[1] - 1)
 
         if not self.sigmoid and not self.renormalize:
             logits = ops.log_softmax(logits)
