@@ -174,8 +174,8 @@ def _check_parallelism(settings: Values) -> None:
     import jax
 
     context = click.get_current_context(silent=True)
-    replicas = settings.get("data_parallel", 1)
-    if replicas > 1 and context and str(context.info_name).split()[0] not in LIST_COMMANDS:
+    replicas, sharing = settings.get("data_parallel", 1), (*LIST_COMMANDS, "serve")
+    if replicas > 1 and context and str(context.info_name).split()[0] not in sharing:
         raise click.UsageError(
             f"--data-parallel shares out a list of prompts, so {context.info_name} cannot use it"
         )

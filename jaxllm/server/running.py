@@ -67,7 +67,8 @@ class Server:
             service = Service(llm, self._worker, self._settings)
             service.check_defaults()
             log.info("warming up")
-            warm_up(llm.engine, stopping=lambda: self._http.should_exit)
+            for each in self._worker.threads:
+                warm_up(each.engine, stopping=lambda: self._http.should_exit)
             if not self._http.should_exit:
                 self._app.state.service = service
                 log.info(f"ready on {self.url}")

@@ -11,24 +11,25 @@ import numpy as np
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Output
 
+_task_numbers = itertools.count()
+
 
 class Slots:
-    """Belongs to the engine's thread."""
+    """Belongs to the engine's thread. Its slots, rows and cells follow the last replica's."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._latest: list[Output | None] = [None] * engine.stats().slots
-        self._tasks = [-1] * len(self._latest)
-        self._numbers = itertools.count()
-
-    def __len__(self) -> int:
-        return len(self._latest)
+    def __init__(self, engine: Engine, replica: int) -> None:
+        self._engine, self._replica = engine, replica
+        with engine.paused() as (scheduler, _):
+            self.ids = range(replica * scheduler.slots, (replica + 1) * scheduler.slots)
+            self._first_row = replica * scheduler.table.rows
+        self._latest: dict[int, Output | None] = dict.fromkeys(self.ids)
+        self._tasks = dict.fromkeys(self.ids, -1)
 
     def assign(self, output: Output, slot: int) -> int:
         """With -1, takes the idle slot that was used longest ago."""
         if slot < 0:
-            slot = min(range(len(self)), key=lambda slot: (self.is_busy(slot), self._tasks[slot]))
-        self._latest[slot], self._tasks[slot] = output, next(self._numbers)
+            slot = min(self.ids, key=lambda slot: (self.is_busy(slot), self._tasks[slot]))
+        self._latest[slot], self._tasks[slot] = output, next(_task_numbers)
         return slot
 
     def is_busy(self, slot: int) -> bool:
@@ -60,18 +61,19 @@ class Slots:
                     "n_remain": int(output.remaining) if output else -1,
                 },
             }
-            for slot, output in enumerate(self._latest)
+            for slot, output in self._latest.items()
         ]
 
     def cell_map(self) -> dict[str, Any]:
         """Each sequence's cells, in its own order, as runs of [first cell, count]."""
         sequences, stats = [], self._engine.stats()
         for row, running, prefix, cells in self._engine.rows():
+            cells = cells + self._replica * stats.cells
             starts = np.flatnonzero(np.diff(cells, prepend=-2) != 1)
             runs = np.stack([cells[starts], np.diff(starts, append=len(cells))], axis=1)
             sequences.append(
                 {
-                    "id": row,
+                    "id": self._first_row + row,
                     "running": running,
                     "tokens": len(cells),
                     "true_prefix": prefix,

@@ -68,18 +68,16 @@ async def props(request: HttpRequest) -> Response:
 
 async def metrics(request: HttpRequest) -> Response:
     state = request.app.state
-    state.metrics.observe(await state.service.worker.call(state.service.llm.engine.stats))
+    state.metrics.observe(await state.service.worker.stats())
     return Response(state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def slots(request: HttpRequest) -> Response:
-    worker = request.app.state.service.worker
-    return json_response(await worker.call(worker.slots.describe))
+    return json_response(await request.app.state.service.worker.describe_slots())
 
 
 async def cells(request: HttpRequest) -> Response:
-    worker = request.app.state.service.worker
-    return json_response(await worker.call(worker.slots.cell_map))
+    return json_response(await request.app.state.service.worker.cell_map())
 
 
 async def slot_action(request: HttpRequest) -> Response:
@@ -89,15 +87,16 @@ async def slot_action(request: HttpRequest) -> Response:
     if request.path_params["id"] not in map(str, range(len(worker.slots))):
         raise Refusal(f"id_slot must be from 0 to {len(worker.slots) - 1}", "id_slot")
     slot = int(request.path_params["id"])
+    owner = worker.slots[slot]
     path = None if action == "erase" else _slot_file(service, Fields.parse(body))
 
     with worker.place():
-        while await worker.call(worker.slots.is_busy, slot):
+        while await owner.call(owner.slots.is_busy, slot):
             if await request.is_disconnected():
                 raise Refusal("the client has gone", status=499)
             await asyncio.sleep(0.05)
     if path is None:
-        erased = await worker.call(worker.slots.erase, slot)
+        erased = await owner.call(owner.slots.erase, slot)
         return json_response({"id_slot": slot, "n_erased": erased})
     started = time.perf_counter()
     try:
@@ -112,12 +111,13 @@ async def slot_action(request: HttpRequest) -> Response:
 
 async def _save(request: HttpRequest, slot: int, path: Path) -> Json:
     service: Service = request.app.state.service
-    tokens = await service.worker.call(service.worker.slots.tokens, slot)
+    owner = service.worker.slots[slot]
+    tokens = await owner.call(owner.slots.tokens, slot)
     if not tokens:
         raise Refusal(f"slot {slot} is empty", "id_slot")
     # Its cells are usually still cached. If not, evaluating the text gives the same bits.
     prefill = replace(service.inputs.prefill(tokens[: service.llm.context]), save_end=True)
-    state = service.llm.engine.save(await _run(request, prefill, slot))
+    state = owner.engine.save(await _run(request, prefill, slot))
     assert state is not None
     await asyncio.to_thread(prompt_cache.write, path, state)
     return {"n_saved": len(state.tokens), "n_written": path.stat().st_size}

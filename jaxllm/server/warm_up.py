@@ -24,7 +24,9 @@ def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:
         if score_from:
             requests = [x.scoring(score_from, x.tokens[score_from:]) for x in requests]
         if not stopping():
-            list(engine.run(requests))
+            with engine.submitted(requests) as outputs:  # `run` would use other replicas too
+                for output in outputs:
+                    engine.wait(output)
 
     def unlike(*lengths: int) -> list[list[int]]:
         return [[next(tokens)] * length for length in lengths]

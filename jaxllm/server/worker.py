@@ -1,167 +1,115 @@
-"""The engine's thread, and the only door to it from the event loop.
-
-The loop posts calls, which run between two steps. After each step the thread posts back what is
-new. It never waits for a reader, so a slow one delays nobody.
-"""
+"""The only door from the event loop to the engines: one queue, and a thread for each replica."""
 
 import asyncio
 import contextlib
-import logging
-import math
-import queue
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
-from jaxllm.engine.engine import Engine
-from jaxllm.engine.output import Output
+from jaxllm.engine.engine import Engine, Stats
+from jaxllm.engine.parallel.replicas import local_engines
+from jaxllm.engine.parallel.routing import Router
 from jaxllm.engine.request import Request
-from jaxllm.engine.results import Chunk
+from jaxllm.server.engine_thread import EngineThread, News
+from jaxllm.server.jobs import Job as Job
+from jaxllm.server.jobs import Update as Update
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.refusal import Refusal
-from jaxllm.server.slots import Slots
-
-T = TypeVar("T")
-
-log = logging.getLogger("jaxllm")
-
-
-class Update(NamedTuple):
-    choice: int  # which of the job's outputs
-    chunks: list[Chunk]
-    finished: bool
-    slot: int
-
-
-class Job:
-    """The engine's requests for one reply. Unless it streams, only their ends are reported."""
-
-    def __init__(self, count: int, stream: bool, slot: int) -> None:
-        self.outputs: list[Output] = []  # filled before the first update
-        self.stream = stream
-        self.slot = slot  # the one asked for, or -1
-        self.arrived = time.perf_counter()
-        self.updates: asyncio.Queue[Update] = asyncio.Queue()
-        self.unfinished = count
-
-
-@dataclass
-class _Progress:
-    job: Job
-    choice: int
-    seen: int = 0
-    slot: int = -1
 
 
 class Worker:
-    """`run` is the engine's thread. The other public methods are the event loop's."""
+    """`run` drives the engines. The other public methods are the event loop's."""
 
     def __init__(
         self, engine: Engine, loop: asyncio.AbstractEventLoop, metrics: Metrics, max_queue: int
     ) -> None:
-        self.slots = Slots(engine)
+        self.threads = [
+            EngineThread(each, replica, metrics, partial(self._report, replica))
+            for replica, each in enumerate(local_engines(engine))
+        ]
+        self.slots = [thread for thread in self.threads for _ in thread.slots.ids]  # their owners
         self.capacity = len(self.slots) + max_queue
-        self._engine = engine
+        self._router = Router(len(self.threads), len(self.threads[0].slots.ids))
         self._loop = loop
-        self._metrics = metrics
-        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._taken = 0  # the loop's count of requests being prepared and unfinished outputs
-        self._active: dict[Output, _Progress] = {}
-        self._deadline = math.inf
+        self._preparing = 0
+        self._busy = [0] * len(self.threads)  # the loop's count of unfinished outputs
 
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:
         """Holds a place while a request is prepared, so that a full queue costs no such work."""
-        self._take(1)
+        self._require_room(1)
+        self._preparing += 1
         try:
             yield
         finally:
-            self._taken -= 1
+            self._preparing -= 1
 
     def submit(self, requests: list[Request], stream: bool = False, slot: int = -1) -> Job:
-        self._take(len(requests))
-        job = Job(len(requests), stream, slot)
-        self._inbox.put(lambda: self._begin(job, requests))
+        self._require_room(len(requests))
+        job, shares = Job(len(requests), stream, slot), defaultdict[int, dict[int, Request]](dict)
+        for choice, request in enumerate(requests):
+            if slot < 0:
+                replica = self._router.choose(request, self._busy)
+            else:
+                self._router.note(request, replica := self.threads.index(self.slots[slot]))
+            shares[replica][choice] = request
+            self._busy[replica] += 1
+        for replica, share in shares.items():
+            self.threads[replica].submit(job, share)
         return job
 
     def cancel(self, job: Job) -> None:
-        if job.unfinished:
-            self._inbox.put(lambda: self._engine.cancel(job.outputs, evict=True))
+        for thread in self.threads if job.unfinished else ():
+            thread.cancel(job)
 
-    async def call(self, function: Callable[..., T], *arguments: object) -> T:
-        """Runs a function on the engine's thread, between two steps."""
-        future: Future[T] = Future()
+    async def stats(self) -> Stats:
+        """Summed over the replicas."""
+        each = await asyncio.gather(*(x.call(x.engine.stats) for x in self.threads))
+        return Stats(*map(sum, zip(*each, strict=True)))
 
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*arguments))
-                except Exception as error:
-                    future.set_exception(error)
+    async def describe_slots(self) -> list[dict[str, Any]]:
+        each = await asyncio.gather(*(x.call(x.slots.describe) for x in self.threads))
+        return [slot for slots in each for slot in slots]
 
-        self._inbox.put(run)
-        return await asyncio.wrap_future(future)
+    async def cell_map(self) -> dict[str, Any]:
+        """The replicas' pools, one after another."""
+        first, *rest = await asyncio.gather(*(x.call(x.slots.cell_map) for x in self.threads))
+        return {name: sum((x[name] for x in rest), own) for name, own in first.items()}
 
     def end_by(self, deadline: float) -> None:
         """From this `time.monotonic` on, whatever is unfinished fails. Any thread may call it."""
-        self._deadline = deadline
+        for thread in self.threads:
+            thread.deadline = deadline
 
     def stop(self) -> None:
-        self._inbox.put(None)
+        for thread in self.threads:
+            thread.stop()
 
     def run(self) -> None:
-        while True:
-            # Only the calls that are here already, so that a flood of them cannot hold up a step.
-            for _ in range(max(self._inbox.qsize(), not self._active)):
-                if (call := self._inbox.get()) is None:
-                    return
-                call()
-            if time.monotonic() >= self._deadline:
-                self._engine.cancel(self._active, Refusal("the server is stopping", status=503))
-            elif self._active:
-                self._step()
-            self._publish()
+        """The caller's thread drives the first replica. If any one fails, all stop."""
 
-    def _take(self, count: int) -> None:
-        if self._taken + count > self.capacity:
+        def drive(thread: EngineThread) -> None:
+            try:
+                thread.run()
+            finally:
+                self.stop()
+
+        with ThreadPoolExecutor(len(self.threads), "replica") as pool:
+            others = pool.map(drive, self.threads[1:])
+            drive(self.threads[0])
+            list(others)
+
+    def _require_room(self, count: int) -> None:
+        if self._preparing + sum(self._busy) + count > self.capacity:
             raise Refusal("the queue is full; try again soon", status=503)
-        self._taken += count
 
-    def _begin(self, job: Job, requests: list[Request]) -> None:
-        # Even if it does not stream, the next request to arrive waits for the step to end.
-        job.outputs += self._engine.submit(replace(x, interactive=True) for x in requests)
-        self._active |= {x: _Progress(job, choice) for choice, x in enumerate(job.outputs)}
+    def _report(self, replica: int, news: News) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._deliver, replica, news)
 
-    def _step(self) -> None:
-        try:
-            self._engine.step()
-        except Exception:  # The engine has failed its requests, and starts afresh for the next.
-            log.exception("a step failed")
-        self._metrics.steps.inc()
-
-    def _publish(self) -> None:
-        news = []
-        for output, progress in list(self._active.items()):
-            job, finished = progress.job, output.finished
-            if progress.slot < 0 and output.evaluated:
-                progress.slot = self.slots.assign(output, job.slot)
-            chunks = output.chunks[progress.seen :]
-            if chunks and not progress.seen:
-                self._metrics.first_token.observe(time.perf_counter() - job.arrived)
-            progress.seen += len(chunks)
-            if finished:
-                del self._active[output]
-                self._metrics.count(output)
-            if finished or (chunks and job.stream):
-                news.append((job, Update(progress.choice, chunks, finished, progress.slot)))
-        if news:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._deliver, news)
-
-    def _deliver(self, news: list[tuple[Job, Update]]) -> None:
+    def _deliver(self, replica: int, news: News) -> None:
         for job, update in news:
-            self._taken -= update.finished
-            job.unfinished -= update.finished
-            job.updates.put_nowait(update)
+            self._busy[replica] -= update.finished
+            job.deliver(update)

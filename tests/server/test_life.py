@@ -137,7 +137,7 @@ def test_a_server_that_cannot_start_says_why(tiny, server, capsys):
         "API key": ("--api-key", ""),
         "an origin looks like": ("--allow-origin", "localhost"),
         "does not exist": ("--slot-save-path", tiny() / "absent"),
-        "--data-parallel": ("--data-parallel", 2),
+        "--data-parallel": ("--data-parallel", 4096),
         "keep is": ("--context-shift", "--keep", CONTEXT),
         "top_p": ("--top-p", 3),
     }

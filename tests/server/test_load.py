@@ -144,7 +144,7 @@ def test_ten_times_the_queue_is_served_or_refused(llm):
 
 def test_a_long_prompt_pauses_a_stream_by_one_chunk_at_most(llm, monkeypatch):
     with server_thread(lambda: llm, max_queue=QUEUE) as server:
-        worker, prompt, seen = server.server._worker, random_tokens(800, 5), []
+        worker, prompt, seen = server.server._worker.threads[0], random_tokens(800, 5), []
         publish = worker._publish
 
         def record():

@@ -62,3 +62,8 @@ class Replicas(Engine):
                 for index, output in zip(share, outputs, strict=True):
                     futures[index] = thread.submit(engine.wait, output)
         return dict(sorted(futures.items()))
+
+
+def local_engines(engine: Engine) -> list[Engine]:
+    """One for each copy of the model on this host."""
+    return [*engine.engines.values()] if isinstance(engine, Replicas) else [engine]
