@@ -39,8 +39,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_lines(path: str | os.PathLike[str]) -> dict[int, dict[str, Any]]:
-    """The objects of a JSON Lines file by line number, with their keys in lower case."""
+def read_json_lines(path: str | os.PathLike[str], lower: bool = True) -> dict[int, dict[str, Any]]:
+    """The objects of a JSON Lines file by line number, by default with their keys in lower case."""
     records = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -50,7 +50,7 @@ def read_json_lines(path: str | os.PathLike[str]) -> dict[int, dict[str, Any]]:
             if not isinstance(record, dict):
                 raise ValueError("each line must be a JSON object")
             records[number] = _without_repeats(
-                (key.strip().lower(), x) for key, x in record.items()
+                (key.strip().lower() if lower else key, x) for key, x in record.items()
             )
         except json.JSONDecodeError as error:
             cause = f"not JSON ({error.msg} at column {error.colno}); write one object a line"
