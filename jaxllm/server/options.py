@@ -106,8 +106,12 @@ def _plain(body: Fields, each: Given) -> list[Given]:
 
 def _known_samplers(body: Fields, names: str | list[Any]) -> list[str]:
     """Text is names between semicolons, or a letter for each."""
+    if isinstance(names, str):
+        with contextlib.suppress(InputError):
+            return list(stage_names(names))
+        names = names.split(";") if ";" in names else list(names)
     known: list[str] = []
-    for name in names.split(";") if isinstance(names, str) else names:
+    for name in names:
         try:
             known += stage_names(str(name))
         except InputError:

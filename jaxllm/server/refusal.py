@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxllm.errors import CacheFileError, InputError, JaxllmError
+from jaxllm.errors import CacheFileError, InputError, JaxllmError, PromptTooLong
 
 _KINDS = {
     401: "authentication",
@@ -53,6 +53,10 @@ class TooLong(Refusal):
 def blaming(field: str) -> Iterator[None]:
     try:
         yield
+    except PromptTooLong as error:
+        # LangChain and Anthropic's clients know the library's words, and LiteLLM knows these.
+        advice = "shorten what is longer than the model's context length"
+        raise TooLong(f"{error}; {advice}", field) from None
     except (InputError, CacheFileError) as error:
         raise Refusal(str(error), field) from None
 

@@ -20,7 +20,7 @@ from jaxllm.options import Options, merge
 from jaxllm.server.fields import REQUIRED, Fields
 from jaxllm.server.notices import Notices
 from jaxllm.server.options import Given, as_settings, blaming_option, given_options
-from jaxllm.server.refusal import Refusal, TooLong, blaming
+from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.settings import (
     MAX_COMPLETIONS,
     MAX_PROMPT_VALUES,
@@ -121,10 +121,6 @@ class Service:
         values = samples * sum(map(len, prompts)) * (1 + scored * options.top_logprobs)
         if values > MAX_PROMPT_VALUES:
             body.refuse(prompt_field, f"asks for more than {MAX_PROMPT_VALUES:,} tokens in all")
-        longest, context = max(map(len, prompts)), self.llm.context
-        if longest > context and not options.context_shift:
-            message = f"the prompt has {longest} tokens, more than the context of {context}"
-            raise TooLong(message, prompt_field)
 
         requests = []
         for tokens in prompts:
@@ -133,7 +129,8 @@ class Service:
             if scored:
                 request = request.scoring(1, tokens[1:])
             if discard and isinstance(policy := request.policy, ContextShift):
-                policy = dataclasses.replace(policy, discard=min(discard, context - policy.keep))
+                room = policy.context - policy.keep
+                policy = dataclasses.replace(policy, discard=min(discard, room))
                 request = dataclasses.replace(request, policy=policy)
             requests += with_samples(request, samples)
         return requests

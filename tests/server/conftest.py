@@ -80,7 +80,7 @@ def server_process(model, log, *flags):
             eventually(lambda: "ready on" in log.read_text() or process.poll() is not None)
             assert process.poll() is None, log.read_text()
             with Client(re.search(r"ready on (\S+)", log.read_text())[1]) as client:
-                client.process = process
+                client.process, client.log = process, log
                 yield client
         finally:
             process.kill()
