@@ -1,7 +1,9 @@
 """The errors that users can cause. Each message is one line that names the cause."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+_spellers: list[Callable[[str], str]] = []  # not for one thread only, since a server has several
 
 
 class JaxllmError(Exception):
@@ -30,6 +32,27 @@ class CacheFileError(JaxllmError):
 
 class CacheFullError(JaxllmError):
     """A step that did not fit in the KV cache."""
+
+
+def argument(name: str, value: object = "", *, flag_too: bool = False) -> str:
+    """A remedy in the caller's terms: `context=512` in Python, `--ctx-size 512` in a command.
+
+    `flag_too` is for messages that programs may know by their flag.
+    """
+    if _spellers:
+        return f"{_spellers[-1](name)} {value}".rstrip()
+    flag = f"--{name.replace('_', '-')} {value}".rstrip()
+    return f"{name}={value}" + (f" ({flag})" if flag_too else "")
+
+
+@contextlib.contextmanager
+def spelled_by(speller: Callable[[str], str]) -> Iterator[None]:
+    """Inside, `argument` gives flags."""
+    _spellers.append(speller)
+    try:
+        yield
+    finally:
+        _spellers.pop()
 
 
 @contextlib.contextmanager

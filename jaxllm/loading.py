@@ -26,7 +26,7 @@ from jaxllm.engine.parallel.devices import arrange, on_this_host
 from jaxllm.engine.parallel.replicas import Replicas
 from jaxllm.engine.scheduler.lookahead import DraftLimits
 from jaxllm.engine.scheduler.window import Window
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.files.compilation_cache import use_compilation_cache
 from jaxllm.files.prompt_cache import Identity
 from jaxllm.kernels.cpu import library
@@ -85,7 +85,8 @@ def load(
     draft_max = number("draft_max", draft_max, 1, 63)
     draft_min = number("draft_min", draft_min, 0, draft_max)
     if sum(map(bool, (draft is not None, draft_ngram, draft_mtp))) > 1:
-        raise InputError("choose either a draft model, or draft_ngram, or draft_mtp")
+        ngram, own_head = argument("draft_ngram"), argument("draft_mtp")
+        raise InputError(f"choose either a draft model, or {ngram}, or {own_head}")
     if threads is not None:
         threads = number("threads", threads, 1, 1024)
         if isinstance(chosen, kernels.CpuKernels):

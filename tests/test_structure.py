@@ -13,7 +13,7 @@ LAYERS = [
     *("__main__", "cli", "server", "evaluation", "finetune", "diagnostics"),
     *("__init__", "loading", "api", "engine", "options", "checkpoints", "files", "text"),
     *("inside", "rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),
-    *("tracing", "arrays", "errors", "_version"),
+    *("tracing", "arrays", "deferred", "display", "errors", "_version"),
 ]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.api.stream import Stream
+from jaxllm.display import brief
 from jaxllm.engine import saving
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
@@ -51,6 +52,10 @@ class Conversation:
         self.messages: list[dict[str, Any]] = [dict(message) for message in messages]
         self._sample = 0  # of the last reply
         self._saved: SavedState | None = None  # cells that the engine may not have
+
+    def __repr__(self) -> str:
+        last = self.messages[-1].get("content") if self.messages else None
+        return brief(self, messages=len(self.messages), seed=self.seed, last=last)
 
     @property
     def seed(self) -> int:

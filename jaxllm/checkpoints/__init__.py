@@ -16,7 +16,7 @@ from jaxllm.checkpoints.formats import Reader, detect
 from jaxllm.checkpoints.reading import folder_of
 from jaxllm.checkpoints.tokenizers import adapted_tokenizer, read_tokenizer
 from jaxllm.checkpoints.weights.quantize import KINDS, quantized
-from jaxllm.errors import InputError, ModelError
+from jaxllm.errors import InputError, ModelError, argument
 from jaxllm.text.tokenizer import Tokenizer
 
 __all__ = [
@@ -57,7 +57,9 @@ def open_checkpoint(
         with _base_of(adapter) as name:
             reader, path = _locate(name, weights=True, tokenizer=not tokenizer, progress=progress)
     if params is not None and reader is not meta:
-        raise InputError(f"--params applies only to Meta checkpoints, and {source} is not one")
+        raise InputError(
+            f"{argument('params')} applies only to Meta checkpoints, and {source} is not one"
+        )
     text = _replacement(tokenizer, reader, path, progress)
     if reader is None or peft.find(path):
         raise ModelError(f"{path} is not a safetensors, GGUF, Meta or converted Orbax model")
@@ -115,7 +117,9 @@ def open_tokenizer(source: PathLike, *, tokenizer: PathLike | None = None) -> To
 def convert(checkpoint: Checkpoint, destination: PathLike, *, progress: bool = True) -> None:
     """Writes a new folder with an Orbax checkpoint. It appears whole or not at all."""
     if checkpoint.adapter:
-        raise InputError("an adapter cannot be converted; convert its base model, and use --lora")
+        raise InputError(
+            f"an adapter cannot be converted; convert its base model, and use {argument('lora')}"
+        )
     with orbax.quiet_orbax():  # it logs on import too
         from jaxllm.checkpoints.orbax import writer
 
@@ -152,7 +156,7 @@ def _base_of(adapter: Path) -> Iterator[str]:
     try:
         yield f"{name}@{revision}" if revision and not _local(name) else name
     except ModelError as error:
-        advice = "name the model with -m, and the adapter with --lora"
+        advice = f"load the base model, and give the adapter as {argument('lora')}"
         raise ModelError(f"cannot open the adapter's base: {error}; {advice}") from error
 
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from jaxllm.checkpoints.checkpoint import Checkpoint
 from jaxllm.checkpoints.weights import planes_of
 from jaxllm.checkpoints.weights.released import FAMILIES, ONCE_FLOAT32, WIDENED, as_released
+from jaxllm.display import is_watched
 from jaxllm.files.disk import cache_folder, replacing
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import Quantized, Tensor
@@ -54,7 +55,7 @@ class Digest:
             if (kept := path.read_bytes())[16:] == _seal(own, kept[:16]):
                 return kept[:16].hex()
         wide, names = Digest(self._checkpoint), self._checkpoint.config.tensors()
-        for name in tqdm(names, "hashing", leave=False, disable=None if progress else True):
+        for name in tqdm(names, "hashing", leave=False, disable=not (progress and is_watched())):
             wide.add(as_released(self._checkpoint.read(name)))
         found = wide._hasher.digest()
         with contextlib.suppress(OSError):  # a cache that cannot be written only costs time

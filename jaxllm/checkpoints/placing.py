@@ -9,6 +9,7 @@ from jaxllm import kernels
 from jaxllm.checkpoints.checkpoint import Checkpoint
 from jaxllm.checkpoints.digest import Digest
 from jaxllm.checkpoints.weights import ORDERED, planes_of
+from jaxllm.display import is_watched
 from jaxllm.kernels.interface import Needs
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import Tensor
@@ -59,7 +60,7 @@ def place(
         unit="B",
         unit_scale=True,
         leave=False,
-        disable=None if progress else True,
+        disable=not (progress and is_watched()),
     )
 
     def read(name: str) -> Tensor:

@@ -11,8 +11,8 @@ from typing import NoReturn
 import click
 
 from jaxllm._version import __version__
-from jaxllm.cli import hosts, pasted
-from jaxllm.errors import JaxllmError
+from jaxllm.cli import flags, hosts, pasted
+from jaxllm.errors import JaxllmError, spelled_by
 
 # Each is the function `command` in the module of its name, imported when it is needed.
 COMMANDS = (
@@ -64,7 +64,7 @@ def run(arguments: list[str]) -> int:
     log.addHandler(notices)
     log.setLevel(logging.INFO)
     try:
-        with cli.make_context("jaxllm", list(arguments)) as context:
+        with spelled_by(flags.spelling), cli.make_context("jaxllm", list(arguments)) as context:
             cli.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as done:

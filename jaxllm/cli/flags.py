@@ -127,6 +127,12 @@ class RequestCommand(click.Command):
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print a line of JSON a result.")
 
 
+def spelling(name: str) -> str:
+    """The flag for an argument of `load`, or for an option."""
+    known = {x.name: x.opts[-1] for x in (*source_flags.params, *engine_flags.params)}
+    return known.get(name, f"--{name.replace('_', '-')}")
+
+
 def take_source(values: Values) -> tuple[str, Values]:
     source = source_flags.take(values)
     if "model" not in source:

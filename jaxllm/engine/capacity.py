@@ -14,7 +14,7 @@ import psutil
 from jaxllm.engine.parallel.devices import on_this_host
 from jaxllm.engine.parallel.hosts import exchange
 from jaxllm.engine.scheduler.window import Window
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.kernels import Kernels
 from jaxllm.models import sharding
 from jaxllm.models.config import ModelConfig
@@ -51,7 +51,8 @@ class Capacity:
         context = context or config.trained_context
         if config.learned_positions and context > config.trained_context:
             raise InputError(
-                f"this model has only {config.trained_context} positions, not {context}"
+                f"this model has only {config.trained_context} positions, not {context}: "
+                f"use {argument('context', config.trained_context)} or less"
             )
         slots = number("slots", slots, 1, 1024)
         if cells is None:
@@ -71,7 +72,9 @@ class Capacity:
         if megabytes is not None:
             megabytes = number("snapshot_memory", megabytes, 0, 1 << 30)
             if not size:
-                raise InputError("this model has no recurrent state: leave snapshot_memory out")
+                raise InputError(
+                    f"this model has no recurrent state: leave {argument('snapshot_memory')} out"
+                )
             return replace(self, snapshots=min(megabytes * 10**6 // size, 1024))
         if not size:  # A snapshot of a window takes only cells.
             return replace(self, snapshots=_FEWEST_SNAPSHOTS * any(configs[0].cell_windows))
@@ -131,7 +134,8 @@ class Capacity:
         if weights + cache <= available:
             return
         size = len(replicas[0]) if replicas else 1
-        advice = "quantize it" if weights > available else "choose a smaller context (-c)"
+        smaller = f"choose a smaller context with {argument('context')}"
+        advice = "quantize it" if weights > available else smaller
 
         def would_fit(devices: int) -> bool:
             share = sharding.head_groups(config, size) / sharding.head_groups(config, devices)

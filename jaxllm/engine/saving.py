@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.request import Request
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.options import Options
@@ -53,7 +53,10 @@ def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Reque
     if not _usable(inputs, state):
         evaluated, snapshot = 0, snapshot.head(0)
     if (held := len(snapshot.tokens)) > inputs.context:
-        raise InputError(f"the saved text has {held} tokens and the context {inputs.context}")
+        raise InputError(
+            f"the saved text has {held} tokens and the context {inputs.context}: "
+            f"load the model with {argument('context', held)} or more"
+        )
     stored = Options.parse(state.settings)
     grouping = stored.group_factor, stored.group_width
     if stored.group_factor > 1 and (options.group_factor, options.group_width) != grouping:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxllm.display import brief
 from jaxllm.kernels.quantized import FORMATS, Format, Quantized, Tensor, levels
 
 PLAIN_KINDS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -35,6 +36,9 @@ class Matrix(struct.PyTreeNode):
         # Outside a trace it would only take memory, and make the matrix another type to `jit`.
         if isinstance(self.master, jax.Array) and not isinstance(self.master, jax.core.Tracer):
             object.__setattr__(self, "master", None)
+
+    def __repr__(self) -> str:
+        return brief(self, kind=self.kind, outputs=self.outputs)
 
     def rows(self, outputs: Int[Array, " tokens"]) -> Float[Array, "tokens inputs"]:
         """The weights of some outputs, which is how an embedding is looked up."""

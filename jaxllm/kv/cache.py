@@ -6,6 +6,7 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxllm.display import brief
 from jaxllm.errors import InputError
 from jaxllm.kernels.cells import DTYPES
 
@@ -37,6 +38,10 @@ class KVCache(struct.PyTreeNode):
     states: tuple[Float[Array, "sequences ..."], ...] = ()
     state_lengths: Int[Array, " sequences"] | None = None
     state_kind: str = struct.field(default="", pytree_node=False)  # of layer, for errors to name
+
+    def __repr__(self) -> str:
+        pools = {"layers": len(self.keys), "keys": next(iter(self.keys), None)}
+        return brief(self, tokens=self.tokens, **pools, states=len(self.states) or None)
 
     @classmethod
     def empty(

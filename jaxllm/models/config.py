@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
+from jaxllm.display import brief
 from jaxllm.kernels.interface import Heads
 from jaxllm.models import canonical
 from jaxllm.models.layers.kind import FeedForward, Mixer, SequenceState, Tensors, linear, norm
@@ -33,6 +34,10 @@ class ModelConfig:
     default_cache_type: str | None = field(default=None, compare=False)  # else the back end's
     logit_scale: float = 1.0
     layer_inputs: LayerInputs | None = None
+
+    def __repr__(self) -> str:
+        sizes = {"hidden_size": self.hidden_size, "vocab_size": self.vocab_size}
+        return brief(self, layers=len(self.layers), **sizes, trained_context=self.trained_context)
 
     @property
     def mixers(self) -> dict[int, Mixer]:

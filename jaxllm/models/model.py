@@ -9,6 +9,7 @@ from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm.display import brief
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
 from jaxllm.kv import memory
@@ -34,6 +35,10 @@ class Model(struct.PyTreeNode):
     cache_type: str | None = struct.field(default=None, pytree_node=False)  # else the kernels'
     edits: Edits = struct.field(default_factory=dict)
     adapters: Int[Array, " sequences"] | None = None  # which each takes, of the weights' stacks
+
+    def __repr__(self) -> str:
+        edits = list(self.edits) or None
+        return brief(self, config=self.config, kernels=self.kernels.name, edits=edits)
 
     def params(self, *patterns: str) -> dict[str, Array]:
         """The weights in float32, by name: all of them, or those that match, as "layers.0.*" does.

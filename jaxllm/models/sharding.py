@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import stored_size
 from jaxllm.kernels.interface import Part
@@ -42,7 +42,8 @@ def require_division(config: ModelConfig, count: int) -> None:
         more = next(size for size in itertools.count(count) if divides(config, size))
         raise InputError(
             f"{count} devices cannot share the model's {heads} KV heads evenly: "
-            f"use --tensor-parallel {fewer} or {more}, or --data-parallel {count}"
+            f"use {argument('tensor_parallel', f'{fewer} or {more}', flag_too=True)}, "
+            f"or {argument('data_parallel', count)}"
         )
 
 

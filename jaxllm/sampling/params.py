@@ -11,6 +11,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxllm.arrays import integers, is_traced
+from jaxllm.display import brief
 from jaxllm.errors import InputError
 from jaxllm.sampling import min_tokens, mirostat
 from jaxllm.sampling.stage import MIN_KEEP
@@ -80,6 +81,16 @@ class SamplerParams(_Fields):
     dry_breakers: Breakers | None = None
     # Those that `min_tokens` holds back. They may end in padding of -1.
     stop_tokens: Int[Array | np.ndarray, "*#batch stop_tokens"] | None = None
+
+    def __repr__(self) -> str:
+        """Shows what is not at its default."""
+
+        def is_default(name: str, x: Any) -> bool:
+            default = order() if name == "order" else SCALARS.get(name, np.nan)
+            on_host = isinstance(x, int | float | np.ndarray)
+            return on_host and np.array_equal(np.float32(x), np.float32(default))
+
+        return brief(self, **{name: x for name, x in vars(self).items() if not is_default(name, x)})
 
     def with_fixed_types(self) -> "SamplerParams":
         """The same values as float32 and int32, so that 1 and 1.0 share compiled code."""

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.arrays import integers, is_batch, is_traced, token_rows
+from jaxllm.display import brief
 from jaxllm.errors import InputError
 
 Key = UInt32[Array, "2"]
@@ -36,6 +37,9 @@ class SamplerState(struct.PyTreeNode):
     mu: Float[Array, ""]  # mirostat's limit on surprise, in bits
     history: Int[Array, " window"]  # the latest tokens, newest last, -1 before the first
     generated: Int[ArrayLike, ""] = 0  # tokens that `sample` has drawn
+
+    def __repr__(self) -> str:
+        return brief(self, **vars(self))
 
     def recent(self, last_n: Int[Array, ""]) -> Bool[Array, " window"]:
         """Marks the last `last_n` tokens of the history, or all if that is negative."""

@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 import xxhash
 
+from jaxllm.display import brief
 from jaxllm.errors import InputError, ModelError
 
 _LONG_TEXT = 4096  # characters
@@ -54,6 +55,9 @@ class Tokenizer:
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
         )
+
+    def __repr__(self) -> str:
+        return brief(self, vocab_size=self.vocab_size, end_tokens=sorted(self.end_tokens))
 
     @cached_property
     def identity(self) -> str:

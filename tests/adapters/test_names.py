@@ -61,7 +61,7 @@ def test_what_cannot_be_done_with_an_adapter_as_the_model(folder, tmp_path):
         fingerprint(folder, lora=folder)
     with refused("cannot be converted", InputError):
         convert(open_checkpoint(folder), tmp_path / "converted")
-    for base, cause in [(None, "names no base"), ("/absent", "--lora"), (str(folder), "is not a")]:
+    for base, cause in [(None, "names no base"), ("/absent", "lora="), (str(folder), "is not a")]:
         edit_json(folder / peft.CONFIG, base_model_name_or_path=base)
         with refused(cause):
             open_checkpoint(folder)

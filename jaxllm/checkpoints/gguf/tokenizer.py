@@ -12,7 +12,7 @@ from jaxllm.checkpoints.reading import parsing
 from jaxllm.checkpoints.tokenizers import splittings, vocabularies
 from jaxllm.checkpoints.tokenizers.end_tokens import CONTROL_ENDS, DOCUMENT_ENDS, turn_ends
 from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
-from jaxllm.errors import ModelError
+from jaxllm.errors import ModelError, argument
 from jaxllm.models.families.settings import Settings
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -44,7 +44,6 @@ PRE_TOKENIZERS = {
 }
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "bert": {"bos": 101, "eos": 102}, "t5": {"eos": 1}}
-_ADVICE = "name the original tokenizer with --tokenizer"
 
 
 def build_tokenizer(metadata: Mapping[str, Any], path: Path, rows: int | None = None) -> Tokenizer:
@@ -54,7 +53,7 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path, rows: int | None = 
         {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     )
     if "tokens" not in given:
-        raise ModelError(f"{path} has no tokenizer; {_ADVICE}")
+        raise ModelError(f"{path} has no tokenizer; {_advice()}")
     with parsing(path, "as a tokenizer"):
         given = given if rows is None else _without_spare_markers(given, rows)
         # Ollama's files of Gemma 4 name another model, though they have its merges.
@@ -119,7 +118,7 @@ def _backend(
             return sentencepiece(unigram=True, cleanup=cleanup), False
         case "bert":
             return vocabularies.word_piece(pieces, types, "[UNK]"), True
-    raise ModelError(f"the tokenizer type {model!r} is not supported; {_ADVICE}")
+    raise ModelError(f"the tokenizer type {model!r} is not supported; {_advice()}")
 
 
 def _merges(given: Settings) -> list[tuple[str, str]]:
@@ -130,11 +129,11 @@ def _splitting(given: Settings) -> tuple[splittings.Splitting, bool]:
     name = given.text("pre", "default")
     if name == "default":
         logging.getLogger("jaxllm").warning(
-            "the GGUF file does not say how to split text, so GPT-2's way is assumed; %s", _ADVICE
+            "the GGUF file does not say how to split text, so GPT-2's way is assumed; %s", _advice()
         )
         name = "gpt-2"
     if name not in PRE_TOKENIZERS:
-        raise ModelError(f"the pre-tokenizer {name!r} is not supported; {_ADVICE}")
+        raise ModelError(f"the pre-tokenizer {name!r} is not supported; {_advice()}")
     splitting, adds_bos = PRE_TOKENIZERS[name]
     return splitting._replace(composes=given.flag("normalizer.nfc", splitting.composes)), adds_bos
 
@@ -148,3 +147,7 @@ def _swallow_spaces_after_roles(backend: tokenizers.Tokenizer) -> None:
             if t.content not in ("<unk>", "<s>", "<|endoftext|>")
         ]
     )
+
+
+def _advice() -> str:
+    return f"name the original tokenizer with {argument('tokenizer', flag_too=True)}"

@@ -17,7 +17,7 @@ from jaxllm.checkpoints.huggingface.quantization import MODELOPT_CONFIG, read_sc
 from jaxllm.checkpoints.reading import read_json
 from jaxllm.checkpoints.tokenizers import TOKENIZER_FILES
 from jaxllm.checkpoints.tokenizers.vocab_json import MERGES, VOCAB
-from jaxllm.errors import ModelError
+from jaxllm.errors import ModelError, argument
 from jaxllm.models.families import model_config, text_settings
 
 _PART = r"\w[\w.-]{0,200}"
@@ -112,7 +112,9 @@ def _model(repository: Repository, weights: bool, tokenizer: bool) -> Path | Non
     elif not _tokenizer(repository):
         if repository.cache_only:
             return None
-        raise ModelError(f"{repository} has no tokenizer file; name one with --tokenizer")
+        raise ModelError(
+            f"{repository} has no tokenizer file; name one with {argument('tokenizer')}"
+        )
     files = huggingface.shard_names(repository.require(main)) if main.endswith(".json") else [main]
     fetch = repository.fetch if repository.cache_only else repository.require
     return config.parent if all(map(fetch, files)) else None

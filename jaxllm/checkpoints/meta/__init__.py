@@ -13,7 +13,7 @@ from jaxllm.checkpoints.reading import folder_of, leading_bytes, read_json
 from jaxllm.checkpoints.tokenizers import find_tokenizer_file, read_tokenizer
 from jaxllm.checkpoints.torch_file import ZIP_MAGIC, list_tensors
 from jaxllm.checkpoints.weights import LazyTensor, concatenated
-from jaxllm.errors import ModelError
+from jaxllm.errors import ModelError, argument
 from jaxllm.models.families import model_config
 from jaxllm.models.families.conversions import ROPE_PAIRS
 from jaxllm.models.families.settings import Settings
@@ -61,7 +61,7 @@ def open_model(path: Path, context: int | None, params: Path | None = None) -> S
         raise ModelError(f"the shard {folder / 'consolidated.00.pth'} is missing")
     params = params or folder / "params.json"
     if not params.exists():
-        raise ModelError(f"{params} is missing; name it with --params")
+        raise ModelError(f"{params} is missing; name it with {argument('params', flag_too=True)}")
 
     shards = [Inventory(list_tensors(file), file) for file in files]
     settings = translate(Settings(read_json(params)), shards)

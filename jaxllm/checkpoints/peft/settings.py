@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.checkpoints.reading import parsing, read_json
-from jaxllm.errors import ModelError
+from jaxllm.errors import ModelError, argument
 
 # Any other setting that is switched on changes the mathematics in a way that we do not follow.
 _UNDERSTOOD = (
@@ -51,7 +51,10 @@ class AdapterSettings:
         """The name or path of the model that it was trained on, and its revision."""
         name, revision = self.values.get("base_model_name_or_path"), self.values.get("revision")
         if not name or not isinstance(name, str):
-            raise ModelError(f"{self.path} names no base model; use -m MODEL with --lora")
+            raise ModelError(
+                f"{self.path} names no base model; "
+                f"load that model, and give the adapter as {argument('lora')}"
+            )
         return name, revision
 
     def lists(self, setting: str, name: str) -> bool:

@@ -13,7 +13,7 @@ from jaxllm.checkpoints.tokenizers.tekken import TEKKEN, read_tekken
 from jaxllm.checkpoints.tokenizers.tokenizer_model import read_tokenizer_model
 from jaxllm.checkpoints.tokenizers.vocab_json import MERGES, VOCAB, read_vocab_json
 from jaxllm.checkpoints.tokenizers.vocabularies import wrap_texts
-from jaxllm.errors import ModelError
+from jaxllm.errors import ModelError, argument
 from jaxllm.models.families import text_settings
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ def find_tokenizer_file(*folders: Path) -> Path:
             return path
     raise ModelError(
         f"{folders[0]} has no {', '.join(TOKENIZER_FILES[:-1])} or {VOCAB}; "
-        "name a tokenizer with --tokenizer"
+        f"name a tokenizer with {argument('tokenizer', flag_too=True)}"
     )
 
 

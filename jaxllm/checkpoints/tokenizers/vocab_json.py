@@ -9,7 +9,7 @@ import tokenizers
 from jaxllm.checkpoints.reading import read_json, read_text
 from jaxllm.checkpoints.tokenizers import splittings, vocabularies
 from jaxllm.checkpoints.tokenizers.vocabularies import PieceType
-from jaxllm.errors import ModelError
+from jaxllm.errors import ModelError, argument
 
 VOCAB, MERGES = "vocab.json", "merges.txt"
 
@@ -29,7 +29,7 @@ def read_vocab_json(
     if kind not in _SPLITTINGS:
         raise ModelError(
             f"{folder / VOCAB} does not say how {kind!r:.40} splits text; "
-            "name a tokenizer.json with --tokenizer"
+            f"name a tokenizer.json with {argument('tokenizer', flag_too=True)}"
         )
     ids = read_json(folder / VOCAB)
     if odd := [piece for piece, id in ids.items() if type(id) is not int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.options import number
 
 MAX_DEVICES = 1 << 16
@@ -18,7 +18,8 @@ def arrange(tensor_parallel: int, data_parallel: int) -> list[list[Any]]:
         return []
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     hosts, local = jax.process_count(), jax.local_device_count()
-    asked = f"--tensor-parallel {size} with --data-parallel {replicas} takes {needed} devices"
+    both = argument("tensor_parallel", size), argument("data_parallel", replicas)
+    asked = f"{' with '.join(both)} takes {needed} devices"
     if hosts > 1 and needed != len(devices):
         raise InputError(
             f"{asked}, but {hosts} hosts must use all their {len(devices)}: "
@@ -32,7 +33,7 @@ def arrange(tensor_parallel: int, data_parallel: int) -> list[list[Any]]:
     if hosts > 1 and size % local and local % size:
         raise InputError(
             f"replicas of {size} devices do not fit hosts of {local}: "
-            f"use a --tensor-parallel that divides {local} or is a multiple of it"
+            f"use a {argument('tensor_parallel')} that divides {local} or is a multiple of it"
         )
     return [devices[first : first + size] for first in range(0, needed, size)]
 

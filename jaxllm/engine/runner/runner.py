@@ -18,12 +18,11 @@ from jaxllm.engine.runner.masks import Masks
 from jaxllm.engine.runner.programs import compiled, make_room
 from jaxllm.engine.runner.samplers import PendingDraw, Samplers
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
-from jaxllm.errors import InputError, JaxllmError, ModelError
+from jaxllm.errors import InputError, JaxllmError, ModelError, argument
 from jaxllm.models.model import Model
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.tokenizer import Tokenizer
 
-_NOT_NUMBERS = "the logits are NaN: the weights are damaged, or the cache type overflows (try f32)"
 _NO_TOKEN = "no token is allowed: the grammar, biases, transform and ignore_eos exclude them all"
 
 
@@ -164,7 +163,7 @@ def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
         logprob, greedy = (x[output].item() for x in fetched.scores)
         scores.append(Scored(token, logprob, greedy, fetched.top(0, output, options.top_logprobs)))
     if any(math.isnan(scored.logprob) for scored in scores):
-        error = ModelError(_NOT_NUMBERS)
+        error = _not_numbers()
 
     # A sequence has either several draws in one round, for a draft, or one in each of several.
     own = fetched.drawn[:rounds, placed.first_draw : placed.first_draw + len(placed.draws)]
@@ -176,10 +175,17 @@ def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
         if error or (index and tokens[index - 1] != ahead[index - 1]):
             break
         if token < 0:
-            error = ModelError(_NOT_NUMBERS) if math.isnan(logprob) else InputError(_NO_TOKEN)
+            error = _not_numbers() if math.isnan(logprob) else InputError(_NO_TOKEN)
             break
         round, draw = divmod(index, len(placed.draws))
         top = fetched.top(round, placed.draws[draw].output, options.top_logprobs)
         chunks.append(Chunk("", token, logprob, top, mu if options.numbers["mirostat"] else None))
     sampled = tuple(x[-1] for x in floats) if options.sampled_logprobs else ()
     return Outcome(chunks, scores, ahead, error, sampled)
+
+
+def _not_numbers() -> ModelError:
+    return ModelError(
+        "the logits are NaN: the weights are damaged, or the cache type overflows; "
+        f"try {argument('cache_type', 'f32')}"
+    )
