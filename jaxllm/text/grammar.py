@@ -5,20 +5,19 @@ llguidance is imported on first use, so a run without a grammar never loads it.
 
 import json
 import re
-import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.errors import InputError
-from jaxllm.text import gbnf, lark, schema, tool_calls
-from jaxllm.text.matcher import DEAD_END, Matcher, Vocabulary, failure_cause
+from jaxllm.text import gbnf, lark, parsers, schema, tool_calls
+from jaxllm.text.matcher import Matcher, Vocabulary, failure_cause
+from jaxllm.text.schema import source_of
 from jaxllm.text.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 MAX_CHARACTERS = 2**18
 CACHED_GRAMMARS = 64
@@ -29,10 +28,6 @@ _NOUNS = {
     "regex": "regular expression",
     "tool_calls": "tools",
 }
-# Otherwise, where the grammar fixes the text, only one way to tokenize it is allowed.
-_HEADER = '%llguidance {"no_forcing": true}\n'
-_STACK_BYTES = 2**28
-_stack_size_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -48,11 +43,7 @@ class Grammar:
 
     @classmethod
     def json_schema(cls, schema: Mapping[str, Any] | str) -> Self:
-        try:
-            text = schema if isinstance(schema, str) else json.dumps(schema)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"bad JSON schema: {error}") from None
-        return cls("json_schema", text)
+        return cls("json_schema", schema if isinstance(schema, str) else source_of(schema))
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
@@ -91,7 +82,9 @@ class GrammarCompiler:
         return Vocabulary(self._tokenizer, self._vocab_size)
 
     def _compile(self, grammar: Grammar) -> "LLMatcher":
-        return _start(grammar, _checked_lark(grammar), self._vocabulary.trie)
+        parser = parsers.start(_checked_lark(grammar), self._vocabulary.trie)
+        _refuse(grammar, failure_cause(parser) if parser.is_error() else None)
+        return parser
 
 
 @lru_cache(CACHED_GRAMMARS)
@@ -105,13 +98,14 @@ def _checked_lark(grammar: Grammar) -> str:
         to_lark = tool_calls.to_lark if grammar.kind == "tool_calls" else schema.to_lark
         text = to_lark(grammar.source)
         if "oneOf" in text:  # Closing objects can make branches that overlap look exclusive.
-            _start(grammar, to_lark(grammar.source, close=False), _byte_trie())
-    probe = _start(grammar, text, _byte_trie())
-    probe.compute_bitmask()
-    if probe.is_error():
-        cause = failure_cause(probe).replace(DEAD_END, "no text matches it")
-        raise InputError(f"bad {_NOUNS[grammar.kind]}: {cause}")
+            _refuse(grammar, parsers.fault(to_lark(grammar.source, close=False)))
+    _refuse(grammar, parsers.fault(text))
     return text
+
+
+def _refuse(grammar: Grammar, cause: str | None) -> None:
+    if cause:
+        raise InputError(f"bad {_NOUNS[grammar.kind]}: {cause}")
 
 
 def _regex_to_lark(pattern: str) -> str:
@@ -121,33 +115,3 @@ def _regex_to_lark(pattern: str) -> str:
         raise InputError("bad regular expression: it ends in a lone backslash")
     # ASCII \d and \w, as in a JSON schema's patterns.
     return f"start: /{llguidance.regex_to_lark(pattern, 'dw') or '(?:)'}/"
-
-
-def _start(grammar: Grammar, text: str, trie: "LLTokenizer") -> "LLMatcher":
-    import llguidance
-
-    # A grammar matched one character at a time needs far more parser items than the defaults.
-    limits = llguidance.LLParserLimits(
-        max_items_in_row=20_000, step_max_items=5_000_000, verbose_errors=False
-    )
-    # llguidance recurses from rule to rule, and a long chain would overflow an ordinary stack.
-    with ThreadPoolExecutor(1) as worker:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                job = worker.submit(
-                    llguidance.LLMatcher, trie, _HEADER + text, log_level=0, limits=limits
-                )
-            finally:
-                threading.stack_size(usual)
-        matcher = job.result()
-    if matcher.is_error():
-        raise InputError(f"bad {_NOUNS[grammar.kind]}: {failure_cause(matcher)}")
-    return matcher
-
-
-@cache
-def _byte_trie() -> "LLTokenizer":
-    import llguidance
-
-    return llguidance.LLTokenizer("byte")
