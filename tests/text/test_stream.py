@@ -1,3 +1,5 @@
+from bisect import bisect_right
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,6 +60,18 @@ def test_special_tokens_show_only_when_asked(small):
 def test_a_stop_string_must_be_text(small, stop):
     with pytest.raises(InputError, match="a stop string"):
         TextStream(small, [stop])
+
+
+def test_long_stop_strings_cost_two_searches_for_each_character(monkeypatch):
+    searches = []
+    monkeypatch.setattr(
+        "jaxllm.text.stream.bisect_right", lambda *x: searches.append(1) or bisect_right(*x)
+    )
+    stops = ["a" * (4000 - n) + f"b{n}." for n in range(256)]
+    pieces = [b"aaaaa"] * 1000 + [b"b7", b"."]
+    chunks, stopped = run(pieces, stops)
+    assert ("".join(chunks), stopped) == ("a" * 1007, stops[7])
+    assert 5003 < len(searches) < 2 * 5003
 
 
 def plain_model(pieces, stops):

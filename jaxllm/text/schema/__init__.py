@@ -87,9 +87,8 @@ def string_terminal(schema: Schema, part: Any) -> str | None:
         return None
     if (_COMBINERS - {"allOf"}) & part.keys():
         return None
-    return (
-        f"({strings.terminal([x for each in (part, *branches) for x in strings.of_string(each)])})"
-    )
+    patterns = [x for each in (part, *branches) for x in strings.of_string(each)]
+    return f"({strings.terminal(patterns)})"
 
 
 def source_of(schema: Any) -> str:
