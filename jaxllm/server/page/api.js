@@ -1,51 +1,61 @@
 // Calls to the server. Paths are relative, so that the page works behind a proxy's prefix.
 
-let key = "";
+const ALTERNATIVES = 8;
+let key = ""; // never stored: whatever is served from this port next could read it
 
 export function useKey(text) {
   key = text.trim();
 }
 
-const failure = (error, status) => Object.assign(new Error(error.message), { status });
+function refusal({ message, code, type }, status) {
+  const tooLong = code === "context_length_exceeded" || type === "exceed_context_size_error";
+  return Object.assign(new Error(message), { status, tooLong });
+}
+
+function lost() {
+  throw new Error("The connection to the server was lost.");
+}
 
 async function call(path, details = {}) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...details, headers });
+  const response = await fetch(path, { ...details, headers }).catch(lost);
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's refusal need not be JSON
-  throw failure(body?.error ?? { message: `the server answered ${response.status}` }, response.status);
+  const error = body?.error?.message ? body.error : { message: `the server answered ${response.status}` };
+  throw refusal(error, response.status);
 }
 
 export const get = async (path) => (await call(path)).json();
 
+// The last event has the timings, so a stream that ends without them was cut.
 async function* events(path, request, signal) {
   const body = JSON.stringify({ ...request, stream: true });
   const response = await call(path, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (rest + read.value).split("\n\n");
+  for (let rest = ""; ; ) {
+    const { value, done } = await reader.read().catch(lost);
+    if (done) lost();
+    const lines = (rest + value).split("\n\n");
     rest = lines.pop();
-    for (const line of lines.filter((line) => line !== "data: [DONE]")) {
+    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw failure(event.error);
+      if (event.error) throw refusal(event.error);
       yield event;
+      if (event.timings) return;
     }
   }
 }
 
-const ALTERNATIVES = 8;
-
-// Both of these yield {text, token} for each token, and {seed}, {reason} or {timings} when known.
+// Both of these yield {thought, text, tokens, limited, timings}, each where an event has it.
 export async function* chat(messages, options, signal) {
   const extras = { logprobs: true, top_logprobs: ALTERNATIVES, stream_options: { include_usage: true } };
   for await (const event of events("v1/chat/completions", { messages, ...options, ...extras }, signal)) {
     const [choice] = event.choices;
     yield {
+      thought: choice?.delta.reasoning_content,
       text: choice?.delta.content,
-      token: choice?.logprobs?.content[0],
-      reason: choice?.finish_reason,
-      seed: event.seed,
+      tokens: choice?.logprobs?.content,
+      limited: choice?.finish_reason === "length",
       timings: event.timings,
     };
   }
@@ -55,9 +65,8 @@ export async function* complete(prompt, options, signal) {
   for await (const event of events("completion", { prompt, ...options, n_probs: ALTERNATIVES }, signal)) {
     yield {
       text: event.content,
-      token: event.completion_probabilities[0],
-      reason: event.stop_type === "limit" ? "length" : undefined,
-      seed: event.generation_settings?.seed,
+      tokens: event.completion_probabilities,
+      limited: event.stop_type === "limit",
       timings: event.timings,
     };
   }

@@ -1,175 +1,184 @@
-import * as api from "./api.js";
-import { drawCells } from "./cells.js";
-import { byId, count, element } from "./dom.js";
-import { drawMu } from "./mu.js";
-import * as settings from "./settings.js";
-import { tokenSpan } from "./tokens.js";
+// The composer and its buttons, and a reply from its request to its end.
 
-const [log, message] = [byId("log"), byId("message")];
-const turns = []; // each has a question, an answer, and the node that shows both
-let writing = null; // the AbortController of the reply under way
-let ready = false;
+import * as api from "./api.js";
+import { server, watch } from "./connection.js";
+import { conversations } from "./conversation.js";
+import { byId, count } from "./dom.js";
+import { drawTurns, throttled } from "./log.js";
+import { complain } from "./notice.js";
+import * as settings from "./settings.js";
+import { load, save } from "./store.js";
+import { chatMessages, gatherer, newTurn, rawPrompt, reopened, textOf } from "./turn.js";
+
+const message = byId("message");
+// The reply under way: its conversation, the turns with it, and the means to stop it. Until its
+// first token, `typed` holds the message that it took from the composer.
+let writing = null;
+
+const current = () => writing?.conversation ?? conversations[settings.fields.mode.value];
+const joined = (...texts) => texts.filter(Boolean).join("\n\n");
+const saveDraft = () => save("draft", joined(writing?.typed, message.value));
 
 function refresh() {
-  byId("welcome").hidden = turns.length > 0;
-  byId("send").textContent = writing ? "Stop" : "Send";
-  byId("send").disabled = !ready && !writing;
-  byId("again").disabled = byId("clear").disabled = Boolean(writing) || !turns.length;
-  log.ariaBusy = Boolean(writing);
+  const { mode, turns, earlier, undone } = current();
+  const [idle, last] = [!writing, turns.at(-1)];
+  const ready = idle && server.state === "ready";
+  const enabled = {
+    send: ready,
+    stop: writing,
+    again: ready && last,
+    continue: ready && last && (last.ending || mode === "text"),
+    edit: idle && last,
+    clear: idle && last,
+    undo: idle && earlier.length,
+    redo: idle && undone.length,
+  };
+  const focused = document.activeElement;
+  for (const [id, on] of Object.entries(enabled)) byId(id).disabled = !on;
+  if (focused.disabled) message.focus({ preventScroll: true });
+  settings.fields.mode.disabled = !idle;
+  document.body.dataset.mode = mode;
+  message.placeholder = mode === "chat" ? "Write a message" : "Write a text for the model to continue";
+  byId("log").ariaBusy = !idle;
+  drawTurns(writing?.turns ?? turns, writing);
 }
 
-function complain(text) {
-  Object.assign(byId("error"), { textContent: text, hidden: !text });
+function toComposer(text) {
+  message.value = joined(text, message.value);
+  saveDraft();
 }
 
-function request(question, history, options) {
-  const { mode, system } = settings.fields;
-  if (mode.value === "text") return api.complete(question, options, writing.signal);
-  const messages = [
-    ...(system.value ? [{ role: "system", content: system.value }] : []),
-    ...history.flatMap((turn) => [
-      { role: "user", content: turn.question },
-      { role: "assistant", content: turn.answer },
-    ]),
-    { role: "user", content: question },
-  ];
-  return api.chat(messages, options, writing.signal);
+function request({ mode }, turns, options, signal) {
+  const last = turns.at(-1);
+  if (mode === "text") return api.complete(rawPrompt(last, server.model), options, signal);
+  const going = last.pieces.length && { continue_final_message: true, add_generation_prompt: false };
+  return api.chat(chatMessages(settings.fields.system.value, turns), { ...options, ...going }, signal);
 }
 
-function footer({ seed, reason, timings }) {
-  const facts = [];
-  if (seed !== undefined) {
-    const reuse = () => (settings.fields.seed.value = seed);
-    facts.push(element("button", { title: "Use this seed", onclick: reuse }, `seed ${seed}`));
+// Leaves out the older half of the history, if there is any, and otherwise lets the context shift.
+function offerRoom(text, history, retry) {
+  const sent = current().mode === "chat" ? history.filter((turn) => !turn.omitted) : [];
+  const older = sent.slice(0, Math.ceil(sent.length / 2));
+  function action() {
+    if (!older.length) settings.set("context_shift", true);
+    retry(history.map((turn) => (older.includes(turn) ? { ...turn, omitted: true } : turn)));
   }
-  if (timings) {
-    facts.push(
-      `${count(timings.predicted_n)} tokens at ${timings.predicted_per_second.toFixed(0)}/s`,
-      `prompt ${count(timings.cache_n)} cached + ${count(timings.prompt_n)}`,
-    );
-  }
-  if (reason === "length" || !timings) facts.push(timings ? "reached the limit" : "stopped");
-  return element("footer", {}, ...facts.map((fact) => element("span", {}, fact)));
+  complain(text, { label: older.length ? "Leave out the oldest turns" : "Shift the context", action });
 }
 
-// Follows the end of the log, unless the reader has scrolled away from it.
-function following(change) {
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-
-// Shows a reply's tokens in batches. Laying out a long text is slow, so the slower it gets, the
-// longer the pause between batches, and the page stays responsive however fast tokens come.
-function painter(reply) {
-  const [unseen, mus] = [new DocumentFragment(), []];
-  let [timer, pause] = [null, 0];
-  function flush() {
-    clearTimeout(timer);
-    timer = null;
-    const started = performance.now();
-    drawMu(mus);
-    following(() => reply.append(unseen));
-    pause = 20 + 8 * (performance.now() - started);
-  }
-  function add(text, token) {
-    if (text) unseen.append(token ? tokenSpan(text, token) : text);
-    if (token && "mu" in token) mus.push(token.mu);
-    timer ??= setTimeout(flush, pause);
-  }
-  return { add, flush };
-}
-
-// With `again`, the reply takes the place of the last. A refused request changes nothing.
-async function ask(question, again) {
+// Writes a reply into `turn`, which follows `history`. One that gets no token changes nothing.
+async function write(history, turn, typed = "") {
   const options = settings.options();
-  if (!options) return;
-  const reply = element("div", { className: "reply", tabIndex: 0 });
-  const node = element("article", {}, element("div", { className: "question" }, question), reply);
-  const turn = { question, answer: "", node };
-  const replaced = again ? turns.pop() : null;
-  const [facts, paint] = [{}, painter(reply)];
-  writing = new AbortController();
-  const stream = request(question, turns, options);
-  replaced?.node.remove();
-  if (!again) message.value = "";
-  turns.push(turn);
-  log.append(node);
+  if (!options || writing) return;
+  const [conversation, turns, controller] = [current(), [...history, turn], new AbortController()];
+  const stream = request(conversation, turns, options, controller.signal);
+  const [pieces, draw, before] = [gatherer(turn.pieces), throttled(refresh), { ...turn, pieces: [...turn.pieces] }];
+  Object.assign(turn, { seeds: [...turn.seeds, options.seed], speed: [], ending: "interrupted" });
+  writing = { conversation, turns, controller, typed, begun: false };
+  if (typed) message.value = "";
   complain("");
   refresh();
-  drawMu([]);
-  log.scrollTop = log.scrollHeight;
+
+  let [limited, full, failure] = [false, false, null];
   try {
-    for await (const { text = "", token, ...news } of stream) {
-      for (const [name, value] of Object.entries(news)) facts[name] = value ?? facts[name];
-      turn.answer += text;
-      paint.add(text, token);
+    for await (const event of stream) {
+      pieces.add(event);
+      limited ||= event.limited;
+      if (event.timings) full = finish(turn, event.timings, limited, options);
+      if (!writing.begun && (event.timings || turn.pieces.length > before.pieces.length)) {
+        Object.assign(writing, { begun: true, typed: "" });
+        saveReply();
+        saveDraft();
+      }
+      draw();
     }
   } catch (error) {
-    if (!writing.signal.aborted) complain(error.message);
+    if (controller.signal.aborted) turn.ending = "stopped";
+    else failure = error;
   }
-  paint.flush();
-  if (turn.answer || facts.timings) {
-    following(() => node.append(footer(facts)));
-  } else {
-    turns.pop().node.remove();
-    if (replaced) {
-      turns.push(replaced);
-      log.append(replaced.node);
-    } else {
-      message.value ||= question;
-    }
-  }
+  pieces.close();
+  const { begun } = writing;
   writing = null;
+  if (begun) conversation.change(turns);
+  else if (typed) toComposer(typed);
+
+  if (full) offerRoom("The context is full.", history, (kept) => write(kept, reopened(turn)));
+  else if (failure?.tooLong) offerRoom(failure.message, history, typed ? send : (kept) => write(kept, before));
+  else if (failure) complain(failure.message);
   refresh();
 }
 
-let adopted = false;
-
-async function poll() {
-  let state = "ready";
-  try {
-    if (!ready) {
-      const props = await api.get("props");
-      const context = count(props.default_generation_settings.n_ctx);
-      byId("model").textContent = `${props.model_alias} \u00b7 context ${context}`;
-      if (!adopted) settings.adopt(props);
-      adopted = true;
-    }
-    if (!document.hidden) drawCells(await api.get("cells"));
-  } catch (error) {
-    state = { 401: "locked", 503: "loading" }[error.status] ?? "offline";
-  }
-  ready = state === "ready";
-  if (byId("status").textContent !== state) {
-    Object.assign(byId("status"), { textContent: state, className: state });
-  }
-  byId("unlock").hidden = state !== "locked";
-  byId("composer").hidden = state === "locked";
-  refresh();
-  setTimeout(poll, writing ? 200 : 600);
+// Notes how fast a reply came and why it ended. Returns whether the context is full.
+function finish(turn, { cache_n, prompt_n, predicted_n, predicted_per_second }, limited, options) {
+  const full = limited && !options.context_shift && cache_n + prompt_n + predicted_n >= server.context;
+  turn.speed = [
+    `${count(predicted_n)} tokens at ${predicted_per_second.toFixed(0)}/s`,
+    `prompt ${count(cache_n)} cached + ${count(prompt_n)}`,
+  ];
+  if (full) turn.ending = "filled the context";
+  else if (!limited) turn.ending = "";
+  else turn.ending = `reached the ${predicted_n >= server.cap ? "server's " : ""}limit of ${count(predicted_n)} tokens`;
+  return full;
 }
 
+function saveReply() {
+  if (writing?.begun) writing.conversation.save(writing.turns);
+}
+
+function send(history = current().turns) {
+  const text = message.value;
+  if (server.state === "ready" && text.trim()) write(history, newTurn(text, server.model), text);
+}
+
+const ACTIONS = {
+  again: ({ turns }) => write(turns.slice(0, -1), newTurn(turns.at(-1).question, server.model)),
+  continue: ({ turns }) => write(turns.slice(0, -1), reopened(turns.at(-1))),
+  edit(conversation) {
+    const last = conversation.turns.at(-1);
+    toComposer(last.question + (conversation.mode === "text" ? textOf(last) : ""));
+    conversation.change(conversation.turns.slice(0, -1));
+    message.focus();
+  },
+  clear: (conversation) => conversation.change([]),
+  undo: (conversation) => conversation.undo(),
+  redo: (conversation) => conversation.redo(),
+  stop: () => writing.controller.abort(),
+};
+
+for (const [id, action] of Object.entries(ACTIONS)) {
+  byId(id).onclick = () => {
+    complain("");
+    action(current());
+    refresh();
+  };
+}
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (writing) writing.abort();
-  else if (ready && message.value.trim()) ask(message.value, false);
+  send();
 };
 message.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!writing) byId("composer").requestSubmit();
+  send();
 };
-byId("again").onclick = () => ask(turns.at(-1).question, true);
-byId("clear").onclick = () => {
-  for (const turn of turns.splice(0)) turn.node.remove();
+message.oninput = saveDraft;
+// The second half of a double click lands on a disabled button, and must not take the focus away.
+for (const bar of document.querySelectorAll("nav, .actions")) {
+  bar.onmousedown = (event) => event.target.matches("button") || event.preventDefault();
+}
+settings.form.addEventListener("input", () => {
   complain("");
-  drawMu([]);
   refresh();
-};
-byId("unlock").onsubmit = (event) => {
-  event.preventDefault();
-  api.useKey(byId("key").value);
-  Object.assign(byId("key"), { value: "", placeholder: "Checking; if this stays, the key was wrong" });
-};
-poll();
+});
+addEventListener("pagehide", saveReply);
+document.addEventListener("visibilitychange", saveReply); // a phone may end a hidden page unannounced
+
+message.value = load("draft", "string", "");
+refresh();
+watch(
+  () => {
+    if (server.state === "ready") complain("");
+    refresh();
+  },
+  () => (writing ? 200 : 600),
+);
