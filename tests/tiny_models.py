@@ -147,6 +147,11 @@ def _newer(name, settings, seed):
         noise = torch.randn(tensor.shape)
         is_matrix = tensor.ndim > 1
         tensor.copy_(noise * 1.2 * tensor.shape[-1] ** -0.5 if is_matrix else tensor + 0.2 * noise)
+    # Gemma 4 leaves the scale of attention's scores to its norms. At 1 they would make softmax so
+    # sharp that float32's rounding grows into errors of 1e-3, in PyTorch too.
+    for key, tensor in model.state_dict().items():
+        if name.startswith("gemma4") and key.endswith("k_norm.weight"):
+            tensor *= len(tensor) ** -0.5
     return model
 
 
