@@ -11,7 +11,7 @@ from jaxllm.api.cache_file import PromptCache
 from jaxllm.api.conversation import Conversation
 from jaxllm.api.stream import Stream
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.prompts import for_pairs, for_prompt, for_prompts, system
+from jaxllm.engine.prompts import for_pairs, for_prompt, for_prompts, is_chat, system
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.runner.samplers import sampler_params
 from jaxllm.errors import InputError
@@ -20,7 +20,7 @@ from jaxllm.options import Options, merge
 from jaxllm.sampling import SamplerParams
 from jaxllm.text.template import Message
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Sequence[Message]
 Pair = tuple[Prompt, Prompt] | Mapping[str, Any]
 
 
@@ -50,9 +50,9 @@ class LLM:
     ) -> list[Completion]:
         """Continues each prompt `n` times, and returns the completions in order.
 
-        A prompt is text, token ids, or a dict with a `prompt` and its own options. All are checked
-        before any work starts. With `errors="return"`, one that fails later has the finish reason
-        "error" and does not stop the others.
+        A prompt is text, token ids, a list of messages, or a dict with a `prompt` and its own
+        options. All are checked before any work starts. With `errors="return"`, one that fails
+        later has the finish reason "error" and does not stop the others.
         """
         batch = _as_batch(prompts)
         if prompt_cache is not None:
@@ -144,4 +144,5 @@ def _as_batch(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
+    is_one = is_chat(batch) or (batch and isinstance(batch[0], numbers.Integral))
+    return [batch] if is_one else batch

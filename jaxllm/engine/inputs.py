@@ -1,7 +1,7 @@
 """From tokens and options to a `Request`. None can fail later for a cause that is known here."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,7 +16,9 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.options import Options, number
 from jaxllm.sampling.transforms import Traced, Transform, traced
 from jaxllm.text.grammar import GrammarCompiler
-from jaxllm.text.template import ChatTemplate
+from jaxllm.text.messages import checked_messages
+from jaxllm.text.reply import ChatPrompt, ReplyFormat
+from jaxllm.text.template import ChatTemplate, Message
 from jaxllm.text.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 24
@@ -44,8 +46,24 @@ class InputProcessor:
             raise InputError("this model has no chat template; give one with --chat-template-file")
         return ChatTemplate(self.chat_template, self.tokenizer)
 
+    def chat_prompt(self, messages: Sequence[Message], options: Options) -> ChatPrompt:
+        """The prompt for a reply to these messages, and the format that the reply will have."""
+        turns, variables = checked_messages(messages), options.chat_template_kwargs or {}
+        text = self.template.render(turns, **variables)
+        return ChatPrompt(text, self.template.encode(turns, **variables), None)
+
+    def chat(self, messages: Sequence[Message], options: Options) -> Request:
+        prompt = self.chat_prompt(messages, options)
+        return self.request(prompt.tokens, options, reply=prompt.reply)
+
     def request(
-        self, prompt: Collection[int], options: Options, first_length: int = 0, dropped: int = 0
+        self,
+        prompt: Collection[int],
+        options: Options,
+        first_length: int = 0,
+        dropped: int = 0,
+        *,
+        reply: ReplyFormat | None = None,
     ) -> Request:
         """A saved text began as a prompt of `first_length`, and has `dropped` tokens since."""
         tokens = tuple(self.checked_tokens(prompt))
@@ -69,6 +87,7 @@ class InputProcessor:
             tokens=tokens,
             options=self.with_bias_ids(options),
             transform=self.traced(options.transform),
+            reply=reply,
             policy=policy,
             end_tokens=self.tokenizer.end_tokens.union(options.stop_token_ids),
             limit=limit,

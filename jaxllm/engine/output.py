@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk, Completion, Score, Scored, rates
 from jaxllm.errors import JaxllmError
+from jaxllm.text.reply import gather
 
 ADMITTED, PREFILLED, FINISHED = range(3)
 
@@ -80,6 +81,7 @@ class Output:
         }
         if self.drafted is not None:
             timings |= {"draft_n": self.drafted, "draft_n_accepted": self.accepted}
+        reasoning, content, tool_calls = gather(x for chunk in chunks for x in chunk.deltas)
         return Completion(
             text="".join(chunk.text for chunk in chunks),
             tokens=[chunk.token for chunk in chunks],
@@ -98,4 +100,7 @@ class Output:
             prompt_ids=list(self.request.tokens),
             sampled_logprobs=sampled if options.sampled_logprobs else None,
             transform=self.request.transform.record() if self.request.transform else None,
+            reasoning=reasoning,
+            content=content,
+            tool_calls=tool_calls,
         )

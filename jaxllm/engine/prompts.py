@@ -8,7 +8,7 @@ from typing import Any
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.request import Request
 from jaxllm.errors import InputError, concerning, located
-from jaxllm.options import Options, merge, number
+from jaxllm.options import CHAT_OPTIONS, Options, merge, number
 from jaxllm.text.continuation import continuation_tokens
 
 MAX_SAMPLES = 4096
@@ -25,8 +25,20 @@ def for_prompt(inputs: InputProcessor, prompt: Any, settings: Mapping[str, Any])
     settings = merge(settings)
     with concerning("n"):
         samples = number("n", settings.get("n", 1), 1, MAX_SAMPLES)
-    tokens = encode(inputs, prompt, settings.get("chat", False), settings.get("system_prompt"))
-    return with_samples(inputs.request(tokens, parse_options(settings)), samples)
+    chat, system_prompt = settings.get("chat", False), settings.get("system_prompt")
+    if (asked := [name for name in CHAT_OPTIONS if name in settings]) and "chat" not in settings:
+        chat = isinstance(prompt, str)
+    if messages := _messages(prompt, chat, system_prompt):
+        return with_samples(inputs.chat(messages, parse_options(settings)), samples)
+    if asked:
+        raise InputError(f"{asked[0]} needs a chat: messages, or text for a user's turn", asked[0])
+    return with_samples(inputs.request(encode(inputs, prompt), parse_options(settings)), samples)
+
+
+def is_chat(prompt: Any) -> bool:
+    """Whether it is a list of messages."""
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and "role" in first
 
 
 def with_samples(request: Request, count: int) -> list[Request]:
@@ -60,17 +72,26 @@ def for_pairs(inputs: InputProcessor, pairs: Mapping[str, Any], top_logprobs: in
 def encode(
     inputs: InputProcessor, prompt: Any, chat: Any = False, system_prompt: Any = None
 ) -> list[int]:
+    if messages := _messages(prompt, chat, system_prompt):
+        return inputs.chat_prompt(messages, Options(seed=0)).tokens
+    if isinstance(prompt, str):
+        return inputs.tokenizer.encode(prompt)
+    return _token_ids(prompt, "a prompt")
+
+
+def _messages(prompt: Any, chat: Any, system_prompt: Any) -> list[Any]:
+    """There are none if the prompt is to be continued as it is."""
     if not isinstance(chat, bool):
         raise InputError(f"chat must be true or false, not {chat!r:.40}", "chat")
     if prompt is None or (isinstance(prompt, str) and not prompt):
         raise InputError("the prompt is missing" if prompt is None else "the prompt is empty")
-    if chat or system_prompt is not None:
-        if not isinstance(prompt, str):
-            raise InputError("a chat prompt must be text")
-        return inputs.template.encode([*system(system_prompt), {"role": "user", "content": prompt}])
-    if isinstance(prompt, str):
-        return inputs.tokenizer.encode(prompt)
-    return _token_ids(prompt, "a prompt")
+    if is_chat(prompt):
+        return [*system(system_prompt), *prompt]
+    if not chat and system_prompt is None:
+        return []
+    if not isinstance(prompt, str):
+        raise InputError("a chat prompt must be text or a list of messages")
+    return [*system(system_prompt), {"role": "user", "content": prompt}]
 
 
 def system(prompt: str | None) -> list[dict[str, Any]]:

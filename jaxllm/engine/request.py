@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from jaxllm.kv.snapshot import Snapshot
     from jaxllm.options import Options
     from jaxllm.sampling.transforms import Traced
+    from jaxllm.text.grammar import Grammar
+    from jaxllm.text.reply import ReplyFormat
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,6 +25,8 @@ class Request:
     limit: float  # of new tokens, by `max_tokens` and by the context
     reusable: int  # how many leading tokens may come from a cache
     transform: "Traced | None" = None  # that of `options`, as it was when the request was made
+    reply: "ReplyFormat | None" = None  # of a chat that may hold a thought or tool calls
+    reply_grammar: "Grammar | None" = None  # it includes that of `options`
     targets: tuple[int, ...] = ()  # tokens to score, which stand in the text from `score_from` on
     score_from: int = 0
     interactive: bool = False  # someone waits for each token, so bursts stay short
@@ -36,9 +40,13 @@ class Request:
     snapshot: "Snapshot | None" = None  # cells that stand for the first `evaluated` tokens
     evaluated: int = 0
     prompt_length: int  # of the prompt that the text began with
-    grammar_start: int  # the grammar has matched the tokens from here on
+    grammar_start: int  # the reply, and so its grammar, began at this token
     held: bytes = b""  # text not yet shown
     mu: float | None = None  # mirostat's
+
+    @property
+    def grammar(self) -> "Grammar | None":
+        return self.reply_grammar or self.options.grammar
 
     def scoring(self, start: int, targets: Iterable[int]) -> "Request":
         """This request, which also scores the tokens of its text from index `start`, 1 or more."""

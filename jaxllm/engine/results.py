@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxllm.text.reply import Delta, ToolCall
 
-class Chunk(NamedTuple):
-    """One token of a stream. Its text may be empty, or include text that was held back."""
 
+class _Token(NamedTuple):
     text: str
     token: int
     logprob: float  # under the raw logits
@@ -14,12 +14,22 @@ class Chunk(NamedTuple):
     mu: float | None = None  # mirostat's, after this token
 
 
+class Chunk(_Token):
+    """One token of a stream. Its text may be empty, or include text that was held back.
+
+    `deltas` has that text sorted into reasoning, content and tool calls. It is no part of the
+    tuple, which programs unpack.
+    """
+
+    deltas: tuple[Delta, ...] = ()
+
+
 @dataclass(frozen=True)
 class Completion:
     text: str
     tokens: list[int]  # a final end token too, which `text` leaves out
     logprobs: list[float]
-    finish_reason: str  # "stop" or "length"; "cancelled" if cut short; "error" beside `error`
+    finish_reason: str  # "stop", "length", "tool_calls"; "cancelled"; "error" beside `error`
     prompt_tokens: int
     cached_tokens: int
     seed: int
@@ -33,9 +43,24 @@ class Completion:
     prompt_ids: list[int] = field(default_factory=list)
     sampled_logprobs: list[float] | None = None  # under the logits that the samplers left
     transform: dict[str, Any] | None = None  # its name, a digest of what it computes, its leaves
+    reasoning: str | None = None  # the thought before the answer
+    content: str = ""  # `text` without the thought and the tool calls
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's turn, to be added to the messages."""
+        calls = [
+            {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id, name, arguments in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {
+            name: part for name, part in parts.items() if part
+        }
 
     def to_json(self) -> dict[str, Any]:
-        return _fields_given(self)
+        return _fields_given(self) | {"tool_calls": [call._asdict() for call in self.tool_calls]}
 
 
 class Scored(NamedTuple):

@@ -8,6 +8,7 @@ from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk
 from jaxllm.engine.scheduler.reuse import Marks
 from jaxllm.engine.scheduler.shifts import ContextShift
+from jaxllm.text.reply import Delta
 
 if TYPE_CHECKING:
     from jaxllm.text.stream import TextStream
@@ -59,7 +60,9 @@ class Sequence:
         self.tokens.append(chunk.token)
         self.mu = chunk.mu
         self.output.stop_string = self._text.stopped
-        self.output.chunks.append(chunk._replace(text=text))
+        chunk = chunk._replace(text=text)
+        chunk.deltas = (Delta("content", text),) if text else ()
+        self.output.chunks.append(chunk)
         return "stop" if ended or self._text.stopped is not None else "length" if last else None
 
     def continuation(self) -> Request:

@@ -26,8 +26,13 @@ from jaxllm.text.grammar import Grammar
 MAX_ALTERNATIVES = 20
 LLAMA_CPP_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 GRAMMAR_KINDS = {"grammar": "gbnf", "json_schema": "json_schema", "regex": "regex"}
+CHAT_OPTIONS = (
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("enable_thinking", "reasoning_effort", "reasoning_budget", "reasoning_format"),
+    *("continue_final_message", "add_generation_prompt", "chat_template_kwargs"),
+)
 # Left out of records while at their defaults, so that older records and stored runs still match.
-_SPARSE = ("stop_token_ids", "min_tokens", "penalize_generated_only")
+_SPARSE = ("stop_token_ids", "min_tokens", "penalize_generated_only", *CHAT_OPTIONS)
 
 
 class Option(NamedTuple):
@@ -80,6 +85,45 @@ class Options:
     )
     transform: Transform | None = _option(None, kinds.FUNCTION, "Edits the logits.", served=False)
     grammar: Grammar | None = _option(None, kinds.GBNF, "A GBNF grammar to follow.")
+    tools: list[dict[str, Any]] | None = _option(  # each protocol has its own shape for these three
+        None, kinds.TOOLS, "Functions that the model may call, as JSON.", served=False
+    )
+    tool_choice: str | Mapping[str, Any] | None = _option(
+        None, kinds.TOOL_CHOICE, "none, auto or required.", served=False
+    )
+    parallel_tool_calls: bool | None = _option(
+        None,
+        SWITCH,
+        "Allow several calls in a reply.",
+        "--parallel-tool-calls/--no-parallel-tool-calls",
+        served=False,
+    )
+    enable_thinking: bool | None = _option(
+        None, SWITCH, "Think before answering.  [as the template has it]", "--think/--no-think"
+    )
+    reasoning_effort: str | None = _option(
+        None,
+        kinds.one_of("none", "minimal", "low", "medium", "high", "xhigh", "max"),
+        "How long to think: none, low, medium or high.",
+    )
+    reasoning_budget: int | None = _option(
+        None,
+        between(0, MOST, unset=-1),
+        "Close the thought after so many tokens.  [-1: no limit]",
+        aliases=("thinking_budget_tokens", "thinking_token_budget"),
+    )
+    reasoning_format: str | None = _option(
+        None, kinds.one_of("auto", "deepseek", "none"), "none leaves the thought in the content."
+    )
+    continue_final_message: bool | None = _option(
+        None, kinds.FIELD_SWITCH, "Go on with the last message.  [if it is the assistant's]"
+    )
+    add_generation_prompt: bool | None = _option(
+        None, kinds.FIELD_SWITCH, "Open a new turn for the assistant.  [unless continuing]"
+    )
+    chat_template_kwargs: dict[str, Any] | None = _option(
+        None, kinds.VARIABLES, "More variables for the chat template, as JSON."
+    )
     context_shift: bool = _option(False, SWITCH, "When the context fills, drop old tokens.")
     keep: int = _option(
         0, between(-1, MOST), "Tokens that a shift keeps; -1 is the prompt.", aliases=("n_keep",)

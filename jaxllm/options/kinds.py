@@ -1,5 +1,6 @@
 """The kinds of value that options take. Each checks a caller's value and gives its plain form."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping, Set
@@ -12,6 +13,7 @@ from jaxllm.sampling.params import stage_names
 from jaxllm.sampling.stage import MOST, Setting
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.tokenizer import require_unicode
+from jaxllm.text.tools import checked_tools
 
 MAX_STRINGS, MAX_STRING_LENGTH = 256, 4096
 MAX_STOP_TOKENS = 256
@@ -46,6 +48,15 @@ def between(low: float, high: float, unset: int | None = None) -> Kind:
         return None if unset is not None and value == unset else number(name, value, low, high)
 
     return Kind(type(low), object, read)
+
+
+def one_of(*words: str) -> Kind:
+    def read(name: str, value: Any) -> Any:
+        if value not in words:
+            raise InputError(f"{name} must be one of {', '.join(words)}, not {value!r:.40}")
+        return value
+
+    return Kind(str, str, read)
 
 
 def of_setting(setting: Setting) -> Kind:
@@ -87,12 +98,32 @@ def _bias(pair: Any) -> tuple[int | str, float]:
     return token, number("a bias in logit_bias", bias, -1e6, 1e6)
 
 
+def _json(name: str, value: Any) -> Any:
+    """On the command line, an object or a list is given as its text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+
+
+def _tools(name: str, value: Any) -> list[Any]:
+    return checked_tools(Kind(None, list | tuple).checked(name, _json(name, value)))
+
+
+def _variables(name: str, value: Any) -> dict[str, Any]:
+    return dict(Kind(None, Mapping).checked(name, _json(name, value)))
+
+
 SWITCH = Kind(bool, bool)
+FIELD_SWITCH = Kind(None, bool)
 FUNCTION = Kind(None, Callable)
 STRINGS = Kind(list, object, _strings)
 TOKEN_IDS = Kind(list, list | tuple | Set | range | np.ndarray, _token_ids)
 BIASES = Kind(list, Mapping | list | tuple, _biases)
 STAGE_ORDER = Kind(str, str | list | tuple, lambda _, stages: stage_names(stages))
+TOOLS = Kind(str, object, _tools)
+TOOL_CHOICE = Kind(str, str | Mapping)
+VARIABLES = Kind(str, object, _variables)
 GBNF = Kind(str, str | Grammar, lambda _, x: Grammar.gbnf(x) if isinstance(x, str) else x)
 JSON_SCHEMA = Kind(str, str | Mapping, lambda _, schema: Grammar.json_schema(schema))
 REGEX = Kind(str, str, lambda _, pattern: Grammar.regex(pattern))

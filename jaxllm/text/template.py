@@ -129,7 +129,12 @@ def _inputs(
         raise InputError("messages must be a list of at least one message")
     checked = [_checked(message, number) for number, message in enumerate(messages, 1)]
     inputs = {**variables, "messages": checked, "add_generation_prompt": add_generation_prompt}
-    return _map_strings(inputs, lambda text: require_unicode(text, "a message"))
+    return plain_data(inputs)
+
+
+def plain_data(value: Any) -> Any:
+    """A copy of JSON values whose text is valid Unicode."""
+    return _map_strings(value, lambda text: require_unicode(text, "a message"))
 
 
 def _checked(message: Message, number: int) -> Message:
