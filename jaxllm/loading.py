@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import jax
 
 from jaxllm import kernels
 from jaxllm.api import LLM
-from jaxllm.checkpoints import Checkpoint, PathLike, open_checkpoint, with_adapter
+from jaxllm.checkpoints import Checkpoint, PathLike, from_memory, open_checkpoint, with_adapter
 from jaxllm.checkpoints.checkpoint import BANNED
 from jaxllm.checkpoints.digest import Digest
 from jaxllm.checkpoints.placing import kernels_for, place, unshared
@@ -26,6 +26,7 @@ from jaxllm.engine.parallel.devices import arrange, on_this_host
 from jaxllm.engine.parallel.replicas import Replicas
 from jaxllm.engine.scheduler.lookahead import DraftLimits
 from jaxllm.engine.scheduler.window import Window
+from jaxllm.engine.weights import Weights
 from jaxllm.errors import InputError, argument
 from jaxllm.files.compilation_cache import use_compilation_cache
 from jaxllm.files.prompt_cache import Identity
@@ -34,13 +35,15 @@ from jaxllm.kv.cache import checked_cache_type
 from jaxllm.models import adapters, mtp, sharding
 from jaxllm.models.model import Model
 from jaxllm.options import LLAMA_CPP_DEFAULTS, number
+from jaxllm.text.tokenizer import Tokenizer
 
 log = logging.getLogger("jaxllm")
 
 
 def load(
-    model: PathLike | Checkpoint,
+    model: PathLike | Checkpoint | Any,
     *,
+    tensors: Mapping[str, Any] | None = None,
     context: int | None = None,
     backend: str | kernels.Kernels = "auto",
     arithmetic: str | None = None,
@@ -60,12 +63,12 @@ def load(
     draft_mtp: bool = False,
     draft_min: int = 0,
     draft_max: int = 16,
-    tokenizer: PathLike | None = None,
+    tokenizer: PathLike | Tokenizer | None = None,
     params: PathLike | None = None,
     chat_template: str | None = None,
     progress: bool = True,
 ) -> LLM:
-    """Loads a model from a hub name, a folder or a file.
+    """Loads a model from a hub name, a folder or a file, or from a config and its `tensors`.
 
     `context` is each sequence's limit: by default the model's, up to 32,768 (8,192 in the older
     families); 0 is the model's own. `snapshot_memory` is the MB for snapshots of recurrent state.
@@ -94,11 +97,15 @@ def load(
     replicas = arrange(tensor_parallel, data_parallel)
     devices: list[Any] = next(filter(on_this_host, replicas), [])
 
-    checkpoint = model
-    if not isinstance(checkpoint, Checkpoint):
+    checkpoint, longest = model, MAX_CONTEXT if context == 0 else context
+    if tensors is not None:
+        if params is not None:
+            raise InputError("params names a Meta checkpoint's settings; weights go in tensors=")
+        checkpoint = from_memory(model, tensors, tokenizer, context=longest, quantize=quantize)
+    elif not isinstance(checkpoint, Checkpoint):
         checkpoint = open_checkpoint(
             checkpoint,
-            context=MAX_CONTEXT if context == 0 else context,
+            context=longest,
             tokenizer=tokenizer,
             params=params,
             quantize=quantize,
@@ -147,11 +154,12 @@ def load(
     target = adapters.attach(target, adapter) if adapter else target
     digest = hashed.result(progress)
     guide = small and place(*both[1], capacity.context, progress)
-    guide = mtp.build(target, head.config, head.read) if head else guide
+    if head:  # It keeps none of the model's matrices, which an update may replace.
+        guide = mtp.build(target, head.config, head.read).replace(embedding=None, head=None)
     backend_used = target.kernels.name, target.kernels.revision + hashed.revision
     text = checkpoint.tokenizer
     identity = Identity(digest, text.identity, cache_type, *backend_used, text.former_identity)
-    name = "model" if isinstance(model, Checkpoint) else os.fspath(model)
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "model"
     template = chat_template or text.chat_template
     _, layout = sharding.cell_layouts(target, cache_type)
     inputs = InputProcessor(
@@ -163,12 +171,14 @@ def load(
 
     def allocate(target: Model, guide: Model | None = None) -> Core:
         drafter: Drafter | None = NgramDrafter() if draft_ngram else None
-        if guide:
-            drafter = (MtpDrafter if head else ModelDrafter)(guide, target, capacity, cache_type)
+        if guide and draft_mtp:
+            drafter = MtpDrafter(mtp.beside(guide, target), target, capacity, cache_type)
+        elif guide:
+            drafter = ModelDrafter(guide, target, capacity, cache_type)
         return Core.allocate(target, inputs, capacity, drafter, drafts)
 
-    engine = _engine(inputs, allocate, [target, guide] if guide else [target], replicas)
-    return LLM(target, engine, _recommended(checkpoint))
+    engine = _engine(inputs, Weights(target, checkpoint, digest), allocate, guide, replicas)
+    return LLM(engine, _recommended(checkpoint))
 
 
 def _recommended(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -180,17 +190,26 @@ def _recommended(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _engine(
     inputs: InputProcessor,
-    allocate: Callable[..., Core],
-    models: list[Model],
+    weights: Weights,
+    allocate: Callable[[Model, Model | None], Core],
+    guide: Model | None,
     replicas: list[list[Any]],
 ) -> Engine:
-    """`models` are on this host's first replica already. Its others get copies."""
+    """The models are on this host's first replica already. Its others get copies."""
+
+    def in_place(model: Model) -> Core:
+        return allocate(model, guide)
+
+    def copied(devices: list[Any], model: Model) -> Core:
+        return allocate(
+            sharding.copy_to(model, devices), guide and sharding.copy_to(guide, devices)
+        )
+
     if not replicas:
-        return Engine(inputs, partial(allocate, *models))
+        return Engine(inputs, weights, in_place)
     first, *others = (index for index, devices in enumerate(replicas) if on_this_host(devices))
-    copies = {n: [sharding.copy_to(model, replicas[n]) for model in models] for n in others}
-    allocators = {n: partial(allocate, *own) for n, own in ({first: models} | copies).items()}
-    return Replicas(inputs, allocators, len(replicas))
+    allocators: dict[int, Any] = {n: partial(copied, replicas[n]) for n in others}
+    return Replicas(inputs, weights, {first: in_place} | allocators, len(replicas))
 
 
 def _open_draft(

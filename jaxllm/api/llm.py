@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
-from jaxllm.api import cache_file
+from jaxllm.api import cache_file, export
 from jaxllm.api.cache_file import PromptCache
 from jaxllm.api.conversation import Conversation
 from jaxllm.api.stream import Stream
@@ -14,6 +14,7 @@ from jaxllm.engine.engine import Engine
 from jaxllm.engine.prompts import for_pairs, for_prompt, for_prompts, is_chat, system
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.runner.samplers import sampler_params
+from jaxllm.engine.weights import Update
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
 from jaxllm.options import Options, merge
@@ -31,14 +32,27 @@ class LLM:
     set it to `recommended` to sample as the command line does.
     """
 
-    def __init__(self, model: Model, engine: Engine, recommended: dict[str, Any]) -> None:
-        self.model = model
+    def __init__(self, engine: Engine, recommended: dict[str, Any]) -> None:
         self.engine = engine
         self.tokenizer = engine.inputs.tokenizer
         self.context = engine.inputs.context
-        self.fingerprint = engine.inputs.identity.fingerprint
         self.recommended = recommended
         self.defaults: dict[str, Any] = {}
+
+    @property
+    def model(self) -> Model:
+        """The weights as a pytree, for the pure functions. Assigning to it is an `update`."""
+        return self.engine.weights.shown
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        self.update(model)
+
+    @property
+    def fingerprint(self) -> str:
+        """A name for all that decides the bits. After an update, reading it hashes the weights."""
+        self.engine.notice_edits()
+        return self.engine.inputs.identity.fingerprint
 
     def generate(
         self,
@@ -106,6 +120,34 @@ class LLM:
         requests = for_pairs(self.engine.inputs, labelled, top_logprobs)
         with closing(self.engine.run(requests)) as outputs:
             return [output.check().score() for output in outputs]
+
+    def update(self, weights: Update) -> None:
+        """Takes some or all of `model.params()`, or a model from `with_params` or `with_lora`.
+
+        Running requests first finish on the old weights, and then all cached cells are dropped.
+
+        >>> loaded, weights = llm.fingerprint, llm.model.params("final_norm.*")
+        >>> llm.update({name: 2 * x for name, x in weights.items()})
+        >>> llm.fingerprint == loaded
+        False
+        >>> llm.update(weights)
+        >>> llm.fingerprint == loaded
+        True
+        """
+        self.engine.update(weights)
+
+    def save(
+        self, folder: str | os.PathLike[str], *, like: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Writes a new folder that transformers opens, with any adapter merged into the weights.
+
+        A model that did not come in transformers' format takes its names from the one it is `like`.
+        """
+        export.save_model(self.engine, folder, like)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model's adapter to a new folder, for PEFT and for `load(lora=...)`."""
+        export.save_adapter(self.engine, folder)
 
     def encode_chat(
         self,

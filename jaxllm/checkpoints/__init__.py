@@ -35,7 +35,7 @@ def open_checkpoint(
     source: PathLike,
     *,
     context: int | None = None,
-    tokenizer: PathLike | None = None,
+    tokenizer: PathLike | Tokenizer | None = None,
     params: PathLike | None = None,
     quantize: str | None = None,
     progress: bool = True,
@@ -169,10 +169,10 @@ def _tokenizer(reader: Reader | None, path: Path, model_folder: Path | None = No
 
 
 def _replacement(
-    source: PathLike | None, model: Reader | None, path: Path, progress: bool
+    source: PathLike | Tokenizer | None, model: Reader | None, path: Path, progress: bool
 ) -> Tokenizer | None:
     """A bare tokenizer takes its chat template and end tokens from a Hugging Face model."""
-    if source is None:
-        return None
+    if source is None or isinstance(source, Tokenizer):
+        return source
     found = _locate(source, weights=False, tokenizer=True, progress=progress)
     return _tokenizer(*found, folder_of(path) if model is huggingface else None)

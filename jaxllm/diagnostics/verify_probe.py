@@ -1,7 +1,6 @@
 """The one request that `verify` makes in many ways, and how its results are compared."""
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.scheduler.lookahead import DraftLimits
+from jaxllm.engine.weights import Weights
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
 
@@ -78,8 +78,12 @@ class Probe:
         target, inputs = model or self.llm.model, self.llm.engine.inputs
         cells = cells or SLOTS * (len(self.prompt) + self.new)
         capacity, drafts = Capacity(inputs.context, SLOTS, cells, batch_size), DraftLimits(5, 5, 0)
-        allocate = partial(Core.allocate, target, inputs, capacity, drafter, drafts, page_size)
-        return LLM(target, Engine(inputs, allocate), {})
+        weights = Weights(target, self.llm.engine.weights.loaded, inputs.identity.weights)
+
+        def allocate(model: Model) -> Core:
+            return Core.allocate(model, inputs, capacity, drafter, drafts, page_size)
+
+        return LLM(Engine(inputs, weights, allocate), {})
 
     def first_difference(self, expected: list[Token], actual: list[Token]) -> str | None:
         for place, pair in enumerate(zip_longest(expected, actual), 1):

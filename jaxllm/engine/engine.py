@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,8 +20,10 @@ from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler.edits import CELL
 from jaxllm.engine.sequence import Sequence
+from jaxllm.engine.weights import Update, Weights
 from jaxllm.errors import JaxllmError
 from jaxllm.files.prompt_cache import SavedState
+from jaxllm.models.model import Model
 from jaxllm.text.stream import TextStream
 
 
@@ -47,8 +49,12 @@ class Row(NamedTuple):
 class Engine:
     """There is no thread of its own: whoever waits for a request runs steps, for everyone."""
 
-    def __init__(self, inputs: InputProcessor, allocate: Callable[[], Core]) -> None:
+    def __init__(
+        self, inputs: InputProcessor, weights: Weights, allocate: Callable[[Model], Core]
+    ) -> None:
         self.inputs = inputs
+        self.weights = weights
+        weights.engines[self] = None
         self._allocate = allocate
         self._core: Core | None = None
         self._sequences: dict[Output, Sequence] = {}  # the unfinished
@@ -60,13 +66,11 @@ class Engine:
 
     def submit(self, requests: Iterable[Request]) -> list[Output]:
         """Queues requests that `inputs` has made, and gives a handle for each."""
-        tokenizer, fingerprint = self.inputs.tokenizer, self.inputs.identity.fingerprint
-        sequences = []
-        for request in requests:
-            options = request.options
-            text = TextStream(tokenizer, options.stop, special=options.special, held=request.held)
-            sequences.append(Sequence(request, text, fingerprint))
+        texts = [(request, self._text(request)) for request in requests]
+        self.notice_edits()
+        self.weights.release_old()
         with self.paused() as core:
+            sequences = [self._sequence(request, text) for request, text in texts]
             core.scheduler.waiting += sequences
             self._sequences |= {sequence.output: sequence for sequence in sequences}
         return [sequence.output for sequence in sequences]
@@ -99,6 +103,27 @@ class Engine:
         if unfinished := [(output, error, evict) for output in outputs if not output.finished]:
             with self.paused():
                 self._cancelled += unfinished
+
+    def update(self, update: Update) -> None:
+        """Finishes every request, and then takes other weights and an empty cache."""
+        engines = [*self.weights.engines]
+        with contextlib.ExitStack() as locks:
+            for engine in engines:
+                locks.enter_context(engine._lock)
+            model = self.weights.checked(update)
+            for engine in engines:
+                for output in [*engine._sequences]:
+                    engine.wait(output)
+            with deferred_interrupt():
+                for engine in engines:
+                    engine._core = None
+                digest: Any = self.weights.take(model)
+                self.inputs.identity = replace(self.inputs.identity, weights=digest)
+
+    def notice_edits(self) -> None:
+        """An assignment to one of the dicts in `LLM.model` is an update like any other."""
+        if self.weights.edited:
+            self.update(self.weights.shown)
 
     def stats(self) -> Stats:
         with self.paused() as (scheduler, _):
@@ -169,7 +194,7 @@ class Engine:
         self._callers.append(None)
         try:
             with self._lock, deferred_interrupt():
-                core = self._core = self._core or self._allocate()
+                core = self._core = self._core or self._allocate(self.weights.model)
                 self._depth += 1
                 try:
                     yield core
@@ -177,6 +202,16 @@ class Engine:
                     self._leave(core)
         finally:
             self._callers.pop()
+
+    def _text(self, request: Request) -> TextStream:
+        tokenizer, options = self.inputs.tokenizer, request.options
+        return TextStream(tokenizer, options.stop, special=options.special, held=request.held)
+
+    def _sequence(self, request: Request, text: TextStream) -> Sequence:
+        identity = self.inputs.identity
+        if request.snapshot and request.made_for is not identity:  # an update came in between
+            request = replace(request, snapshot=None, evaluated=0)
+        return Sequence(request, text, identity.lazy_fingerprint)
 
     def _leave(self, core: Core) -> None:
         try:  # The garbage collector can close a stream in mid-step, so cancelling waits till here.

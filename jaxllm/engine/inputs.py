@@ -94,6 +94,7 @@ class InputProcessor:
             reusable=min(len(tokens) - 1, policy.room(0, 0)),  # the last one gives the logits
             prompt_length=first_length or len(tokens),
             grammar_start=len(tokens),
+            made_for=self.identity,
         )
 
     def too_long(self, tokens: int | str) -> PromptTooLong:

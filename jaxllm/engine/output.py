@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk, Completion, Score, Scored, rates
@@ -20,7 +21,7 @@ class Output:
     """
 
     request: Request
-    fingerprint: str
+    fingerprint: Any  # a string, or one that is `Deferred`
     chunks: list[Chunk] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)  # one for each chunk, if asked for
     scores: list[Scored] = field(default_factory=list)

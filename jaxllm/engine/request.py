@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jaxllm.engine.scheduler.shifts import ContextPolicy
 
 if TYPE_CHECKING:
+    from jaxllm.files.prompt_cache import Identity
     from jaxllm.kv.snapshot import Snapshot
     from jaxllm.options import Options
     from jaxllm.sampling.transforms import Traced
@@ -39,6 +40,7 @@ class Request:
     # Where a saved text left off.
     snapshot: "Snapshot | None" = None  # cells that stand for the first `evaluated` tokens
     evaluated: int = 0
+    made_for: "Identity | None" = None  # after an update, the snapshot is of no use
     prompt_length: int  # of the prompt that the text began with
     grammar_start: int  # the reply, and so its grammar, began at this token
     held: bytes = b""  # text not yet shown

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jaxllm.deferred import text_field
 from jaxllm.text.reply import Delta, ToolCall
 
 
@@ -35,7 +36,7 @@ class Completion:
     seed: int
     sample: int
     sampler: dict[str, Any]
-    fingerprint: str
+    fingerprint: str = text_field()
     timings: dict[str, float]
     top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
     stop_string: str | None = None
@@ -82,7 +83,7 @@ class Score:
     greedy: bool  # whether every token was the model's first choice
     prompt_tokens: int
     cached_tokens: int
-    fingerprint: str
+    fingerprint: str = text_field()
     top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -90,7 +91,7 @@ class Score:
 
 
 def _fields_given(result: Completion | Score) -> dict[str, Any]:
-    return {name: value for name, value in vars(result).items() if value is not None}
+    return {name: getattr(result, name) for name, x in vars(result).items() if x is not None}
 
 
 def rates(name: str, count: int, seconds: float, steps: int) -> dict[str, float]:

@@ -47,6 +47,7 @@ def restore(inputs: InputProcessor, request: Request, state: SavedState) -> Requ
 
 def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Request:
     """Continues a saved text, as if it had never stopped."""
+    identity = inputs.identity  # as it is before the cells are checked against it
     # The last token is evaluated again if its logits are needed.
     evaluated = min(state.evaluated, len(state.tokens) - 1)
     snapshot = state.snapshot.head(len(state.snapshot.tokens) - (state.evaluated - evaluated))
@@ -63,7 +64,7 @@ def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Reque
         raise InputError("the saved text uses self-extend, whose settings cannot be changed")
     dropped = evaluated - held
     request = inputs.request(state.tokens, options, state.prompt_length, dropped)
-    request = replace(request, held=state.held)
+    request = replace(request, held=state.held, made_for=identity)
     if (options.seed, options.sample) == (stored.seed, stored.sample):
         request = replace(request, mu=state.mu)
     if options.grammar == stored.grammar:
@@ -105,5 +106,7 @@ def _fits(inputs: InputProcessor, snapshot: Snapshot) -> bool:
 
 def _usable(inputs: InputProcessor, state: SavedState) -> bool:
     if state.identity != inputs.identity:
-        log.warning("the saved cells come from another release or device; evaluating afresh")
+        log.warning(
+            "the saved cells come from another release, device or update; evaluating afresh"
+        )
     return state.identity == inputs.identity

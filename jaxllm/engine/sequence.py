@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from jaxllm.deferred import Deferred
 from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class Sequence:
     """Only the scheduler changes it, and it alone adds to its `output`."""
 
-    def __init__(self, request: Request, text: "TextStream", fingerprint: str) -> None:
+    def __init__(self, request: Request, text: "TextStream", fingerprint: str | Deferred) -> None:
         self.request = replace(request, snapshot=None)  # the output may outlive the cells by far
         self.output = Output(self.request, fingerprint, cached=request.evaluated)
         self.tokens = list(request.tokens)  # every token so far, those shifted out too

@@ -23,7 +23,7 @@ from jaxllm.models.build import build_model
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.decoder import LayerData, run_layer
 from jaxllm.models.layers.kind import Tensors, linear, norm
-from jaxllm.models.layers.ops import Hidden, Ops
+from jaxllm.models.layers.ops import Hidden, Ops, Weights
 from jaxllm.models.model import Model
 
 SHARED = ("embedding.weight", "head.weight")  # with the main model
@@ -48,6 +48,12 @@ def build(model: Model, config: ModelConfig, read: Callable[[str], Tensor]) -> M
     own = zip(SHARED, (model.embedding, model.head), strict=True)
     shared = {name: weights.weight for name, weights in own if weights}
     return build_model(config, read, model.kernels, model.positions, shared)
+
+
+def beside(head: Model, model: Model) -> Model:
+    """The head, with the embedding and output matrix that `model` has now."""
+    embedding, output = (x and Weights(x.weight) for x in (model.embedding, model.head))
+    return head.replace(embedding=embedding, head=output)
 
 
 def normed(model: Model, x: Hidden, count: Count) -> Hidden:

@@ -55,7 +55,8 @@ def share_outputs(requests: list[Request], own: dict[int, Output]) -> list[Outpu
 
 def _to_json(output: Output) -> dict[str, Any]:
     error = output.error and (type(output.error).__name__, str(output.error))
-    return {name: x for name, x in vars(output).items() if name != "request"} | {"error": error}
+    fields = {name: x for name, x in vars(output).items() if name != "request"}
+    return fields | {"error": error, "fingerprint": str(output.fingerprint)}
 
 
 def _from_json(request: Request, chunks: list, scores: list, error: Any, **plain: Any) -> Output:

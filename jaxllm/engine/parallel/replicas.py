@@ -13,6 +13,8 @@ from jaxllm.engine.interrupts import deferred_interrupt
 from jaxllm.engine.output import Output
 from jaxllm.engine.parallel import hosts
 from jaxllm.engine.request import Request
+from jaxllm.engine.weights import Weights
+from jaxllm.models.model import Model
 
 _NEIGHBOURS = 8  # requests that go to one replica in a row, since they often share a prefix
 
@@ -24,13 +26,19 @@ class Replicas(Engine):
     """
 
     def __init__(
-        self, inputs: InputProcessor, allocators: Mapping[int, Callable[[], Core]], count: int
+        self,
+        inputs: InputProcessor,
+        weights: Weights,
+        allocators: Mapping[int, Callable[[Model], Core]],
+        count: int,
     ) -> None:
         """`allocators` has, by number, those of the `count` replicas that use this host."""
         first = min(allocators)
-        super().__init__(inputs, allocators[first])
+        super().__init__(inputs, weights, allocators[first])
         self._count = count
-        self.engines = {n: self if n == first else Engine(inputs, x) for n, x in allocators.items()}
+        self.engines = {
+            n: self if n == first else Engine(inputs, weights, x) for n, x in allocators.items()
+        }
 
     def submit(self, requests: Iterable[Request]) -> list[Output]:
         if jax.process_count() > 1:
