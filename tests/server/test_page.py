@@ -188,7 +188,7 @@ def test_full_storage_keeps_the_text_and_blocked_storage_says_so(tab):
     tab.page.evaluate("""() => {
       for (const area of [localStorage, sessionStorage]) {
         area.room = "x".repeat(1500);
-        for (let size = 2 ** 22; size >= 1; size /= 2) try { area[size] = "x".repeat(size) } catch {}
+        for (let n = 2 ** 22; n >= 1; n /= 2) try { area[n] = "x".repeat(n) } catch {}
         delete area.room;
       }
     }""")
