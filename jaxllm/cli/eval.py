@@ -1,20 +1,14 @@
 """jaxllm eval"""
 
-import logging
+import contextlib
+import json
 import re
-from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from jaxllm.cli import eval_tables, eval_tools, flags
-from jaxllm.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxllm.evaluation.task import Task
-
-log = logging.getLogger("jaxllm")
+from jaxllm.cli import eval_flags, eval_tables, eval_tools, flags
 
 place_flags = flags.Flags(
     ("--data", "data", flags.FILE, "The items, as JSON Lines or CSV."),
@@ -25,20 +19,14 @@ place_flags = flags.Flags(
 
 task_flags = flags.Flags(
     ("-p --prompt", "prompt", str, "A template, such as 'Q: {question}\\nA:'."),
-    ("--answer", "answer", str, "The field with the right answer."),
     ("--id", "id", str, "The field that names an item.  [a hash of its fields]"),
     ("--choices", "choices", list, "A field with a list; or repeat it, a template a choice."),
-    ("--answer-format", "answer_format", str, "index (from 0), number, letter or text.  [index]"),
     ("--chat", "chat", bool, "Use the chat template."),
     ("-sys --system-prompt", "system_prompt", str, "A system prompt; implies --chat."),
     ("--preamble", "preamble", str, "Text before the first example."),
     ("--shots", "shots", int, "Examples before each item.  [0]"),
-    ("--seeds", "seeds", str, "Run under each of these, as 1,2,3.  [-s, else 0]"),
-    ("--extract", "extract", str, "A regular expression for the answer in a completion."),
-    ("--answer-extract", "answer_extract", str, "The same, for the answer's field."),
-    ("--match", "match", str, "Compare answers as exact text, or by their last number.  [exact]"),
+    ("--seeds", "seeds", eval_flags.numbers, "Run under each of these, as 1,2,3.  [-s, else 0]"),
     ("--samples", "samples", int, "Completions of each item.  [1]"),
-    ("--pass-at", "pass_at", str, "Report pass@k for these, as 2,8.  [the samples]"),
 )
 
 
@@ -58,100 +46,85 @@ class _Eval(flags.RequestCommand):
 @flags.source_flags
 @place_flags
 @click.option("--split", default="1/1", help="Run one part of several, as 2/4.")
+@click.option("--sweep", multiple=True, help="A run for each value, as top_k=1,40 or model=A,B.")
 @task_flags
+@eval_flags.grading_flags
+@eval_flags.scorer_flag
 @flags.json_flag
 @flags.engine_flags
-def command(config: str | None, split: str, as_json: bool, **values: Any) -> None:
+def command(
+    config: str | None, split: str, sweep: tuple[str, ...], as_json: bool, **values: Any
+) -> None:
     """Evaluate a model on a data file, in a run that repeats to the bit.
 
-    Flags override the TOML file CONFIG. The same command resumes a run that was stopped. Unless
-    told otherwise, it generates 256 tokens at most, at temperature 0, with no filter.
+    Flags override the TOML file CONFIG. The same command resumes a run that was stopped, and one
+    with more seeds, samples or items extends it. Unless told otherwise, it generates 256 tokens at
+    most, at temperature 0, with no filter.
 
     \b
+    jaxllm eval regrade RUN...       grade the stored outputs anew, with no model
     jaxllm eval replay RUN           run items again, and check their records
     jaxllm eval compare RUN RUN      the paired difference, and its cause
     jaxllm eval merge PART... -o RUN join the parts of a split run
     jaxllm eval harness ...          lm-evaluation-harness, with --model jaxllm
     """
-    import jax
-    from tqdm import tqdm
-
-    from jaxllm.evaluation import folder, manifest
-    from jaxllm.evaluation.items import read_examples, read_items
-    from jaxllm.evaluation.runner import Evaluator, units_of
-    from jaxllm.files.locks import lock
-
-    task, places = _settings(config, values)
-    part, parts = _split(split)
-    items = read_items(places["data"], task, places.get("limit"))
-    examples = read_examples(places["examples"], task) if task.shots else []
-    if not (units := units_of(task, items, (part, parts))):
-        raise InputError(f"part {split} has no items; split the run into fewer parts")
-    name = Path(config or places["data"]).stem + (f"-{part}of{parts}" if parts > 1 else "")
-    out = Path(places.get("out", Path("runs", name)))
-    description = manifest.describe_job(task, items, examples, (part, parts))
-    writes = jax.process_index() == 0  # Hosts that run one command together only help the first.
-    if writes:
-        folder.refuse_other_run(out, description)  # before the wait for a model
-
-    values["model"] = values["model"] or places.get("model")
-    load_settings = eval_tools.load_settings(values)
-    llm = flags.load(values, slots=8)
-    description |= manifest.describe_model(llm, task, load_settings)
-    runner = Evaluator(llm, task, examples)
-    runner.check(units)
-    if not writes:
-        deque(runner.records(units[_from_first_host(0) :]), maxlen=0)
-        return
-    with lock(out):
-        run = folder.Run.start(out, description, items, examples)
-        done = _from_first_host(sum(1 for _ in run.records()))
-        log.info(f"{out} has {done} of {len(units)} records" if done else f"writing {out}")
-        records = runner.records(units[done:])
-        progress = {"total": len(units), "initial": done, "leave": False, "disable": None}
-        with tqdm(records, unit="item", **progress) as bar:
-            run.finish(bar)
-    eval_tables.show_summary(run, as_json)
-
-
-def _settings(config: str | None, values: flags.Values) -> tuple["Task", flags.Values]:
-    """The task, and where its model, data and folder are."""
     from jaxllm.evaluation.config import read_config
-    from jaxllm.evaluation.task import Task
-    from jaxllm.options import merge
+    from jaxllm.evaluation.study import evaluate
 
-    settings, places = read_config(config) if config else ({}, {})
-    places |= place_flags.take(values)
+    part, parts = _split(split)
+    places = (read_config(config)[1] if config else {}) | place_flags.take(values)
+    name = Path(config or places.get("data", "")).stem + f"-{part}of{parts}" * (parts > 1)
+    load = flags.source_flags.take(values) | flags.engine_flags.take(values)
+    result = evaluate(
+        load.pop("model", None),
+        places.get("data"),
+        config=config,
+        scorer=values["scorer"],
+        examples=places.get("examples"),
+        limit=places.get("limit"),
+        out=places.get("out", Path("runs", name)),
+        sweep=_axes(sweep),
+        split=(part, parts),
+        load=load,
+        loader=eval_flags.load,
+        **_settings(values),
+    )
+    if result is not None:  # which it is on all hosts but the first
+        eval_tables.show(result if isinstance(result, list) else [result], as_json)
+
+
+def _settings(values: flags.Values) -> flags.Values:
     given, as_typed = task_flags.take(values), values["no_escape"]
     for name in given.keys() & {"prompt", "system_prompt", "preamble"}:
         given[name] = flags.read_prompt(given[name], None, as_typed)
-    for name in given.keys() & {"seeds", "pass_at"}:
-        if not re.fullmatch(r" *[0-9]{1,20}( *, *[0-9]{1,20})* *", given[name]):
-            raise click.UsageError(f"{name} takes numbers such as 1,2,3, not {given[name]!r:.40}")
-        given[name] = [int(word) for word in given[name].split(",")]
     if len(given.get("choices", ())) == 1:
         given["choices"] = given["choices"][0]
-    sampling = flags.request_options(values)
-    if "seed" in sampling:
-        if "seeds" in given:
-            raise click.UsageError("give --seed or --seeds, not both")
-        given["seeds"] = sampling.pop("seed")
-    if "data" not in places:
-        raise click.UsageError("name a data file with --data")
-    task = Task.parse(
-        settings | given | {"sampling": merge(settings.get("sampling", {}), sampling)}
-    )
-    if task.shots and "examples" not in places:
-        raise click.UsageError(
-            f"name a file of examples for the {task.shots} shots with --examples, or give --shots 0"
+    return given | eval_flags.grading_flags.take(values) | flags.request_options(values)
+
+
+def _axes(texts: tuple[str, ...]) -> dict[str, list[Any]]:
+    axes: dict[str, list[Any]] = {}
+    for text in texts:
+        key, _, listed = (part.strip() for part in text.partition("="))
+        if not (key and listed):
+            raise click.UsageError(f"--sweep takes KEY=A,B or KEY=[a JSON list], not {text!r:.60}")
+        key = key.lower().replace("-", "_")
+        values = (
+            _value(listed) if listed.startswith("[") else [x.strip() for x in listed.split(",")]
         )
-    return task, places
+        if isinstance(values, str):
+            raise click.UsageError(f"--sweep {key} starts as a JSON list, and is none")
+        as_typed = key == "model" or listed.startswith("[")
+        axes.setdefault(key, []).extend(values if as_typed else map(_value, values))
+    return axes
 
 
-def _from_first_host(count: int) -> int:
-    from jax.experimental.multihost_utils import broadcast_one_to_all
-
-    return int(broadcast_one_to_all(count))
+def _value(text: str) -> Any:
+    """A number, true, false or null, or else the text."""
+    for read in json.loads, float:
+        with contextlib.suppress(ValueError, RecursionError):
+            return read(text)
+    return flags.unescape(text)
 
 
 def _split(text: str) -> tuple[int, int]:

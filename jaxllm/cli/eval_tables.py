@@ -5,22 +5,32 @@ from typing import TYPE_CHECKING, Any
 from jaxllm.cli import output
 
 if TYPE_CHECKING:
-    from jaxllm.evaluation.folder import Run
+    from jaxllm.evaluation.run import Run
 
 
-def show_summary(run: "Run", as_json: bool) -> None:
-    """Of a finished run, whose folder gets it too."""
-    from jaxllm.evaluation.analysis import summarize
-
-    run.save_summary(summary := summarize(run))
+def show(runs: list["Run"], as_json: bool) -> None:
+    """One run's summary, or a line for each of several."""
     if as_json:
-        output.write_json(summary)
-        return
+        for run in runs:
+            named = {"run": str(run.path), "varied": run.varied}
+            output.write_json((named if len(runs) > 1 else {}) | run.summary)
+    elif len(runs) == 1:
+        _show_summary(runs[0])
+    else:
+        rows = [["run", "metric", "%", "error", "95% interval"]]
+        for run in runs:
+            x = run.summary["metrics"][run.metric]
+            rows.append([run.name, _named(run.metric, x), *_estimate(x)])
+        output.write(_table(rows))
+
+
+def _show_summary(run: "Run") -> None:
+    summary = run.summary
     several = len(summary["seeds"]) > 1
     rows = [["metric", "%", "error", "95% interval", *["by seed"] * several]]
     for name, x in summary["metrics"].items():
-        by_seed = " ".join(map(_percent, x["by_seed"].values()))
-        rows.append([name, *_estimate(x), *[by_seed] * several])
+        by_seed = " ".join(_figure(x, value) for value in x["by_seed"].values())
+        rows.append([_named(name, x), *_estimate(x), *[by_seed] * several])
     facts = [f"{summary['items']} items", f"seed{'s' * several} {str(summary['seeds'])[1:-1]}"]
     if "samples" in summary:
         facts[0] += f" with {summary['samples']} samples each" * (summary["samples"] > 1)
@@ -37,8 +47,8 @@ def show_summary(run: "Run", as_json: bool) -> None:
 def show_comparison(comparison: dict[str, Any]) -> None:
     rows = [["metric", "first", "second", "difference", "error", "95% interval", "better", "worse"]]
     for name, x in comparison["metrics"].items():
-        both = _percent(x["first"]), _percent(x["second"])
-        rows.append([name, *both, *_estimate(x, "+"), str(x["better"]), str(x["worse"])])
+        both = _figure(x, x["first"]), _figure(x, x["second"])
+        rows.append([_named(name, x), *both, *_estimate(x, "+"), str(x["better"]), str(x["worse"])])
     lines = ["{items} items in common; {differing_records} of {records} records differ"]
     if comparison["first_difference"]:
         lines.append("first difference: {first_difference}")
@@ -56,13 +66,24 @@ def explanation(causes: list[str]) -> str:
     return "no field of the manifest explains it: a file was edited, or a back end is inexact"
 
 
+def _named(name: str, estimate: dict[str, Any]) -> str:
+    return f"{name} (not in %)" if "unbounded" in estimate else name
+
+
 def _estimate(estimate: dict[str, Any], sign: str = "") -> list[str]:
-    interval = " to ".join(_percent(end, sign) for end in estimate["interval"])
-    return [_percent(estimate["mean"], sign), _percent(estimate["error"]), interval]
+    interval = " to ".join(_figure(estimate, end, sign) for end in estimate["interval"])
+    return [
+        _figure(estimate, estimate["mean"], sign),
+        _figure(estimate, estimate["error"]),
+        interval,
+    ]
 
 
-def _percent(share: float | None, sign: str = "") -> str:
-    return "-" if share is None else f"{100 * share:{sign}.2f}"
+def _figure(estimate: dict[str, Any], value: float | None, sign: str = "") -> str:
+    """A share in percent, and any other score as it is."""
+    if value is None:
+        return "-"
+    return f"{value:{sign}.4g}" if "unbounded" in estimate else f"{100 * value:{sign}.2f}"
 
 
 def _table(rows: list[list[str]]) -> str:

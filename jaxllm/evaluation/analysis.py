@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError
-from jaxllm.evaluation.folder import Run
+from jaxllm.evaluation.folder import Folder
+from jaxllm.evaluation.grading import Record
 from jaxllm.evaluation.manifest import differences
-from jaxllm.evaluation.runner import Record
-from jaxllm.evaluation.statistics import Mean, difference_interval, share_interval
+from jaxllm.evaluation.statistics import DIGITS, estimate
+from jaxllm.evaluation.task import GRADING, Task
 from jaxllm.text.prefix import common_prefix
 
 _PROMPTING = (
@@ -22,7 +23,7 @@ _ARITHMETIC = (
     "model.context",
 )
 _DRAWING = ("task.sampling", "task.seeds", "task.samples", "model.end_tokens")
-_GRADING = ("task.answer", "task.extract", "task.match", "task.pass_at", "data.items")
+_GRADING = (*(f"task.{name}" for name in GRADING), "data.items")
 
 
 class Difference(NamedTuple):
@@ -42,7 +43,9 @@ class Scores:
     def __init__(self, records: Iterable[Record]) -> None:
         self.values = defaultdict[str, dict[str, dict[int, float]]](dict)  # by item, then seed
         self.unanswered = self.cut_short = 0
+        self.ids: set[str] = set()
         for record in records:
+            self.ids.add(record["id"])
             for name, value in record["metrics"].items():
                 self.values[name].setdefault(record["id"], {})[record["seed"]] = value
             for output in record["outputs"]:
@@ -59,34 +62,35 @@ class Scores:
                 values[seed].append(value)
         return {str(seed): _rounded(_mean(values[seed])) for seed in sorted(values)}
 
+    def are_shares(self, name: str) -> bool:
+        return all(0 <= x <= 1 for seeds in self.values[name].values() for x in seeds.values())
 
-def summarize(run: Run) -> dict[str, Any]:
-    scores, table = Scores(run.records()), {}
+
+def summarize(task: Task, records: Iterable[Record]) -> dict[str, Any]:
+    scores, table = Scores(records), {}
     for name in scores.values:
-        mean = Mean().add(list(scores.by_item(name).values()))
-        table[name] = _estimate(mean, share_interval(mean)) | {"by_seed": scores.by_seed(name)}
-    summary = {"items": len(scores.values["accuracy"]), "seeds": run.task.seeds, "metrics": table}
-    if run.task.choices is None:
-        summary |= {"samples": run.task.samples}
+        table[name] = estimate([*scores.by_item(name).values()], shares=scores.are_shares(name))
+        table[name]["by_seed"] = scores.by_seed(name)
+    summary = {"items": len(scores.ids), "seeds": task.seeds, "metrics": table}
+    if task.choices is None:
+        summary |= {"samples": task.samples}
         summary |= {"unanswered": scores.unanswered, "cut_short": scores.cut_short}
     return summary
 
 
-def compare(first: Run, second: Run) -> dict[str, Any]:
+def compare(first: Folder, second: Folder) -> dict[str, Any]:
     """The second run less the first, on the items that both have."""
     ours, theirs = Scores(first.records()), Scores(second.records())
-    shared = sorted(ours.values["accuracy"].keys() & theirs.values["accuracy"].keys())
-    if not shared:
+    if not (shared := sorted(ours.ids & theirs.ids)):
         raise InputError(f"{first.path} and {second.path} have no item in common")
     table = {}
     for name in (name for name in ours.values if name in theirs.values):
         a, b = ours.by_item(name), theirs.by_item(name)
         gaps = [b[id] - a[id] for id in shared]
-        mean = Mean().add(gaps)
         table[name] = {
             "first": _rounded(_mean(a[id] for id in shared)),
             "second": _rounded(_mean(b[id] for id in shared)),
-            **_estimate(mean, difference_interval(mean)),
+            **estimate(gaps, True, ours.are_shares(name) and theirs.are_shares(name)),
             "better": sum(gap > 0 for gap in gaps),
             "worse": sum(gap < 0 for gap in gaps),
         }
@@ -111,7 +115,9 @@ def compare(first: Run, second: Run) -> dict[str, Any]:
 
 
 def first_difference(first: Record, second: Record) -> Difference | None:
-    if first == second:
+    """Fields that only one of them has, as a later version's, are no difference."""
+    ours, theirs = ([x, *x["outputs"]] for x in (first, second))
+    if len(ours) == len(theirs) and all(map(_agree, ours, theirs)):
         return None
     item = f"item {first['id']}, seed {first['seed']}"
     if first["prompt_hash"] != second["prompt_hash"]:
@@ -128,6 +134,10 @@ def first_difference(first: Record, second: Record) -> Difference | None:
         found.append(Difference(3, f"{item}: the numbers of {kind}s differ", suspects))
     rest = Difference(4, f"{item}: the same tokens, read or graded otherwise", _GRADING + _DRAWING)
     return min(found, key=lambda difference: difference.rank, default=rest)
+
+
+def _agree(first: Record, second: Record) -> bool:
+    return all(first[name] == second[name] for name in (first.keys() & second.keys()) - {"outputs"})
 
 
 def _in_outputs(first: Record, second: Record, where: str) -> Difference | None:
@@ -151,7 +161,7 @@ def _in_outputs(first: Record, second: Record, where: str) -> Difference | None:
     return Difference(1, description + (drift and f"; before that, {drift}"), suspects)
 
 
-def _paired_records(first: Run, second: Run) -> Iterable[tuple[Record, Record]]:
+def _paired_records(first: Folder, second: Folder) -> Iterable[tuple[Record, Record]]:
     """Of one item under one seed, or under each run's first seed if they share none."""
     shift = 0
     if not {*first.task.seeds} & {*second.task.seeds}:
@@ -173,15 +183,10 @@ def _first_unequal(first: Any, second: Any) -> int | None:
     return None if first == second else common_prefix(first, second)
 
 
-def _estimate(mean: Mean, interval: tuple[float, float]) -> dict[str, Any]:
-    error = mean.error and _rounded(mean.error)
-    return {"mean": _rounded(mean.value), "error": error, "interval": [*map(_rounded, interval)]}
-
-
 def _mean(values: Iterable[float]) -> float:
     values = list(values)
     return math.fsum(values) / len(values)
 
 
 def _rounded(value: float) -> float:
-    return round(value, 6)
+    return round(value, DIGITS)

@@ -1,6 +1,6 @@
 """Streams of any length through the engine, in blocks that fill its slots and fit in memory."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -20,7 +20,7 @@ MAX_REQUESTS, MAX_TOKENS = 4096, 1 << 21
 
 def scores(llm: LLM, pairs: Iterable[TokenPair]) -> Iterator[Score]:
     requests = (llm.engine.inputs.score(*pair) for pair in pairs)
-    return (output.score() for output in _outputs(llm.engine, requests))
+    return (output.score() for output in outputs(llm.engine, requests))
 
 
 def completions(
@@ -28,17 +28,17 @@ def completions(
 ) -> Iterator[Completion]:
     """The completions of each prompt under its options, in order."""
     requests = (each for prompt in prompts for each in samples(llm, *prompt))
-    return (output.completion() for output in _outputs(llm.engine, requests))
+    return (output.completion() for output in outputs(llm.engine, requests))
 
 
 def samples(llm: LLM, prompt: list[int], options: Mapping[str, Any]) -> list[Request]:
     return for_prompt(llm.engine.inputs, prompt, merge(llm.defaults, options))
 
 
-def _outputs(engine: Engine, requests: Iterator[Request]) -> Iterator[Output]:
+def outputs(engine: Engine, requests: Iterator[Request]) -> Generator[Output, None, None]:
     while block := _next_block(requests):
-        with closing(engine.run(block)) as outputs:
-            yield from map(Output.check, outputs)
+        with closing(engine.run(block)) as results:
+            yield from map(Output.check, results)
 
 
 def _next_block(requests: Iterator[Request]) -> list[Request]:

@@ -1,21 +1,19 @@
-"""A data file's rows as items, each with an identity that its place in the file has no part in."""
+"""Rows as items, each with an identity that its place in the data has no part in."""
 
 import dataclasses
 import hashlib
 import json
-import os
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError, located
-from jaxllm.evaluation.grading import right_answer
+from jaxllm.evaluation.answers import fold_boolean, right_answer
+from jaxllm.evaluation.rows import Data, Row, as_text, read_rows, structure
 from jaxllm.evaluation.task import Task, template_parts
-from jaxllm.files.records import read_records
-from jaxllm.text.tokenizer import require_unicode
 
 ItemFields = Mapping[str, str]
 
@@ -23,77 +21,164 @@ ItemFields = Mapping[str, str]
 @dataclass(frozen=True)
 class Item:
     id: str
+    row: Row
     fields: ItemFields  # what the task reads of its row
     where: str  # its file and line
     prompt: str
     choices: list[str]
-    answer: int | str  # the right choice's index, or what an extracted answer must equal
-    solution: str  # what follows its prompt when it is shown as an example
+    answer: int | str | list[str] | None  # the right choice's index, or the accepted answers
+
+    @property
+    def expected(self) -> list[str]:
+        if isinstance(self.answer, int):
+            return [self.choices[self.answer]]
+        return [self.answer] if isinstance(self.answer, str) else self.answer or []
+
+
+class Example(NamedTuple):
+    """A worked example, which is shown before an item."""
+
+    id: str
+    fields: ItemFields
+    prompt: str
+    choices: list[str]
+    solution: str
+
+
+class Unit(NamedTuple):
+    """One item under one seed. It makes one record, whatever else is in the run."""
+
+    seed: int
+    item: Item
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.seed, self.item.id
+
+    @property
+    def sampler_seed(self) -> int:
+        """Of 52 bits, which every JSON reader keeps."""
+        return int(digest(*self.key)[:13], 16)
+
+    def outputs(self, task: Task) -> int:
+        return len(self.item.choices) or task.samples
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def read_items(path: str | os.PathLike[str], task: Task, limit: int | None = None) -> list[Item]:
-    """The file's first `limit` items, in the order of their ids."""
-    names = [*task.fields, *filter(None, [task.id])]
-    items: dict[str, Item] = {}
-    copies = Counter[str]()
-    for line, record in list(read_records(path, names).items())[:limit]:
-        where = f"{path}, line {line}"
+def read_data(data: Data, tasks: Iterable[Task], limit: int | None = None) -> dict[str, Row]:
+    names = {name for task in tasks for name in (*task.fields, task.id) if name}
+    return read_rows(data, sorted(names), limit)
+
+
+def items_of(task: Task, rows: Mapping[str, Row], ids: Sequence[str] = ()) -> list[Item]:
+    """In the order of their ids, which stored rows bring with them."""
+    items = []
+    for where, row in rows.items():
         with located(where):
-            item = _item(task, _normal_fields(task, record), where)
-        copies[item.id] += 1
-        if item.id in items and task.id:
-            raise InputError(f"{where}: the id {item.id!r:.40} is also at {items[item.id].where}")
-        if item.id in items:  # The rows are alike, so it does not matter which is the second.
-            item = dataclasses.replace(item, id=f"{item.id}-{copies[item.id]}")
-        items[item.id] = item
-    return sorted(items.values(), key=lambda item: (len(item.id), item.id))
+            items.append(_item(task, row, where))
+    if not ids:  # Of rows that ask the same, the other cells decide which is the second.
+        items.sort(key=lambda item: json.dumps(item.row, sort_keys=True))
+        ids = numbered(item.id for item in items)
+        for item, id in zip(items, ids, strict=True):
+            if task.id and id != item.id:
+                other = next(x.where for x in items if x.id == item.id)
+                raise InputError(f"{item.where}: the id {item.id!r:.40} is also at {other}")
+    return with_ids(items, ids)
 
 
-def read_examples(path: str | os.PathLike[str], task: Task) -> list[Item]:
-    """Worked examples, which need no id."""
-    return read_items(path, dataclasses.replace(task, id=None))
+def with_ids(items: Iterable[Item], ids: Iterable[str]) -> list[Item]:
+    named = (dataclasses.replace(item, id=id) for item, id in zip(items, ids, strict=True))
+    return sorted(named, key=lambda item: (len(item.id), item.id))
 
 
-def as_json_lines(items: Iterable[Item]) -> bytes:
-    """A data file that gives these items again, the same however theirs was saved."""
-    return "".join(json.dumps(item.fields, sort_keys=True) + "\n" for item in items).encode()
+def numbered(ids: Iterable[str]) -> list[str]:
+    """With -2, -3 and so on after an id that comes again."""
+    copies, found = Counter[str](), []
+    for id in ids:
+        copies[id] += 1
+        found.append(id if copies[id] == 1 else f"{id}-{copies[id]}")
+    return found
 
 
-def _normal_fields(task: Task, record: Mapping[str, Any]) -> ItemFields:
-    """One spelling for each value, so that JSON Lines and CSV give an item the same identity."""
-    fields = {name: _text(name, value) for name, value in record.items()}
+def example_fields(task: Task, rows: Mapping[str, Row]) -> list[ItemFields]:
+    """What a run keeps of its examples. Of several accepted answers, they show the first."""
+    items = items_of(dataclasses.replace(task, id=None), rows)
+    return [
+        {**x.fields, task.answer: _solutions(task, x.row.field(task.answer))[0]}
+        if task.answer and isinstance(x.answer, list)
+        else x.fields
+        for x in items
+    ]
+
+
+def examples_of(task: Task, stored: Sequence[ItemFields]) -> list[Example]:
+    examples = []
+    for id, fields in zip(numbered(digest(x)[:16] for x in stored), stored, strict=True):
+        solution = fields[task.answer or ""]
+        if choices := _choices(task, fields):
+            solution = choices[_right_choice(solution, choices, task.answer_format)]
+        examples.append(Example(id, fields, _fill(task.prompt, fields), choices, solution))
+    return examples
+
+
+def units_of(task: Task, items: Sequence[Item], split: Sequence[int] = (1, 1)) -> list[Unit]:
+    """In the order of `results.jsonl`. Part i of n is every nth, starting with the ith."""
+    part, parts = split
+    return [Unit(seed, item) for seed in task.seeds for item in items][part - 1 :: parts]
+
+
+def _item(task: Task, row: Row, where: str) -> Item:
+    """Each value gets one spelling, so that JSON Lines and CSV give an item the same identity."""
+    fields = {x: as_text(x, row.field(x)) for x in (*task.fields, task.id) if x}
     for name in filter(None, (task.answer, task.id)):
         if not fields[name]:
             raise InputError(f"{name} is empty")
-    if isinstance(task.choices, str):
-        fields[task.choices] = _text(task.choices, _elements(task.choices, fields))
-    if task.choices is not None and task.answer_format != "text":
-        # Spreadsheets and data frames write 3 as 3.0.
-        fields[task.answer] = re.sub(r"[.,]0+$", "", fields[task.answer]).upper()
-    if task.match == "number" and task.answer_extract is None:
-        fields[task.answer] = right_answer(task, fields[task.answer])
-    return fields
-
-
-def _item(task: Task, fields: ItemFields, where: str) -> Item:
-    identity = fields[task.id] if task.id else digest(fields)[:16]
-    prompt, solution = _fill(task.prompt, fields), fields[task.answer]
     if not any(fields[name] for _, name, _ in template_parts(task.prompt) if name):
         raise InputError("every field of the prompt is empty")
+    prompt, choices = _fill(task.prompt, fields), _choices(task, fields)
+    if isinstance(task.choices, str):
+        fields[task.choices] = as_text(task.choices, choices)
+    answer: int | str | list[str] | None = None
+    spelling = {}
+    if task.answer and choices:
+        if task.answer_format != "text":  # Spreadsheets and data frames write 3 as 3.0.
+            fields[task.answer] = re.sub(r"[.,]0+$", "", fields[task.answer]).upper()
+        answer = _right_choice(fields[task.answer], choices, task.answer_format)
+    elif task.answer:
+        solutions = _solutions(task, row.field(task.answer))
+        accepted = [right_answer(task, solution) for solution in solutions]
+        answer = accepted[0] if solutions == [fields[task.answer]] else accepted
+        if isinstance(answer, str) and task.match == "number" and task.answer_extract is None:
+            fields[task.answer] = answer
+        given = fields[task.answer] if isinstance(answer, str) else as_text(task.answer, solutions)
+        spelling = {task.answer: fold_boolean(given)}
+    identity = fields[task.id] if task.id else digest(fields | spelling)[:16]
+    return Item(identity, row, fields, where, prompt, choices, answer)
+
+
+def _solutions(task: Task, cell: Any) -> list[str]:
+    """A list in the answer's cell holds answers that are all accepted."""
+    name, values = task.answer or "", structure(cell)
+    # In mathematics the text [2, 5] is an interval.
+    interval = task.match == "math" and isinstance(cell, str) and not re.search("['\"]", cell)
+    if interval or not (isinstance(values, list) and values):
+        return [as_text(name, cell)]
+    return [as_text(name, value) for value in values]
+
+
+def _choices(task: Task, fields: ItemFields) -> list[str]:
     if task.choices is None:
-        return Item(identity, fields, where, prompt, [], right_answer(task, solution), solution)
+        return []
     if isinstance(task.choices, str):
         choices = _elements(task.choices, fields)
     else:
         choices = [_fill(template, fields) for template in task.choices]
     if len(choices) < 2 or not all(choices):
         raise InputError("it needs two or more choices, and none may be empty")
-    index = _right_choice(solution, choices, task.answer_format)
-    return Item(identity, fields, where, prompt, choices, index, choices[index])
+    return choices
 
 
 def _right_choice(answer: str, choices: list[str], answer_format: str) -> int:
@@ -125,23 +210,6 @@ def _fill(template: str, fields: ItemFields) -> str:
 
 
 def _elements(name: str, fields: ItemFields) -> list[str]:
-    if (elements := _as_list(fields[name])) is None:
-        raise InputError(f'{name} must be a JSON list such as ["a", "b"], not {fields[name]!r:.40}')
-    return [_text(name, element) for element in elements]
-
-
-def _as_list(text: str) -> list[Any] | None:
-    try:
-        value = json.loads(text) if text.startswith("[") else None
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, list) else None
-
-
-def _text(name: str, value: Any) -> str:
-    """As a table's cell would hold it."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not isinstance(value, str):
-        value = "" if value is None else json.dumps(value, ensure_ascii=False)
-    return require_unicode(value.strip(), name)
+    if not isinstance(elements := structure(fields[name]), list):
+        raise InputError(f'{name} must be a list such as ["a", "b"], not {fields[name]!r:.40}')
+    return [as_text(name, element) for element in elements]

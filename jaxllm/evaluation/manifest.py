@@ -12,10 +12,9 @@ import jax
 
 from jaxllm._version import __version__
 from jaxllm.api import LLM
-from jaxllm.evaluation.items import Item, as_json_lines
 from jaxllm.evaluation.task import Task
 
-FORMAT, VERSION = "jaxllm-run", 1
+FORMAT, VERSION = "jaxllm-run", 2
 # Runs that agree in these have the same records. The rest of a manifest is for its reader.
 DECIDING = ("model", "data", "task")
 
@@ -23,17 +22,14 @@ Manifest = dict[str, Any]
 
 
 def describe_job(
-    task: Task, items: Sequence[Item], examples: Sequence[Item], split: Sequence[int]
+    task: Task, count: int, files: Mapping[str, bytes], split: Sequence[int]
 ) -> Manifest:
-    """The part of a manifest that needs no model."""
+    """The part of a manifest that needs no model. `files` hold its items and examples."""
+    hashes = {name.removesuffix(".jsonl"): sha256(content) for name, content in files.items()}
     return {
         "format": FORMAT,
         "version": VERSION,
-        "data": {
-            "items": sha256(as_json_lines(items)),
-            "count": len(items),
-            "examples": sha256(as_json_lines(examples)) if examples else None,
-        },
+        "data": {"items": hashes["items"], "count": count, "examples": hashes.get("examples")},
         "task": dataclasses.asdict(task),
         "split": list(split),
     }
@@ -66,7 +62,7 @@ def differences(
     first: Mapping[str, Any], second: Mapping[str, Any], sections: Sequence[str] = DECIDING
 ) -> dict[str, str]:
     """By its dotted name, each field that differs, with its two values."""
-    ours, theirs = (_flat({name: x[name] for name in sections}) for x in (first, second))
+    ours, theirs = (_flat({name: _section(x, name) for name in sections}) for x in (first, second))
     return {
         name: f"{name} ({_shown(ours.get(name))} against {_shown(theirs.get(name))})"
         for name in ours | theirs
@@ -76,6 +72,11 @@ def differences(
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _section(manifest: Mapping[str, Any], name: str) -> Any:
+    """A task gets the defaults of the options that have been added since it was stored."""
+    return vars(Task.parse(manifest[name])) if name == "task" else manifest[name]
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """Estimates and their uncertainty."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
 from scipy.special import ndtri, stdtrit
 
+DIGITS = 6  # decimals in a summary
 _UPPER = 0.975  # the quantile that ends a 95% interval
 
 
@@ -32,6 +35,25 @@ class Mean:
     def error(self) -> float | None:
         """Unknown while there is only one value."""
         return math.sqrt(self.squares / (self.count - 1) / self.count) if self.count > 1 else None
+
+
+def estimate(values: Sequence[float], paired: bool = False, shares: bool = True) -> dict[str, Any]:
+    """The mean, its standard error and its 95% interval, as a summary holds them.
+
+    The values are items' scores, or their `paired` differences. Scores that are not `shares` from
+    0 to 1 get Student's interval, and the mark `unbounded`.
+    """
+    mean = Mean().add(values)
+    if shares := shares and -paired <= min(values) <= max(values) <= 1:
+        interval = difference_interval(mean) if paired else share_interval(mean)
+    else:
+        reach = _student(mean) * mean.error if mean.error else 0.0
+        interval = mean.value - reach, mean.value + reach
+    return {
+        "mean": round(mean.value, DIGITS),
+        "error": mean.error and round(mean.error, DIGITS),
+        "interval": [round(end, DIGITS) for end in interval],
+    } | ({} if shares else {"unbounded": True})
 
 
 def share_interval(mean: Mean) -> tuple[float, float]:
@@ -61,6 +83,17 @@ def difference_interval(mean: Mean) -> tuple[float, float]:
 def pass_at(k: int, correct: int, samples: int) -> float:
     """The chance that `k` of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def best_of(k: int, scores: Sequence[float]) -> float:
+    """The expected best score among `k` of the samples. For scores of 0 and 1 it is pass@k."""
+    ranked = sorted(scores)
+    rises = (
+        (high - low) * pass_at(k, len(ranked) - place, len(ranked))
+        for place, (low, high) in enumerate(itertools.pairwise(ranked), 1)
+        if high > low
+    )
+    return min(ranked[0] + math.fsum(rises), ranked[-1])
 
 
 def _student(mean: Mean) -> float:

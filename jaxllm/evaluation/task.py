@@ -4,24 +4,30 @@ import dataclasses
 import difflib
 import json
 import re
-import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.engine.prompts import MAX_SAMPLES
 from jaxllm.errors import InputError
 from jaxllm.files.records import field_name
-from jaxllm.options import Options, merge, number
+from jaxllm.options import OPTIONS, Options, merge, number
 from jaxllm.text.tokenizer import require_unicode
 
 MAX_SEEDS = MAX_SHOTS = 1024
-PLACES = ("model", "data", "examples", "out", "limit")  # keys of a config that are not a task's
+PLACES = ("model", "data", "examples", "out", "limit", "sweep")  # a config's other keys
 
-_FIELD = re.compile(r"(\w[\w -]*)(?:\[([0-9]{1,6})])?")
+# The keys that can change with no new generation.
+GRADING = ("answer", "answer_format", "extract", "answer_extract", "match", "scorer", "pass_at")
+
+_TEMPLATE_PART = re.compile(r"((?:[^{}]|\{\{|}})*+)(?:\{([^{}]*)}|(.)|\Z)")
+_FIELD = re.compile(r"([^\"'].*?)(?:\[([0-9]{1,6})])?")
 _SAMPLING = {"temperature": 0.0, "max_tokens": 256}
-_ONE_OF = {"answer_format": ("index", "number", "letter", "text"), "match": ("exact", "number")}
-_FOR_GENERATION = ("extract", "answer_extract", "match", "samples", "pass_at", "sampling")
+_ONE_OF = {
+    "answer_format": ("index", "number", "letter", "text"),
+    "match": ("exact", "number", "math"),
+}
+_FOR_GENERATION = ("extract", "answer_extract", "match", "scorer", "samples", "pass_at", "sampling")
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Task:
     """Build one with `parse`. docs/evaluation.md describes the fields."""
 
     prompt: str
-    answer: str
+    answer: str | None = None
     id: str | None = None
     choices: str | list[str] | None = None
     answer_format: str = "index"
@@ -43,6 +49,7 @@ class Task:
     extract: str | None = None
     answer_extract: str | None = None
     match: str = "exact"
+    scorer: str | None = None  # a function's name, as a label: it is never imported
     samples: int = 1
     pass_at: list[int] = field(default_factory=list)
     sampling: dict[str, Any] = field(default_factory=dict)
@@ -50,7 +57,8 @@ class Task:
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Task":
         values = checked_settings(settings)
-        for name in "prompt", "answer":
+        scored = "scorer" in values and not values.get("shots")
+        for name in ["prompt"] if scored else ["prompt", "answer"]:
             if name not in values:
                 raise InputError(f"the task has no {name}; set it in the config or with --{name}")
         task = cls(**values)
@@ -76,7 +84,10 @@ class Task:
         """What it reads of a row, beside its id."""
         choices = [f"{{{self.choices}}}"] if isinstance(self.choices, str) else self.choices or []
         parts = [part for each in (self.prompt, *choices) for part in template_parts(each)]
-        return sorted({self.answer, *(name for _, name, _ in parts if name)})
+        return sorted(filter(None, {self.answer, *(name for _, name, _ in parts)}))
+
+
+KEYS = tuple(each.name for each in dataclasses.fields(Task))
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,25 +98,23 @@ def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def template_parts(template: str) -> Iterator[tuple[str, str | None, int | None]]:
     """Each literal text, then the field that follows it and the index into that field."""
     advice = "write {field} or {field[0]}, and double a brace that is text"
-    try:
-        parts = list(string.Formatter().parse(template))
-    except ValueError:
-        raise InputError(f"a brace is unmatched in {template!r:.60}; {advice}") from None
-    for text, name, style, conversion in parts:
+    for literal, name, stray in (part.groups() for part in _TEMPLATE_PART.finditer(template)):
+        text = literal.replace("{{", "{").replace("}}", "}")
+        if stray:
+            raise InputError(f"a brace is unmatched in {template!r:.60}; {advice}")
         if name is None:
             yield text, None, None
-        elif (parsed := _FIELD.fullmatch(name.strip())) and not (style or conversion):
+        elif parsed := _FIELD.fullmatch(name.strip()):
             yield text, field_name(parsed[1]), None if parsed[2] is None else int(parsed[2])
         else:
             raise InputError(f"{{{name:.40}}} is no field in {template!r:.60}; {advice}")
 
 
 def _checked(name: str, value: Any) -> Any:
-    known = [each.name for each in dataclasses.fields(Task)]
-    if name not in known:
-        close = difflib.get_close_matches(name, [*known, *PLACES], n=1)
+    if name not in KEYS:
+        close = difflib.get_close_matches(name, [*KEYS, *PLACES, *OPTIONS], n=1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
-        is_option = name in _spelled_out(_SAMPLING)
+        is_option = name in OPTIONS
         raise InputError(
             f"unknown key {name!r}{'; put it under [sampling]' if is_option else hint}"
         )
@@ -114,7 +123,7 @@ def _checked(name: str, value: Any) -> Any:
     match name, value:
         case "id" | "answer" | "choices", str() if value.strip():
             return field_name(value.strip("{}"))
-        case "system_prompt" | "preamble" | "delimiter" | "separator", str():
+        case "system_prompt" | "preamble" | "delimiter" | "separator" | "scorer", str():
             return value
         case "prompt", str():
             if not any(field for _, field, _ in template_parts(value)):
@@ -137,7 +146,7 @@ def _checked(name: str, value: Any) -> Any:
         case "samples", _:
             return number(name, value, 1, MAX_SAMPLES)
         case "seeds" | "pass_at", _:
-            return _numbers(name, value if isinstance(value, list | tuple) else [value])
+            return _numbers(name, value if isinstance(value, list | tuple | range) else [value])
         case "extract" | "answer_extract", str():
             try:
                 re.compile(value)
@@ -148,17 +157,18 @@ def _checked(name: str, value: Any) -> Any:
             options = {key.lower(): x for key, x in value.items()}
             if len(options) < len(value):
                 raise InputError("a key is given twice under [sampling]")
-            if misplaced := options.keys() & {"seed", "sample", "n", *known, *PLACES}:
+            if misplaced := options.keys() & {"seed", "sample", "n", *KEYS, *PLACES}:
                 raise InputError(
                     f"{min(misplaced)} cannot stand under [sampling]; "
                     "seeds, samples and the task's other keys go above it"
                 )
-            Options.parse(options)
+            if Options.parse(options).transform:
+                raise InputError("a run cannot record a transform, and so could not be replayed")
             return options
     raise InputError(f"{name} cannot be {value!r:.40}")
 
 
-def _numbers(name: str, values: list[Any] | tuple[Any, ...]) -> list[int]:
+def _numbers(name: str, values: Iterable[Any]) -> list[int]:
     low, high = (0, 2**64 - 1) if name == "seeds" else (1, MAX_SAMPLES)
     numbers = sorted(number(f"each of {name}", value, low, high) for value in values)
     if name == "seeds" and not 1 <= len(numbers) == len({*numbers}) <= MAX_SEEDS:
@@ -170,5 +180,6 @@ def _spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With every default, as JSON, so that a later release's defaults cannot change a run."""
     options = Options.parse(settings)
     stored = options.stored_settings() | {"max_tokens": options.max_tokens}
+    stored |= {"sampled_logprobs": True} if options.sampled_logprobs else {}
     del stored["seed"], stored["sample"]
     return json.loads(json.dumps({name: -1 if x is None else x for name, x in stored.items()}))

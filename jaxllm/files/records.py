@@ -6,11 +6,11 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, located
 from jaxllm.files.disk import MAX_TEXT_BYTES, read_json_lines, read_text
 
 DELIMITERS = ",;\t|"
@@ -22,20 +22,30 @@ def field_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
+def column_of(name: str, columns: Sequence[str]) -> str | None:
+    """The column that holds a field: for `meta.topic`, one of that name, or else `meta`."""
+    found = [x for x in columns if x == name or name.startswith((f"{x}.", f"{x}["))]
+    column = max(filter(None, found), key=len, default=None)
+    if column and found.count(column) > 1:
+        raise InputError(f"the field {column!r} is given twice")
+    return column
+
+
+def missing_field(name: str, found: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, found, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(found):.200}"
+    return f"there is no field {name!r}; {hint}"
+
+
 def read_records(path: str | os.PathLike[str], names: Collection[str]) -> dict[int, dict[str, Any]]:
-    """The fields `names` of every row, by the line that it starts on. Others are left out."""
+    """Every row, by the line that it starts on. A table's header is known by the fields `names`."""
     if Path(path).is_file():  # A pipe can be read only once, and is taken for JSON Lines.
         text = read_text(path)
         if re.match(r"\s*\[\s*\{", text):
             raise InputError(f"{path} is one JSON list; write one object a line, with no brackets")
         if re.match(r"\s*[^\s{]", text) and Path(path).suffix.lower() != ".jsonl":
             return _read_table(path, text, names)
-    records = {}
-    for line, record in read_json_lines(path).items():
-        places = _places(list(record), names, f"{path}, line {line}")
-        values = list(record.values())
-        records[line] = {name: values[place] for name, place in places.items()}
-    return records
+    return read_json_lines(path, lower=False)
 
 
 def _read_table(
@@ -44,9 +54,10 @@ def _read_table(
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = io.StringIO(text).readlines()
     top, delimiter, header = _find_header(lines, names)
-    places = _places(header, names, f"{path}, line {top + 1}")
-    least = max(places.values()) + 1
-    most = max(place for place, name in enumerate(header) if name.strip()) + 1
+    with located(f"{path}, line {top + 1}"):
+        least = max(_place(header, name) for name in names) + 1
+    columns = {name.strip(): place for place, name in enumerate(header) if name.strip()}
+    most = max(columns.values()) + 1
     records = {}
     for line, cells in _rows(path, lines, top + 1, delimiter):
         if not "".join(cells).strip() or cells == header:
@@ -56,7 +67,8 @@ def _read_table(
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells, but the header has {most}{advice}"
             )
-        records[line] = {name: cells[place] for name, place in places.items()}
+        cells += [""] * (most - len(cells))
+        records[line] = {name: cells[place].strip() for name, place in columns.items()}
     if not records:
         raise InputError(f"{path} has a header and no rows")
     return records
@@ -71,9 +83,11 @@ def _find_header(lines: list[str], names: Collection[str]) -> tuple[int, str, li
         if line.strip()
     ]
 
+    wanted = {*names, *(re.split(r"[.[]", name)[0] for name in names)} - {""}
+
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
         index, _, cells = candidate
-        return len({*map(field_name, cells)} & {*names}), -index, len(cells)
+        return len({*map(field_name, cells)} & wanted), -index, len(cells)
 
     return max(candidates, key=merit, default=(0, ",", []))
 
@@ -91,13 +105,8 @@ def _rows(
         raise InputError(f"{path}, line {line}: a quote is out of place ({error})") from None
 
 
-def _places(header: list[str], names: Collection[str], where: str) -> dict[str, int]:
+def _place(header: list[str], name: str) -> int:
     found = list(map(field_name, header))
-    for name in names:
-        if found.count(name) > 1:
-            raise InputError(f"{where}: the field {name!r} is given twice")
-        if name not in found:
-            close = difflib.get_close_matches(name, {*found} - {*names}, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(found):.200}"
-            raise InputError(f"{where}: there is no field {name!r}; {hint}")
-    return {name: found.index(name) for name in names}
+    if (column := column_of(name, found)) is None:
+        raise InputError(missing_field(name, found))
+    return found.index(column)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import jaxllm.cli
+from jaxllm.evaluation.items import items_of, read_data
 from tests.cli.conftest import SHAPE, Result
 
 # A tiny model's context holds about 60 characters.
@@ -45,6 +46,10 @@ def write(path, content):
     text = content if isinstance(content, str) else "".join(json.dumps(x) + "\n" for x in content)
     path.write_bytes(text.encode())
     return path
+
+
+def read_items(data, task, limit=None):
+    return items_of(task, read_data(data, [task], limit))
 
 
 def records(folder):

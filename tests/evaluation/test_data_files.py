@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm import InputError
-from jaxllm.evaluation.items import as_json_lines, read_items
 from jaxllm.evaluation.task import Task
 from jaxllm.files.records import read_records
-from tests.evaluation.conftest import WORDS, write
+from tests.evaluation.conftest import WORDS, read_items, write
 
 TASK = Task.parse({"prompt": "{context}", "choices": "endings", "answer": "label"})
 LINES = "".join(json.dumps(row) + "\n" for row in WORDS)
@@ -45,7 +44,7 @@ def table(delimiter=",", header=("id", "context", "endings", "label"), label="{}
 def test_every_way_of_saving_gives_the_same_items(tmp_path, text):
     plain = read_items(write(tmp_path / "plain.jsonl", LINES), TASK)
     saved = read_items(write(tmp_path / "saved.txt", text), TASK)
-    assert as_json_lines(saved) == as_json_lines(plain)
+    assert [x.fields for x in saved] == [x.fields for x in plain]
     assert [(x.id, x.choices, x.answer) for x in saved] == [
         (x.id, x.choices, x.answer) for x in plain
     ]
@@ -60,7 +59,9 @@ def test_any_cell_survives_a_table(tmp_path_factory, cells, delimiter):
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter).writerows([["Q", "A"], *([x, x] for x in cells)])
     path = write(tmp_path_factory.getbasetemp() / "cells.csv", out.getvalue())
-    assert list(read_records(path, ["q", "a"]).values()) == [{"q": x, "a": x} for x in cells]
+    assert list(read_records(path, ["q", "a"]).values()) == [
+        {"Q": x, "A": x} for x in map(str.strip, cells)
+    ]
 
 
 HEAD, ROW = "context,endings,label\n", 'a,"[1, 2]",0\n'
@@ -81,8 +82,8 @@ HEAD, ROW = "context,endings,label\n", 'a,"[1, 2]",0\n'
         (HEAD + '"a\nb","[1, 2]",0\na,b,"[1, 2]",0\n', "line 4: 4 cells, but the header has 3"),
         (HEAD + ROW + "a\n", "line 3: 1 cells"),
         (HEAD + ROW + '"a,b,0\n', "line 3: a quote is out of place"),
-        (HEAD + "a,b,0\n", "line 2: endings must be a JSON list"),
-        (HEAD + "a," + "[" * 100_000 + ",0\n", "line 2: endings must be a JSON list"),
+        (HEAD + "a,b,0\n", "line 2: endings must be a list"),
+        (HEAD + "a," + "[" * 100_000 + ",0\n", "line 2: endings must be a list"),
         (HEAD + "a,[1],0\n", "line 2: it needs two or more choices"),
         (HEAD + ROW.replace("0", "2"), "line 2: the answer '2' is none of 0, 1; answer_format"),
         (HEAD + ROW.replace("0", ""), "line 2: label is empty"),
@@ -109,11 +110,12 @@ def test_a_label_means_what_the_task_says(tmp_path, answer_format, label):
 def test_a_number_is_read_in_any_spelling_but_never_guessed_at(tmp_path):
     def item(number):
         task = Task.parse({"prompt": "{q}", "answer": "a", "match": "number"})
-        return read_items(write(tmp_path / "data.csv", f"q;a\nHow much?;{number}\n"), task)[0]
+        [found] = read_items(write(tmp_path / "data.csv", f"q;a\nHow much?;{number}\n"), task)
+        return found.id, found.answer
 
-    assert item("-1250").answer == "-1250"
-    assert all(item(x) == item("-1250") for x in ("-1,250", "\u22121250.0", "-$1250."))
-    for number in "1,5", "(3)", "3-", "#DIV/0!", "1.2E+03":
+    assert item("-1250")[1] == "-1250"
+    assert all(item(x) == item("-1250") for x in ("-1,250", "\u22121250.0", "-$1250.", "-1.25E+03"))
+    for number in "1,5", "(3)", "3-", "#DIV/0!":
         with pytest.raises(InputError, match=r"line 2: the answer .* is no plain number"):
             item(number)
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxllm.evaluation import feeding
-from jaxllm.evaluation.runner import Evaluator
+from jaxllm.evaluation import feeding, runner
 from jaxllm.files.locks import lock
 from tests.evaluation.conftest import SAMPLING, SUMS, cli, contents, records, write
 
@@ -82,18 +81,18 @@ def test_a_killed_run_resumes(evaluate, sampled, tmp_path, lines, tail):
 def test_an_interrupted_run_keeps_its_records_and_does_only_the_rest(
     evaluate, sampled, tmp_path, monkeypatch
 ):
-    asked, real = [], Evaluator.records
+    asked, real = [], runner.records
 
-    def four_records(self, units):
-        asked.append(len(units))
-        for count, record in enumerate(real(self, units)):
+    def four_records(engine, work):
+        asked.append(len(work))
+        for count, record in enumerate(real(engine, work)):
             if count == 4:
                 raise KeyboardInterrupt
             yield record
 
-    monkeypatch.setattr(Evaluator, "records", four_records)
+    monkeypatch.setattr(runner, "records", four_records)
     assert [evaluate(tmp_path).status for _ in range(4)] == [130, 130, 0, 0]
-    assert asked == [12, 8, 4]
+    assert asked == [12, 8, 4, 0]
     assert same_results(tmp_path, sampled)
 
 
@@ -247,7 +246,7 @@ def test_a_folder_of_version_1_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
-        ("manifest.json", '"version": 1', '"version": 2', "version 2, and this release reads 1"),
+        ("manifest.json", '"version": 1', '"version": 3', "version 3, and this release reads 1"),
         ("manifest.json", '"split"', '"splat"', "it has no 'split'"),
         ("manifest.json", '"data": {', '"data": [], "x": {', "data is no object"),
         ("manifest.json", "{", "[", "cannot read"),

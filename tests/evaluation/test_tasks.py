@@ -12,14 +12,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from jaxllm.evaluation.answers import extract_answer
 from jaxllm.evaluation.config import read_config
-from jaxllm.evaluation.grading import extract_answer, metrics
-from jaxllm.evaluation.items import read_examples, read_items
-from jaxllm.evaluation.runner import Evaluator, Unit
+from jaxllm.evaluation.grading import metrics
+from jaxllm.evaluation.items import Unit, example_fields, examples_of, read_data
+from jaxllm.evaluation.runner import Evaluator
 from jaxllm.evaluation.statistics import Mean, difference_interval, pass_at, share_interval
 from jaxllm.evaluation.task import Task
 from tests.conftest import shared_file
-from tests.evaluation.conftest import CHOOSING, SAMPLING, SUMS, WORDS, cli, records, write
+from tests.evaluation.conftest import (
+    CHOOSING,
+    SAMPLING,
+    SUMS,
+    WORDS,
+    cli,
+    read_items,
+    records,
+    write,
+)
 from tests.tiny_models import EOS
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "evals"
@@ -95,8 +105,9 @@ def test_a_task_reads_back_from_its_manifest_as_it_was(samples, ks):
 def prompt_of(llm, tmp_path, row, seed=0, examples=SUMS[:3], **settings):
     task = Task.parse(PLAIN | {"seeds": seed} | settings)
     [item] = read_items(write(tmp_path / "item.jsonl", [row]), task)
-    shots = read_examples(write(tmp_path / "examples.jsonl", examples), task)
-    return Evaluator(llm, task, shots)._prompt(Unit(seed, item))
+    shots = examples_of(task, example_fields(task, read_data(examples, [task])))
+    _, [request] = Evaluator(llm, task, shots).ask(Unit(seed, item))
+    return list(request.tokens)
 
 
 def test_shots_follow_the_seed_and_never_give_the_item_away(llm, tmp_path):
