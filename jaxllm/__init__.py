@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from jaxllm.api.conversation import Conversation
     from jaxllm.api.stream import Stream
     from jaxllm.engine.results import Chunk, Completion, Score
+    from jaxllm.evaluation.run import Run
+    from jaxllm.evaluation.study import evaluate
+    from jaxllm.evaluation.sweep import Sweep, open_runs
     from jaxllm.inside import activations, unembed
     from jaxllm.loading import load
     from jaxllm.rollouts import Rollout, rollout
@@ -30,6 +33,9 @@ _HOMES = {
     "api.conversation": ["Conversation"],
     "engine.results": ["Chunk", "Completion", "Score"],
     "api.stream": ["Stream"],
+    "evaluation.run": ["Run"],
+    "evaluation.study": ["evaluate"],
+    "evaluation.sweep": ["Sweep", "open_runs"],
     "inside": ["activations", "unembed"],
     "loading": ["load"],
     "rollouts": ["Rollout", "rollout"],
@@ -50,14 +56,18 @@ __all__ = [
     "ModelError",
     "PromptCache",
     "Rollout",
+    "Run",
     "Score",
     "Stream",
+    "Sweep",
     "__version__",
     "activations",
     "decode",
+    "evaluate",
     "kv",
     "load",
     "logprobs",
+    "open_runs",
     "prefill",
     "rollout",
     "sampling",

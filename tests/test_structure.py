@@ -10,8 +10,8 @@ import jaxllm
 
 PACKAGE = Path(jaxllm.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "server", "evaluation", "finetune", "diagnostics"),
-    *("__init__", "loading", "api", "engine", "options", "checkpoints", "files", "text"),
+    *("__main__", "__init__", "cli", "server", "evaluation", "finetune", "diagnostics"),
+    *("loading", "api", "engine", "options", "checkpoints", "files", "text"),
     *("inside", "rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),
     *("tracing", "arrays", "deferred", "display", "errors", "_version"),
 ]

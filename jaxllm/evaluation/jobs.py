@@ -113,7 +113,7 @@ class _Progress:
             changed = manifest.differences(old.manifest, job.manifest)
             if old.manifest["version"] < manifest.VERSION and changed.keys() <= {"data.items"}:
                 log.warning(f"{job.path} has an older release's grades; regrade it to renew them")
-                return None
+                return
             if not changed:
                 self.journal.remove_if_within(self.wanted)
                 return

@@ -42,7 +42,7 @@ def evaluate(
     sweep: Mapping[str, Any] | None = None,
     split: tuple[int, int] = (1, 1),
     load: Mapping[str, Any] | None = None,
-    loader: Callable[..., LLM] = loading.load,
+    loader: Callable[..., LLM] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Any:
@@ -59,7 +59,7 @@ def evaluate(
     It returns a `Run`, which the folder `out` keeps. The same call resumes that run, and one with
     more seeds, samples or rows extends it. With `sweep={"temperature": [0.3, 0.9]}`, or with a list
     or dict of models, it returns a `Sweep`. A model may be a name: it is then loaded in its turn,
-    by `loader(name, **load)`.
+    by `jaxllm.load(name, **load)` or by a `loader` of that form.
     """
     base, places = read_config(config) if config else ({}, {})
     given = {"model": llm, "data": rows, "examples": examples, "limit": limit, "out": out}
@@ -96,7 +96,7 @@ def evaluate(
     for source, group in _by_model(combinations, jobs, load_keys):
         arguments = {"model": places.get("model"), **(load or {}), **source}
         model = arguments.pop("model")
-        llm = model if isinstance(model, LLM) else loader(model, **arguments)
+        llm = model if isinstance(model, LLM) else (loader or loading.load)(model, **arguments)
         if axes and writes:
             sweep_file.add(root, {each.name: each.labels for each in combinations})
         carry_out(llm, group, plain({"model": llm.engine.inputs.name, **arguments}), progress)
