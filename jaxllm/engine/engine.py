@@ -69,6 +69,7 @@ class Engine:
         texts = [(request, self._text(request)) for request in requests]
         self.notice_edits()
         self.weights.release_old()
+        self.wake()
         with self.paused() as core:
             sequences = [self._sequence(request, text) for request, text in texts]
             core.scheduler.waiting += sequences
@@ -79,7 +80,7 @@ class Engine:
         """Runs one step, for everyone. If it raises, every request has failed."""
         with self.paused() as core:
             try:
-                plan = core.scheduler.plan()
+                plan = core.scheduler.plan(core.runner.masks.late)
                 result = core.runner.run(plan)
                 endings = core.scheduler.commit(plan, result)
                 for sequence in (each.sequence for each in plan.scheduled):
@@ -95,6 +96,11 @@ class Engine:
                 for output in failed:
                     output.end("error", JaxllmError(f"a step failed: {cause!r}"))
                 raise
+
+    def wake(self) -> None:
+        """Ends a step early if all that it does is wait for a grammar's mask."""
+        if core := self._core:
+            core.runner.masks.wake()
 
     def cancel(
         self, outputs: Iterable[Output], error: JaxllmError | None = None, *, evict: bool = False

@@ -52,10 +52,10 @@ class EngineThread:
 
     def submit(self, job: Job, requests: dict[int, Request]) -> None:
         """Takes these of the job's choices."""
-        self._inbox.put(lambda: self._begin(job, requests))
+        self._post(lambda: self._begin(job, requests))
 
     def cancel(self, job: Job) -> None:
-        self._inbox.put(lambda: self.engine.cancel(self._outputs_of(job), evict=True))
+        self._post(lambda: self.engine.cancel(self._outputs_of(job), evict=True))
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Runs a function between two steps."""
@@ -68,11 +68,11 @@ class EngineThread:
                 except Exception as error:
                     future.set_exception(error)
 
-        self._inbox.put(run)
+        self._post(run)
         return await asyncio.wrap_future(future)
 
     def stop(self) -> None:
-        self._inbox.put(None)
+        self._post(None)
 
     def run(self) -> None:
         while True:
@@ -86,6 +86,10 @@ class EngineThread:
             elif self._active:
                 self._step()
             self._publish()
+
+    def _post(self, call: Callable[[], object] | None) -> None:
+        self._inbox.put(call)
+        self.engine.wake()
 
     def _outputs_of(self, job: Job) -> list[Output]:
         return [output for output in job.outputs if output in self._active]

@@ -8,16 +8,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from jaxllm.errors import InputError
 from jaxllm.text import gbnf, lark, parsers, schema, tool_calls
-from jaxllm.text.matcher import Matcher, Vocabulary, failure_cause
+from jaxllm.text.matcher import Matcher, Vocabulary
 from jaxllm.text.schema import source_of
 from jaxllm.text.tokenizer import Tokenizer, require_unicode
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 MAX_CHARACTERS = 2**18
 CACHED_GRAMMARS = 64
@@ -81,9 +78,9 @@ class GrammarCompiler:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._tokenizer, self._vocab_size)
 
-    def _compile(self, grammar: Grammar) -> "LLMatcher":
+    def _compile(self, grammar: Grammar) -> parsers.Parser:
         parser = parsers.start(_checked_lark(grammar), self._vocabulary.trie)
-        _refuse(grammar, failure_cause(parser) if parser.is_error() else None)
+        _refuse(grammar, parser.failure())
         return parser
 
 

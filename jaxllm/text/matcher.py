@@ -1,20 +1,16 @@
 """One sequence's place in a grammar, and the tokens that may come next."""
 
 import copy
-import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxllm.errors import InputError, ModelError
+from jaxllm.text.parsers import DEAD_END, Parser
 from jaxllm.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
 MAX_DIGITS = 16
-DEAD_END = "no token of this model can continue it"
 _SPECIAL_MARK = b"\xff"  # No UTF-8 text holds this byte, so llguidance flags its own with it.
 
 
@@ -77,7 +73,7 @@ class _JsonPlace(NamedTuple):
 class Matcher:
     """Follows one sequence through a grammar. `GrammarCompiler.matcher` makes one."""
 
-    def __init__(self, start: "LLMatcher", vocabulary: Vocabulary, *, is_json: bool) -> None:
+    def __init__(self, start: Parser, vocabulary: Vocabulary, *, is_json: bool) -> None:
         self._start = start
         self._vocabulary = vocabulary
         self._is_json = is_json
@@ -145,26 +141,11 @@ class Matcher:
             return False
         if place.digits >= MAX_DIGITS and not self.mask()[token // 32] >> token % 32 & 1:
             return False
-        if not self._parser.try_consume_tokens([token]):
+        if not self._parser.try_consume(token):
             return False
         self._places.append(place.after(pieces[token]) if self._is_json else place)
         return True
 
     def _check(self) -> None:
-        if self._parser.is_error():
-            raise InputError(f"the grammar failed: {failure_cause(self._parser)}")
-
-
-def failure_cause(parser: "LLMatcher") -> str:
-    """llguidance's error as one line, without its excerpts from Lark that the user never wrote."""
-    message = re.split(r"\n +\d+ \| |<non-verbose/>|<backtrace>", parser.get_error())[0]
-    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
-    if syntax_error := re.search(r"(?s)regex parse error:.*\nerror: (.*)", message):
-        message = syntax_error[1]
-    elif message.startswith("NoExtension"):
-        message = DEAD_END
-    elif "symbols.len()" in message:
-        message = "it is too large: it compiles to more than 65,000 symbols"
-    elif message.startswith("oneOf"):
-        message = "oneOf can be enforced only when its branches exclude each other; try anyOf"
-    return " ".join(message.replace("Unimplemented keys:", "cannot enforce").split())[:300]
+        if cause := self._parser.failure():
+            raise InputError(f"the grammar failed: {cause}")

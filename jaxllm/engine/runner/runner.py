@@ -1,6 +1,7 @@
 """A plan in, one result out."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,7 +75,7 @@ class Runner:
         self.cache = cache
         sizes = model.config.vocab_size, *cache.kv.cells.shape
         self.samplers = Samplers(model.kernels, tokenizer, *sizes)
-        self._masks = Masks(grammars)
+        self.masks = Masks(grammars)
         self._end_tokens = model.kernels.put(np.array(sorted(tokenizer.end_tokens), np.int32))
         self._max_outputs = max_outputs
         self._drafter = drafter
@@ -83,12 +84,13 @@ class Runner:
         make_room()
         snapshots = self.cache.apply(plan.edits)
         for sequence in plan.admitted:
-            self._masks.forget(sequence.row)
             if sequence.request.limit:
                 self.samplers.install(sequence)
         if not (placed := self._place(plan.scheduled)):
             return Result([], snapshots)
+        start = time.perf_counter()
         fetched = self._burst(placed, plan) if plan.rounds > 1 else self._step(placed)
+        self.masks.note_step((time.perf_counter() - start) / len(fetched.drawn))
         rounds = [len(fetched.drawn) if x < plan.bursting else 1 for x in range(len(placed))]
         return Result([_outcome(fetched, *x) for x in zip(placed, rounds, strict=True)], snapshots)
 
@@ -101,7 +103,7 @@ class Runner:
             sequence, end, error = each.sequence, output + each.outputs, None
             try:
                 draft = drafts.get(sequence, [])
-                draws = self._masks.draws(sequence, end - 1, draft) if each.draws else []
+                draws = self.masks.draws(sequence, end - 1, draft) if each.draws else []
             except JaxllmError as failure:  # It still draws, since a burst has no gaps.
                 draws, error = [PendingDraw(sequence, end - 1)], failure
             end += len(draws[1:])

@@ -1,6 +1,7 @@
 """Who runs, in which row, and with which tokens. It knows nothing of a model or a device."""
 
 from collections import deque
+from collections.abc import Callable
 
 from jaxllm.engine.output import ADMITTED, PREFILLED
 from jaxllm.engine.scheduler.lookahead import Lookahead, can_burst
@@ -11,6 +12,7 @@ from jaxllm.errors import JaxllmError
 from jaxllm.text.prefix import common_prefix
 
 Ending = tuple[str, JaxllmError | None]  # a finish reason, and the error if that is "error"
+Late = dict[Sequence, int]  # those that sit a step out, with the steps that each expects to miss
 
 
 class Scheduler:
@@ -32,7 +34,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
 
-    def plan(self) -> Plan:
+    def plan(self, late_masks: Callable[[list[Sequence]], Late] = lambda running: {}) -> Plan:
+        """`late_masks` says which of the running sequences cannot draw a token yet."""
         old, preempted = len(self.running), {}
         while self.waiting and len(self.running) < self.slots and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
@@ -40,11 +43,12 @@ class Scheduler:
             while not self._room(sequence):
                 self._shift(sequence)
             self.reuse.before_step(sequence.row, sequence.marks, sequence.request)
-        while not self.idle.free_cells(sum((counts := self._share_out()).values())):
+        late = late_masks(self.running)
+        while not self.idle.free_cells(sum((counts := self._share_out(late)).values())):
             youngest = self.running[-1]
             preempted[youngest.row] = youngest
             self._preempt(youngest)
-        drafts, rounds = self._look_ahead(counts)
+        drafts, rounds = self._look_ahead(counts, late)
         order = sorted(counts, key=can_burst, reverse=True)
         scheduled = [self._schedule(x, counts[x], drafts.get(x, 0), rounds) for x in order]
         edits, bursting = self.table.take_edits(), sum(map(can_burst, order))
@@ -133,12 +137,13 @@ class Scheduler:
             other.marks.stops.add(coming)
         return waits
 
-    def _share_out(self) -> dict[Sequence, int]:
+    def _share_out(self, late: Late) -> dict[Sequence, int]:
         """Decodes go first, so that a long prompt delays them by one chunk at most."""
         counts, budget = {}, self.batch_size
         for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
             stop = self.reuse.until_stop(sequence.row, sequence.marks)
-            if count := min(sequence.pending, self._room(sequence), stop, budget):
+            count = min(sequence.pending, self._room(sequence), stop, budget)
+            if count and sequence not in late:
                 counts[sequence] = count
                 budget -= count
         return counts
@@ -156,7 +161,9 @@ class Scheduler:
         self.idle.rows.append(sequence.row)
         sequence.row = -1
 
-    def _look_ahead(self, counts: dict[Sequence, int]) -> tuple[dict[Sequence, int], int]:
+    def _look_ahead(
+        self, counts: dict[Sequence, int], late: Late
+    ) -> tuple[dict[Sequence, int], int]:
         """The length of each draft, and the number of rounds."""
         decoding = {
             x: int(min(self._room(x), x.output.remaining))
@@ -170,8 +177,9 @@ class Scheduler:
             spare = min(spare, self.table.free - planned)
             if drafts := self.lookahead.draft_lengths(decoding, spare):
                 return drafts, 1
-        if decoding and len(decoding) == len(self.running):
-            return {}, self.lookahead.burst_rounds(decoding, self.table.free)
+        if decoding and all(x in decoding or x in late for x in self.running):
+            rounds = self.lookahead.burst_rounds(decoding, self.table.free)
+            return {}, max(1, min([rounds, *late.values()]))
         return {}, 1
 
     def _schedule(self, sequence: Sequence, count: int, draft: int, rounds: int) -> Scheduled:
