@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxllm.api.conversation import Conversation
     from jaxllm.api.stream import Stream
     from jaxllm.engine.results import Chunk, Completion, Score
+    from jaxllm.evaluation.report import report
     from jaxllm.evaluation.run import Run
     from jaxllm.evaluation.study import evaluate
     from jaxllm.evaluation.sweep import Sweep, open_runs
@@ -33,6 +34,7 @@ _HOMES = {
     "api.conversation": ["Conversation"],
     "engine.results": ["Chunk", "Completion", "Score"],
     "api.stream": ["Stream"],
+    "evaluation.report": ["report"],
     "evaluation.run": ["Run"],
     "evaluation.study": ["evaluate"],
     "evaluation.sweep": ["Sweep", "open_runs"],
@@ -69,6 +71,7 @@ __all__ = [
     "logprobs",
     "open_runs",
     "prefill",
+    "report",
     "rollout",
     "sampling",
     "step",

@@ -48,8 +48,23 @@ def own_model(example, tiny, tmp_path):
     assert example["main"]() == [example["TEXT"][:27], example["TEXT"][:39]]
 
 
+def compare_models(example, tiny, tmp_path):
+    """Its report has the scores that its scorer gives to the stored replies."""
+    grade, row = example["grade"], {"answer": "8|eight"}
+    verdicts = [grade(x, row)["correct"] for x in ("It has Eight.", "18", "Six. Or 8.", "8")]
+    assert verdicts == [True, False, False, True]
+    runs = example["main"]({"a": tiny(), "b": tiny("qwen2")}, max_tokens=6, limit=14)
+    table = Path("runs/quiz/report_files/scores.md").read_text().splitlines()[2:]
+    labels = [f"{model}, temperature {value}" for model in "ab" for value in (0.3, 1.0)]
+    for label, run, line in zip(labels, runs, table, strict=True):
+        words = [len(sample.output.split()) for sample in run.samples()]
+        assert len(words) == 14 * 3 and line.startswith(f"| {label} | 14 |")
+        assert float(line.split("|")[4].split()[0]) == pytest.approx(np.mean(words), rel=0.01)
+    assert "By topic" in Path("runs/quiz/report.html").read_text()
+
+
 # Each example needs a check here. It gets the script's names, and runs its `main` at a tiny size.
-CHECKS = {check.__name__: check for check in [beam_search, own_model]}
+CHECKS = {check.__name__: check for check in [beam_search, compare_models, own_model]}
 ALWAYS = []  # the others are sweeps
 
 

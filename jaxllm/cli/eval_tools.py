@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from jaxllm.cli import eval_flags, eval_tables, flags, output
+from jaxllm.cli.eval_report import report
 from jaxllm.errors import JaxllmError
 
 # What says which model runs, and in what arithmetic. Other flags change the speed alone.
@@ -126,4 +127,4 @@ def harness(arguments: tuple[str, ...]) -> None:
     launch(arguments)
 
 
-TOOLS = {tool.name: tool for tool in (regrade, replay, compare, merge, harness)}
+TOOLS = {tool.name: tool for tool in (report, regrade, replay, compare, merge, harness)}
