@@ -13,6 +13,7 @@ from jaxllm.api import LLM
 from jaxllm.checkpoints import Checkpoint, PathLike, from_memory, open_checkpoint, with_adapter
 from jaxllm.checkpoints.checkpoint import BANNED
 from jaxllm.checkpoints.digest import Digest
+from jaxllm.checkpoints.named_adapters import open_adapters
 from jaxllm.checkpoints.placing import kernels_for, place, unshared
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
 from jaxllm.engine.core import Core
@@ -50,7 +51,7 @@ def load(
     inexact: bool = False,
     cache_type: str | None = None,
     quantize: str | None = None,
-    lora: PathLike | None = None,
+    lora: PathLike | Mapping[str, PathLike] | None = None,
     slots: int = 8,
     cells: int | None = None,
     snapshot_memory: int | None = None,
@@ -75,6 +76,7 @@ def load(
     `slots` sequences run at once, in a pool of `cells`, with `batch_size` tokens a step at most.
     The model is split over `tensor_parallel` devices, and `data_parallel` such copies share a list
     of prompts. None of those six, nor `threads`, nor a draft, changes a bit of any result.
+    `lora` is one adapter for all requests, or a dict of them by name, for each to choose from.
     """
     if jax.config.values["jax_enable_x64"]:
         raise InputError("jaxllm needs JAX's 32-bit types: turn jax_enable_x64 off")
@@ -111,7 +113,10 @@ def load(
             quantize=quantize,
             progress=progress,
         )
-    if lora is not None:
+    named = {}
+    if isinstance(lora, Mapping):
+        named = open_adapters(checkpoint, lora, bool(tokenizer), progress)
+    elif lora is not None:
         checkpoint = with_adapter(
             checkpoint, lora, keep_tokenizer=bool(tokenizer), progress=progress
         )
@@ -121,10 +126,13 @@ def load(
     capacity = Capacity.choose(config, context, slots, cells, batch_size)
     small = None if draft is None else _open_draft(draft, checkpoint, capacity.context, progress)
     head = checkpoint.mtp() if draft_mtp else None
-    own = kernels_for(checkpoint, chosen, devices, cache_type, adapter, head)
+    own = kernels_for(
+        checkpoint, chosen, devices, cache_type, [adapter] if adapter else named.values(), head
+    )
     both = [(checkpoint, own)]
     both += [(small, kernels_for(small, chosen, devices, cache_type))] if small else []
     weights = sum(int(each.nbytes * sharding.share_of_weights(each.config, k)) for each, k in both)
+    weights += sum(each.nbytes for each in named.values())
     if head:
         both.append((head, own))
         weights += int(head.nbytes * unshared(head) * sharding.share_of_weights(config, own))
@@ -163,7 +171,7 @@ def load(
     template = chat_template or text.chat_template
     _, layout = sharding.cell_layouts(target, cache_type)
     inputs = InputProcessor(
-        name, config, text, template, identity, capacity.context, layout, window
+        name, config, text, template, identity, capacity.context, layout, window, named
     )
     drafts = DraftLimits(
         draft_min, draft_max, sum(x.nbytes for x, _ in both[1:]) / checkpoint.nbytes

@@ -59,8 +59,8 @@ class PromptCache:
 def continue_prompt(
     engine: Engine, cache: PromptCache, prompt: Any, settings: Mapping[str, Any]
 ) -> Stream:
-    state = _read(cache, engine.inputs.identity)
     [request], matched = prompts.for_prompt(engine.inputs, prompt, settings), 0
+    _check(cache, state := _read(cache), engine.inputs.identity_for(settings))
     if state:
         matched = saving.matching(engine.inputs, request, state)
         request = engine.restore(request, state)
@@ -69,28 +69,35 @@ def continue_prompt(
 
 def continue_text(engine: Engine, cache: PromptCache, settings: Mapping[str, Any]) -> Stream:
     """Goes on with the file's own text, under its own settings unless others are given."""
-    if (state := _read(cache, engine.inputs.identity)) is None:
+    if (state := _read(cache)) is None:
         raise InputError(
             f"there is no prompt, and no text in {cache.path or cache.out} to continue"
         )
-    options = prompts.parse_options(merge(state.settings, settings))
+    settings = merge(state.settings, settings)
+    _check(cache, state, engine.inputs.identity_for(settings))
+    options = prompts.parse_options(settings)
     request = saving.resume(engine.inputs, state, options)
     matched = len(state.tokens) if request.evaluated or len(state.tokens) == 1 else 0
     return _stream(engine, cache, request, matched, state)
 
 
-def _read(cache: PromptCache, identity: Identity) -> SavedState | None:
+def _check(cache: PromptCache, state: SavedState | None, identity: Identity) -> None:
     if cache.target:
         # A conversation at `path` is not refused: `_stream` only reads it.
         spare = bool(cache.out)
         prompt_cache.check_target(cache.target, identity, spare_conversation=spare)
+    if cache.path and state:
+        prompt_cache.check_source(cache.path, state, identity)
+
+
+def _read(cache: PromptCache) -> SavedState | None:
     if cache.path is None:
         return None
     if prompt_cache.is_absent(cache.path):
         if cache.target != Path(cache.path):  # so this run will not make it: perhaps a typo
             log.warning(f"prompt cache: {cache.path} does not exist, or is empty")
         return None
-    return prompt_cache.read(cache.path, identity)
+    return prompt_cache.read(cache.path)
 
 
 def _stream(

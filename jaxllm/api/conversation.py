@@ -20,7 +20,7 @@ from jaxllm.engine.scheduler.shifts import ContextShift
 from jaxllm.errors import CacheFileError, InputError
 from jaxllm.files import prompt_cache
 from jaxllm.files.prompt_cache import SavedState
-from jaxllm.options import Options, merge
+from jaxllm.options import Options, merge, variant_settings
 from jaxllm.text.prefix import common_prefix
 from jaxllm.text.template import Message
 
@@ -98,11 +98,11 @@ class Conversation:
             raise InputError("there is nothing to save yet")
         options = Options.parse(self._settings | {"sample": self._sample})
         state = self._saved if options.context_shift else None
-        if state is None:
+        inputs, variant = self._engine.inputs, variant_settings(self._settings)
+        if state is None or state.identity != inputs.identity_for(variant):
             # The last turn's prompt is known to fit, and its cells are usually still there.
             tokens = self._template.encode(self.messages[: turns[-1] + 1])
-            inputs = self._engine.inputs
-            request = inputs.prefill(tokens[: inputs.context])
+            request = inputs.prefill(tokens[: inputs.context], **variant)
             if options.context_shift:  # so that it has every cell that a move can need
                 request = replace(request, policy=ContextShift(inputs.context, keep=1, discard=1))
             with self._engine.submitted([replace(request, save_end=True)]) as [output]:
@@ -118,12 +118,12 @@ class Conversation:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes the history and settings of a saved conversation. Options given to `chat` win."""
-        state = prompt_cache.read(path, self._engine.inputs.identity)
+        state = saving.read(self._engine.inputs, path)
         if state.messages is None:
             raise CacheFileError(f"{path} is a prompt cache, not a saved conversation")
         stored = dict(state.settings)
         self._sample = stored.pop("sample")
-        self._settings = merge(self._settings, stored, self._given)
+        self._settings = merge(self._settings, {"lora": "", "steer": {}}, stored, self._given)
         self._settings["seed"] = Options.parse(self._settings).seed
         self.messages, self._saved = list(state.messages), state
 
@@ -135,7 +135,8 @@ class Conversation:
             options = replace(options, keep=self._system_length(kept))
         moves = options.context_shift and not inputs.config.has_sequence_state
         request = replace(inputs.request(tokens, options), save_end=moves)
-        if moves and self._saved and self._saved.identity == inputs.identity:
+        identity = inputs.identity.with_adapter(request.variant)
+        if moves and self._saved and self._saved.identity == identity:
             request = self._move_cells(request, self._saved, dropped=len(kept) < len(messages))
         elif self._saved:
             request = self._engine.restore(request, self._saved)

@@ -6,18 +6,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
 from jaxllm.api import cache_file, export
 from jaxllm.api.cache_file import PromptCache
 from jaxllm.api.conversation import Conversation
 from jaxllm.api.stream import Stream
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.prompts import for_pairs, for_prompt, for_prompts, is_chat, system
+from jaxllm.engine.prompts import (
+    for_embeddings,
+    for_pairs,
+    for_prompt,
+    for_prompts,
+    is_chat,
+    system,
+)
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.runner.samplers import sampler_params
 from jaxllm.engine.weights import Update
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
-from jaxllm.options import Options, merge
+from jaxllm.models.points import FINAL_NORM
+from jaxllm.options import Options, merge, variant_settings
 from jaxllm.sampling import SamplerParams
 from jaxllm.text.template import Message
 
@@ -36,6 +48,7 @@ class LLM:
         self.engine = engine
         self.tokenizer = engine.inputs.tokenizer
         self.context = engine.inputs.context
+        self.adapters = list(engine.inputs.adapters)  # the names that `lora=` takes
         self.recommended = recommended
         self.defaults: dict[str, Any] = {}
 
@@ -109,7 +122,14 @@ class LLM:
             raise InputError("messages must be dicts with a role and content; to talk, use send")
         return Conversation(self.engine, history, options, self.defaults)
 
-    def score(self, pairs: Iterable[Pair], *, top_logprobs: int = 0) -> list[Score]:
+    def score(
+        self,
+        pairs: Iterable[Pair],
+        *,
+        top_logprobs: int = 0,
+        lora: str | None = None,
+        steer: Mapping[str, ArrayLike] | None = None,
+    ) -> list[Score]:
         """How likely each continuation is after its prompt. What pairs share is evaluated once.
 
         A pair is `(prompt, continuation)`, each text or token ids, or a dict with those two keys.
@@ -117,9 +137,33 @@ class LLM:
         if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
             raise InputError("score takes a list of (prompt, continuation) pairs")
         labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
-        requests = for_pairs(self.engine.inputs, labelled, top_logprobs)
+        variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
+        requests = for_pairs(self.engine.inputs, labelled, top_logprobs, **variant)
         with closing(self.engine.run(requests)) as outputs:
             return [output.check().score() for output in outputs]
+
+    def embed(
+        self,
+        texts: Prompt | Iterable[Prompt | Mapping[str, Any]],
+        *,
+        pooling: Literal["mean", "last"] = "mean",
+        point: str = FINAL_NORM,
+        normalize: bool = False,
+        lora: str | None = None,
+        steer: Mapping[str, ArrayLike] | None = None,
+    ) -> Float[np.ndarray, "texts hidden"]:
+        """For each text, the mean over its tokens, or the last, of the values at a named point.
+
+        >>> llm.embed(["a text", "another"]).shape == (2, llm.model.config.hidden_size)
+        True
+        """
+        inputs = self.engine.inputs
+        labelled = {f"text {index}": text for index, text in enumerate(_as_batch(texts))}
+        variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
+        requests = for_embeddings(inputs, labelled, pooling, point, **variant)
+        with closing(self.engine.run(requests)) as outputs:
+            vectors = [output.check().embedding(normalize) for output in outputs]
+        return np.array(vectors, np.float32).reshape(-1, inputs.config.hidden_size)
 
     def update(self, weights: Update) -> None:
         """Takes some or all of `model.params()`, or a model from `with_params` or `with_lora`.

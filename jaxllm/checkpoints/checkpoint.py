@@ -46,6 +46,7 @@ class Checkpoint:
     # Opens its multi-token prediction head, for `models.mtp.build`.
     mtp: Callable[[], "Checkpoint"] = _no_mtp
     adapter: Adapter | None = None  # which `load` puts beside the weights
+    replaced: frozenset[str] = frozenset()  # the tensors that an adapter brought whole
     original: Original | None = None
     name: str | None = ""  # that opens the weights without the adapter; None if that changed some
 

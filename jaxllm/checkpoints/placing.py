@@ -1,6 +1,7 @@
 """Putting a checkpoint on the devices: the kernels that can run it, and then its weights."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
@@ -13,7 +14,8 @@ from jaxllm.display import is_watched
 from jaxllm.kernels.interface import Needs
 from jaxllm.kernels.matrix import PLAIN_KINDS
 from jaxllm.kernels.quantized import Tensor
-from jaxllm.models import adapters, mtp, sharding
+from jaxllm.models import mtp, sharding
+from jaxllm.models.adapters import Adapter
 from jaxllm.models.build import build_model
 from jaxllm.models.model import Model
 
@@ -23,7 +25,7 @@ def kernels_for(
     chosen: kernels.Kernels,
     devices: list[Any],
     cache_type: str,
-    adapter: adapters.Adapter | None = None,
+    adapters: Iterable[Adapter] = (),
     head: Checkpoint | None = None,
 ) -> kernels.Kernels:
     config = checkpoint.config
@@ -33,7 +35,7 @@ def kernels_for(
         for name, spec in each.config.tensors().items()
         if spec.part == "panels"
     ]
-    if adapter:
+    for adapter in adapters:
         matrices += [(x.dtype.name, x.shape) for pair in adapter.factors.values() for x in pair]
     sizes = frozenset((PLAIN_KINDS.get(kind, kind), x[-2], x[-1]) for kind, x in matrices)
     recurrent = frozenset(shape for mixer in config.mixers.values() for shape in mixer.needs)

@@ -10,6 +10,7 @@ from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.runner.burst import burst_length
 from jaxllm.engine.runner.cache import DeviceCache
 from jaxllm.engine.runner.runner import Runner
+from jaxllm.engine.runner.variants import Variants
 from jaxllm.engine.scheduler.idle import IdleRows
 from jaxllm.engine.scheduler.lookahead import DraftLimits, Lookahead
 from jaxllm.engine.scheduler.reuse import Reuse
@@ -45,9 +46,10 @@ class Core(NamedTuple):
         cache = DeviceCache(model, table, inputs.identity.cache_type, keeps_hidden)
         free_tokens = 8 if jax.default_backend() == "cpu" else 128
         lookahead = Lookahead(burst_length(model), free_tokens, drafts if drafter else None)
+        variants = Variants(model, inputs.adapters, table.rows)
         return cls(
             Scheduler(reuse, capacity.slots, capacity.batch_size, outputs, lookahead),
-            Runner(model, cache, inputs.tokenizer, inputs.grammars, outputs, drafter),
+            Runner(variants, cache, inputs.tokenizer, inputs.grammars, outputs, drafter),
         )
 
     def cache(self) -> DeviceCache:

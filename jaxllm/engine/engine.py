@@ -217,7 +217,7 @@ class Engine:
         identity = self.inputs.identity
         if request.snapshot and request.made_for is not identity:  # an update came in between
             request = replace(request, snapshot=None, evaluated=0)
-        return Sequence(request, text, identity.lazy_fingerprint)
+        return Sequence(request, text, identity.with_adapter(request.variant).lazy_fingerprint)
 
     def _leave(self, core: Core) -> None:
         try:  # The garbage collector can close a stream in mid-step, so cancelling waits till here.

@@ -1,19 +1,23 @@
 """From tokens and options to a `Request`. None can fail later for a cause that is known here."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from jaxllm.engine.pooling import POOLINGS, Pooling
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner.breakers import check_breakers
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
 from jaxllm.engine.scheduler.window import Window
 from jaxllm.errors import InputError, PromptTooLong, concerning
-from jaxllm.files.prompt_cache import Identity
+from jaxllm.files.prompt_cache import STEERED, Identity
 from jaxllm.kv.snapshot import CellLayout
+from jaxllm.models import points
+from jaxllm.models.adapters import Adapter
 from jaxllm.models.config import ModelConfig
-from jaxllm.options import Options, number
+from jaxllm.options import Options, number, variant_settings
 from jaxllm.sampling.transforms import Traced, Transform, traced
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.messages import checked_messages
@@ -36,6 +40,7 @@ class InputProcessor:
     context: int
     file_layout: list[CellLayout]
     window: Window | None
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # that requests may name
 
     def __post_init__(self) -> None:
         self.grammars = GrammarCompiler(self.tokenizer, self.config.vocab_size)
@@ -83,7 +88,9 @@ class InputProcessor:
         if options.grammar:
             with concerning("grammar"):
                 self.grammars.matcher(options.grammar)
+        options, variant = self._variant(options)
         return Request(
+            variant=variant,
             tokens=tokens,
             options=self.with_bias_ids(options),
             transform=self.traced(options.transform),
@@ -97,18 +104,37 @@ class InputProcessor:
             made_for=self.identity,
         )
 
+    def identity_for(self, settings: Mapping[str, Any]) -> Identity:
+        """Of the model with the adapter and steering that these settings ask for."""
+        _, variant = self._variant(Options.parse(variant_settings(settings)))
+        return self.identity.with_adapter(variant)
+
     def too_long(self, tokens: int | str) -> PromptTooLong:
         return PromptTooLong(
             f"the prompt is too long: it has {tokens} tokens, "
             f"more than the context of {self.context}"
         )
 
-    def prefill(self, tokens: Collection[int], top_logprobs: int = 0) -> Request:
-        """A request that only evaluates its tokens."""
-        options = Options.parse({"seed": 0, "max_tokens": 0, "top_logprobs": top_logprobs})
-        return self.request(tokens, options)
+    def prefill(self, tokens: Collection[int], top_logprobs: int = 0, **variant: Any) -> Request:
+        """A request that only evaluates its tokens, with the `lora` and `steer` given."""
+        settings = {"seed": 0, "max_tokens": 0, "top_logprobs": top_logprobs}
+        return self.request(tokens, Options.parse(settings | variant))
 
-    def score(self, prompt: list[int], continuation: list[int], top_logprobs: int = 0) -> Request:
+    def embed(self, tokens: Collection[int], pooling: str, point: str, **variant: Any) -> Request:
+        if pooling not in POOLINGS:
+            choices = " or ".join(map(repr, POOLINGS))
+            raise InputError(f"pooling must be {choices}, not {pooling!r:.40}", "pooling")
+        with concerning("point"):
+            known = points.of_floats(points.listed(self.config))
+            if len(names := points.matching(known, [point], "pool")) > 1:
+                raise InputError(f"an embedding pools one point, and {point!r:.60} is several")
+        request = self.prefill(tokens, **variant)
+        start = 0 if pooling == "mean" else request.reusable
+        return replace(request, pooling=Pooling(names[0], start), reusable=start)
+
+    def score(
+        self, prompt: list[int], continuation: list[int], top_logprobs: int = 0, **variant: Any
+    ) -> Request:
         """Scores the continuation. Its last token needs no cell, since nothing follows it."""
         prompt = self.checked_tokens(prompt)
         targets = self.checked_tokens(continuation, "the continuation")
@@ -117,7 +143,8 @@ class InputProcessor:
                 f"the prompt and continuation have {total} tokens, "
                 f"too many for the context of {self.context}"
             )
-        return self.prefill(prompt + targets[:-1], top_logprobs).scoring(len(prompt), targets)
+        request = self.prefill(prompt + targets[:-1], top_logprobs, **variant)
+        return request.scoring(len(prompt), targets)
 
     def checked_tokens(self, tokens: Collection[int], what: str = "the prompt") -> list[int]:
         if not len(tokens):
@@ -131,6 +158,21 @@ class InputProcessor:
             else number(f"a token id in {what}", x, 0, size - 1)
             for x in tokens
         ]
+
+    def _variant(self, options: Options) -> tuple[Options, str]:
+        """The options with each steered point spelled out, and their `Request.variant`."""
+        digests = []
+        if options.lora:
+            if options.lora not in self.adapters:
+                remedy = "load some with lora={NAME: PATH} (--lora-modules NAME=PATH)"
+                known = f"there are {', '.join(self.adapters)}" if self.adapters else remedy
+                raise InputError(f"there is no adapter {options.lora!r:.60}; {known}", "lora")
+            digests.append(self.adapters[options.lora].digest)
+        if options.steer:
+            with concerning("steer"):
+                options = replace(options, steer=(steer := options.steer.for_model(self.config)))
+            digests.append(STEERED + steer.digest)
+        return options, "+".join(digests)
 
     def _policy(self, options: Options, first_token: int, prompt_length: int) -> ContextPolicy:
         if options.group_factor == 1 and not options.context_shift:

@@ -5,6 +5,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
+
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk, Completion, Score, Scored, rates
 from jaxllm.errors import JaxllmError
@@ -25,6 +28,7 @@ class Output:
     chunks: list[Chunk] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)  # one for each chunk, if asked for
     scores: list[Scored] = field(default_factory=list)
+    pooled: list[float] = field(default_factory=list)  # the sum that an embedding is made of
     times: list[float] = field(default_factory=list)  # at which it reached each phase
     evaluated: int = 0  # tokens that have been through the model
     cached: int = 0  # those of them that were reused
@@ -66,7 +70,16 @@ class Output:
             cached_tokens=self.cached,
             fingerprint=self.fingerprint,
             top_logprobs=tops if self.request.options.top_logprobs else None,
+            **self._variant(),
         )
+
+    def embedding(self, normalize: bool) -> Float[np.ndarray, " hidden"]:
+        assert self.request.pooling
+        return self.request.pooling.mean(self.pooled, len(self.request.tokens), normalize)
+
+    def _variant(self) -> dict[str, Any]:
+        options = self.request.options
+        return {"lora": options.lora, "steer": options.steer and options.steer.record()}
 
     def completion(self, count: int | None = None) -> Completion:
         """With `count`, as if it had been cancelled after so many tokens."""
@@ -104,4 +117,5 @@ class Output:
             reasoning=reasoning,
             content=content,
             tool_calls=tool_calls,
+            **self._variant(),
         )

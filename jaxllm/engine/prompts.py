@@ -8,12 +8,13 @@ from typing import Any
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.request import Request
 from jaxllm.errors import InputError, concerning, located
-from jaxllm.options import CHAT_OPTIONS, Options, merge, number
+from jaxllm.options import CHAT_OPTIONS, VARIANT_OPTIONS, Options, merge, number, variant_settings
 from jaxllm.text.continuation import continuation_tokens
 
 MAX_SAMPLES = 4096
 _PROMPT_OPTIONS = ("n", "chat", "system_prompt")  # read here; the others are in `Options`
-_PAIR_FIELDS = ("prompt", "continuation", "chat", "system_prompt", "top_logprobs")
+_TEXT_FIELDS = ("prompt", "chat", "system_prompt", *VARIANT_OPTIONS)
+_PAIR_FIELDS = ("prompt", "continuation", "chat", "system_prompt", "top_logprobs", *VARIANT_OPTIONS)
 
 
 def parse_options(settings: Mapping[str, Any]) -> Options:
@@ -60,12 +61,28 @@ def for_prompts(
     return requests
 
 
-def for_pairs(inputs: InputProcessor, pairs: Mapping[str, Any], top_logprobs: int) -> list[Request]:
+def for_pairs(
+    inputs: InputProcessor, pairs: Mapping[str, Any], top_logprobs: int, **variant: Any
+) -> list[Request]:
     """Checks every pair of a prompt and a continuation. An error names its key."""
     requests = []
     for label, pair in pairs.items():
         with located(label):
-            requests.append(_for_pair(inputs, pair, top_logprobs))
+            requests.append(_for_pair(inputs, pair, top_logprobs, variant))
+    return requests
+
+
+def for_embeddings(
+    inputs: InputProcessor, texts: Mapping[str, Any], pooling: str, point: str, **variant: Any
+) -> list[Request]:
+    """Checks every text. An error names its key."""
+    inputs.embed([0], pooling, point, **variant)  # a fault here is no one text's
+    requests = []
+    for label, text in texts.items():
+        with located(label):
+            own = text if isinstance(text, Mapping) else {"prompt": text}
+            tokens = _checked_prompt(inputs, own, "a text", _TEXT_FIELDS)
+            requests.append(inputs.embed(tokens, pooling, point, **variant_settings(variant, own)))
     return requests
 
 
@@ -98,21 +115,30 @@ def system(prompt: str | None) -> list[dict[str, Any]]:
     return [] if prompt is None else [{"role": "system", "content": prompt}]
 
 
-def _for_pair(inputs: InputProcessor, pair: Any, top_logprobs: int) -> Request:
+def _checked_prompt(
+    inputs: InputProcessor, item: Mapping[str, Any], what: str, fields: tuple[str, ...]
+) -> list[int]:
+    if unknown := [name for name in item if name not in fields]:
+        raise InputError(f"unknown field {unknown[0]!r}; {what} has {', '.join(fields)}")
+    return encode(inputs, item.get("prompt"), item.get("chat", False), item.get("system_prompt"))
+
+
+def _for_pair(
+    inputs: InputProcessor, pair: Any, top_logprobs: int, variant: Mapping[str, Any]
+) -> Request:
     if isinstance(pair, list | tuple) and len(pair) == 2:
         pair = {"prompt": pair[0], "continuation": pair[1]}
     if not isinstance(pair, Mapping):
         raise InputError(f"expected a prompt and a continuation, not {pair!r:.40}")
-    if unknown := [name for name in pair if name not in _PAIR_FIELDS]:
-        raise InputError(f"unknown field {unknown[0]!r}; a pair has {', '.join(_PAIR_FIELDS)}")
     prompt, ending = pair.get("prompt"), pair.get("continuation")
-    head = encode(inputs, prompt, pair.get("chat", False), pair.get("system_prompt"))
+    head = _checked_prompt(inputs, pair, "a pair", _PAIR_FIELDS)
     if isinstance(ending, str):
         text = prompt if isinstance(prompt, str) else None
         tail = continuation_tokens(inputs.tokenizer, inputs.checked_tokens(head), text, ending)
     else:
         tail = _token_ids(ending, "a continuation")
-    return inputs.score(head, tail, pair.get("top_logprobs", top_logprobs))
+    top_logprobs = pair.get("top_logprobs", top_logprobs)
+    return inputs.score(head, tail, top_logprobs, **variant_settings(variant, pair))
 
 
 def _token_ids(given: Any, what: str) -> list[int]:

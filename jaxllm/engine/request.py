@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from jaxllm.engine.pooling import Pooling
 from jaxllm.engine.scheduler.shifts import ContextPolicy
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Request:
     reply_grammar: "Grammar | None" = None  # it includes that of `options`
     targets: tuple[int, ...] = ()  # tokens to score, which stand in the text from `score_from` on
     score_from: int = 0
+    pooling: Pooling | None = None  # if an embedding is wanted
+    variant: str = ""  # digests of its adapter and steering. Only equal variants share cells
     interactive: bool = False  # someone waits for each token, so bursts stay short
 
     # What `Engine.save` is to have.

@@ -47,6 +47,8 @@ class Completion:
     reasoning: str | None = None  # the thought before the answer
     content: str = ""  # `text` without the thought and the tool calls
     tool_calls: list[ToolCall] = field(default_factory=list)
+    lora: str | None = None  # the name of its adapter
+    steer: dict[str, Any] | None = None  # by point, the digest and the norm of each vector
 
     @property
     def message(self) -> dict[str, Any]:
@@ -85,6 +87,8 @@ class Score:
     cached_tokens: int
     fingerprint: str = text_field()
     top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
+    lora: str | None = None
+    steer: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return _fields_given(self)

@@ -1,11 +1,13 @@
 """From a request to the state that a file holds, and back."""
 
 import logging
+import os
 from dataclasses import replace
 
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.request import Request
 from jaxllm.errors import InputError, argument
+from jaxllm.files import prompt_cache
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.kv.snapshot import Snapshot
 from jaxllm.options import Options
@@ -17,7 +19,7 @@ log = logging.getLogger("jaxllm")
 def saved_state(inputs: InputProcessor, request: Request, snapshot: Snapshot) -> SavedState:
     return SavedState(
         model=inputs.name,
-        identity=inputs.identity,
+        identity=inputs.identity.with_adapter(request.variant),
         tokens=request.tokens,
         evaluated=request.evaluated,
         snapshot=snapshot,
@@ -30,9 +32,16 @@ def saved_state(inputs: InputProcessor, request: Request, snapshot: Snapshot) ->
     )
 
 
+def read(inputs: InputProcessor, path: str | os.PathLike[str]) -> SavedState:
+    """Refuses a file that this model, with the file's own adapter and steering, did not make."""
+    state = prompt_cache.read(path)
+    prompt_cache.check_source(path, state, inputs.identity_for(state.settings))
+    return state
+
+
 def matching(inputs: InputProcessor, request: Request, state: SavedState) -> int:
     """For how many of the prompt's tokens the saved cells can stand."""
-    if state.identity != inputs.identity:
+    if state.identity != inputs.identity.with_adapter(request.variant):
         return 0
     count = min(common_prefix(request.tokens, state.snapshot.tokens), state.snapshot.prefix)
     wanted = min(count, request.reusable)
@@ -41,7 +50,8 @@ def matching(inputs: InputProcessor, request: Request, state: SavedState) -> int
 
 
 def restore(inputs: InputProcessor, request: Request, state: SavedState) -> Request:
-    count = min(matching(inputs, request, state), request.reusable) if _usable(inputs, state) else 0
+    usable = _usable(inputs, state, request.options)
+    count = min(matching(inputs, request, state), request.reusable) if usable else 0
     return with_cells(inputs, request, state.snapshot.head(count), count)
 
 
@@ -51,7 +61,7 @@ def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Reque
     # The last token is evaluated again if its logits are needed.
     evaluated = min(state.evaluated, len(state.tokens) - 1)
     snapshot = state.snapshot.head(len(state.snapshot.tokens) - (state.evaluated - evaluated))
-    if not _usable(inputs, state):
+    if not _usable(inputs, state, options):
         evaluated, snapshot = 0, snapshot.head(0)
     if (held := len(snapshot.tokens)) > inputs.context:
         raise InputError(
@@ -104,9 +114,8 @@ def _fits(inputs: InputProcessor, snapshot: Snapshot) -> bool:
     return [[x.shape for x in own] for own in given] == [pools] + [states] * len(snapshot.states)
 
 
-def _usable(inputs: InputProcessor, state: SavedState) -> bool:
-    if state.identity != inputs.identity:
-        log.warning(
-            "the saved cells come from another release, device or update; evaluating afresh"
-        )
-    return state.identity == inputs.identity
+def _usable(inputs: InputProcessor, state: SavedState, options: Options) -> bool:
+    if not (same := state.identity == inputs.identity_for(vars(options))):
+        causes = "release, device, update, adapter or steering"
+        log.warning(f"the saved cells come from another {causes}; evaluating afresh")
+    return same

@@ -19,6 +19,7 @@ from jaxllm.kv.snapshot import Snapshot
 
 FORMAT = "jaxllm-prompt-cache"
 VERSIONS = "1", "2"
+STEERED = "steer:"  # in `Identity.weights`, before the digest of a request's vectors
 
 # Fingerprints and files hold these names in this order, whatever becomes of the classes below.
 _IDENTITY_FIELDS = ("weights", "tokenizer", "cache_type", "backend", "revision")
@@ -53,6 +54,10 @@ class Identity:
         return Deferred(lambda: self.fingerprint) if deferred else self.fingerprint
 
     def with_adapter(self, digest: str) -> "Identity":
+        """Or with steering, or both, as a request's `variant` says."""
+        if not digest:
+            return self
+
         def weights() -> str:
             return f"{self.weights}+{digest}"
 
@@ -114,8 +119,12 @@ def read(path: str | os.PathLike[str], identity: Identity | None = None) -> Save
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CacheFileError(f"{path} is corrupted: {error}") from None
     if identity:
-        _check_identity(path, state.identity.to_json(), state.model, identity)
+        check_source(path, state, identity)
     return state
+
+
+def check_source(path: str | os.PathLike[str], state: SavedState, identity: Identity) -> None:
+    _check_identity(Path(path), state.identity.to_json(), state.model, identity)
 
 
 def is_absent(path: str | os.PathLike[str]) -> bool:
@@ -177,6 +186,11 @@ def _check_identity(path: Path, stored: dict[str, str], model: str, identity: Id
         "cache_type": f"with cache type {stored['cache_type']}, not {identity.cache_type}",
         "backend": f"on the {stored['backend']} back end, not {identity.backend}",
     }
+    theirs, ours = (x.split(f"+{STEERED}")[0] for x in (stored["weights"], identity.weights))
+    if theirs == ours:
+        differences["weights"] = "with other steering vectors"
+    elif theirs.split("+")[0] == ours.split("+")[0]:
+        differences["weights"] += " or adapter"
     # Earlier releases ran a GPU on other kernels. What those saved is evaluated afresh.
     on_accelerator = identity.backend in ("gpu", "tpu")
     if stored["backend"] == "gpu" or (stored["backend"] == "xla" and on_accelerator):

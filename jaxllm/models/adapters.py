@@ -41,6 +41,10 @@ class Adapter:
     factors: dict[Place, Factors]
     scales: dict[Place, Float[np.ndarray, " outputs"]] = field(default_factory=dict)  # DoRA's
 
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for pair in self.factors.values() for x in pair)
+
     @cached_property
     def digest(self) -> str:
         hasher = xxhash.xxh3_128()

@@ -18,6 +18,7 @@ from jaxllm.errors import InputError, concerning
 from jaxllm.options import kinds
 from jaxllm.options.kinds import STRINGS, SWITCH, Kind, between
 from jaxllm.options.kinds import number as number
+from jaxllm.options.steering import Steering
 from jaxllm.sampling.params import SCALARS, SETTINGS, STAGE_NAMES
 from jaxllm.sampling.stage import MOST
 from jaxllm.sampling.transforms import Transform
@@ -31,8 +32,15 @@ CHAT_OPTIONS = (
     *("enable_thinking", "reasoning_effort", "reasoning_budget", "reasoning_format"),
     *("continue_final_message", "add_generation_prompt", "chat_template_kwargs"),
 )
+VARIANT_OPTIONS = ("lora", "steer")  # they change the forward pass, and so what a cache may reuse
 # Left out of records while at their defaults, so that older records and stored runs still match.
-_SPARSE = ("stop_token_ids", "min_tokens", "penalize_generated_only", *CHAT_OPTIONS)
+_SPARSE: tuple[str, ...] = (
+    "stop_token_ids",
+    "min_tokens",
+    "penalize_generated_only",
+    *CHAT_OPTIONS,
+)
+_SPARSE += VARIANT_OPTIONS
 
 
 class Option(NamedTuple):
@@ -124,6 +132,8 @@ class Options:
     chat_template_kwargs: dict[str, Any] | None = _option(
         None, kinds.VARIABLES, "More variables for the chat template, as JSON."
     )
+    lora: str | None = _option(None, kinds.NAME, "The name of a loaded adapter.", served=False)
+    steer: Steering | None = _option(None, kinds.STEERING, "A vector to add at each named point.")
     context_shift: bool = _option(False, SWITCH, "When the context fills, drop old tokens.")
     keep: int = _option(
         0, between(-1, MOST), "Tokens that a shift keeps; -1 is the prompt.", aliases=("n_keep",)
@@ -166,6 +176,7 @@ class Options:
         """What a continuation inherits."""
         skipped = ("max_tokens", "transform", "sampled_logprobs", "numbers", "grammar")
         settings = {name: value for name, value in vars(self).items() if name not in skipped}
+        settings["steer"] = self.steer and self.steer.to_json()
         for name, kind in GRAMMAR_KINDS.items():
             if self.grammar and self.grammar.kind == kind:
                 settings[name] = self.grammar.source
@@ -192,6 +203,11 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             merged = {name: x for name, x in merged.items() if name not in GRAMMAR_KINDS}
         merged |= given
     return merged
+
+
+def variant_settings(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """The adapter and steering among them: all that matters to a request which draws nothing."""
+    return {name: x for name, x in merge(*layers).items() if name in VARIANT_OPTIONS}
 
 
 def _recorded(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxllm.errors import InputError
+from jaxllm.options.steering import Steering
 from jaxllm.sampling.params import stage_names
 from jaxllm.sampling.stage import MOST, Setting
 from jaxllm.text.grammar import Grammar
@@ -117,6 +118,8 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
 SWITCH = Kind(bool, bool)
 FIELD_SWITCH = Kind(None, bool)
 FUNCTION = Kind(None, Callable)
+NAME = Kind(None, str, lambda _, name: name or None)
+STEERING = Kind(None, Mapping, lambda _, vectors: Steering(vectors) or None)
 STRINGS = Kind(list, object, _strings)
 TOKEN_IDS = Kind(list, list | tuple | Set | range | np.ndarray, _token_ids)
 BIASES = Kind(list, Mapping | list | tuple, _biases)

@@ -67,6 +67,7 @@ def with_tensors(
         base,
         config=config,
         name=None,
+        replaced=base.replaced | (new.keys() & tensors.keys()),
         read=lambda name: tensors[name].read(),
         nbytes=sum(tensor.nbytes for tensor in tensors.values()),
         kinds={name: tensor.kind for name, tensor in tensors.items()},

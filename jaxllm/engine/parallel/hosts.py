@@ -34,7 +34,7 @@ def agree(requests: list[Request], fingerprint: str) -> list[Request]:
         settings = each.options.stored_settings() | {"seed": None, "interactive": each.interactive}
         sampler = each.transform and each.transform.record(), each.options.sampled_logprobs
         request = each.tokens, each.targets, each.evaluated, each.limit, settings, sampler
-        digest.update(json.dumps(request, sort_keys=True).encode())
+        digest.update(json.dumps([request, each.variant, each.pooling], sort_keys=True).encode())
     heard = exchange([digest.hexdigest(), [each.options.seed for each in requests]])
     first_digest, seeds = heard[0]
     if others := [str(host) for host, (theirs, _) in enumerate(heard) if theirs != first_digest]:

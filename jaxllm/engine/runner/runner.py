@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxllm.engine.drafts import Drafter
+from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.runner import logprobs
 from jaxllm.engine.runner.batches import Span, burst_entries, make_batch
@@ -18,6 +19,7 @@ from jaxllm.engine.runner.cache import DeviceCache
 from jaxllm.engine.runner.masks import Masks
 from jaxllm.engine.runner.programs import compiled, make_room
 from jaxllm.engine.runner.samplers import PendingDraw, Samplers
+from jaxllm.engine.runner.variants import Variants
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
 from jaxllm.errors import InputError, JaxllmError, ModelError, argument
 from jaxllm.models.model import Model
@@ -31,10 +33,15 @@ class _Placed(NamedTuple):
     """Where one sequence's share stands in the batch."""
 
     scheduled: Scheduled
+    first_token: int
     outputs: range
     first_draw: int
     draws: list[PendingDraw]
     error: JaxllmError | None  # of its grammar
+
+    @property
+    def request(self) -> Request:
+        return self.scheduled.sequence.request
 
     @property
     def draft(self) -> list[int]:
@@ -52,6 +59,7 @@ class _Fetched(NamedTuple):
     drawn: Int[np.ndarray, "rounds outputs width"]  # as `Draws` gives them
     tops: Any  # the `Alternatives` of each round, if any were wanted
     scores: Any = None  # what `logprobs.score` gave, if there were targets
+    seen: Any = None  # every token's values at the points that are pooled
 
     def top(self, round: int, output: int, count: int) -> tuple[tuple[int, float], ...]:
         if not count:
@@ -64,14 +72,15 @@ class Runner:
 
     def __init__(
         self,
-        model: Model,
+        variants: Variants,
         cache: DeviceCache,
         tokenizer: Tokenizer,
         grammars: GrammarCompiler,
         max_outputs: int,
         drafter: Drafter | None,
     ) -> None:
-        self.model = model
+        self.model = model = variants.plain
+        self._variants = variants
         self.cache = cache
         sizes = model.config.vocab_size, *cache.kv.cells.shape
         self.samplers = Samplers(model.kernels, tokenizer, *sizes)
@@ -88,8 +97,8 @@ class Runner:
                 self.samplers.install(sequence)
         if not (placed := self._place(plan.scheduled)):
             return Result([], snapshots)
-        start = time.perf_counter()
-        fetched = self._burst(placed, plan) if plan.rounds > 1 else self._step(placed)
+        start, model = time.perf_counter(), self._variants.model_for(plan.scheduled)
+        fetched = self._burst(model, placed, plan) if plan.rounds > 1 else self._step(model, placed)
         self.masks.note_step((time.perf_counter() - start) / len(fetched.drawn))
         rounds = [len(fetched.drawn) if x < plan.bursting else 1 for x in range(len(placed))]
         return Result([_outcome(fetched, *x) for x in zip(placed, rounds, strict=True)], snapshots)
@@ -98,7 +107,7 @@ class Runner:
         drafts = {}
         if self._drafter and any(each.draft for each in scheduled):
             drafts = self._drafter.guess(scheduled, self.samplers, self.cache.kv)
-        placed, output, first_draw = [], 0, 0
+        placed, token, output, first_draw = [], 0, 0, 0
         for each in scheduled:
             sequence, end, error = each.sequence, output + each.outputs, None
             try:
@@ -107,12 +116,15 @@ class Runner:
             except JaxllmError as failure:  # It still draws, since a burst has no gaps.
                 draws, error = [PendingDraw(sequence, end - 1)], failure
             end += len(draws[1:])
-            placed.append(_Placed(each, range(output, end), first_draw, draws, error))
+            placed.append(_Placed(each, token, range(output, end), first_draw, draws, error))
             output, first_draw = end, first_draw + len(draws)
+            token += len(each.tokens) + len(draws[1:])
         return placed
 
-    def _step(self, placed: list[_Placed]) -> _Fetched:
-        logits, _ = self.cache.step(self.model, [each.span for each in placed], self._max_outputs)
+    def _step(self, model: Model, placed: list[_Placed]) -> _Fetched:
+        spans, poolings = [x.span for x in placed], [x.request.pooling for x in placed]
+        watched = tuple(sorted({pooling.point for pooling in poolings if pooling}))
+        logits, seen = self.cache.step(model, spans, self._max_outputs, watched=watched)
         samplers = self.samplers
         drawn = tops = scores = None
         if draws := [draw for each in placed for draw in each.draws]:
@@ -124,21 +136,21 @@ class Runner:
             for each in scoring:
                 targets[each.outputs[: len(each.scheduled.targets)]] = each.scheduled.targets
             scores = self._on_logits(logprobs.score, logits, targets)
-        words, tops, scores = jax.device_get((drawn, tops, scores))
+        words, tops, scores, seen = jax.device_get((drawn, tops, scores, seen))
         one_round = np.zeros((1, 0, 3), np.int32) if words is None else words[None]
-        return _Fetched(one_round, jax.tree.map(lambda x: x[None], tops), scores)
+        return _Fetched(one_round, jax.tree.map(lambda x: x[None], tops), scores, seen)
 
     def _on_logits(self, function: Callable, *arguments: Any) -> Any:
         kernels = self.model.kernels
         return compiled(function, kernels, static_argnums=0)(kernels, *arguments)
 
-    def _burst(self, placed: list[_Placed], plan: Plan) -> _Fetched:
+    def _burst(self, model: Model, placed: list[_Placed], plan: Plan) -> _Fetched:
         spans = [each.span for each in placed]
         batch = make_batch(spans, self._max_outputs)
         outputs = np.size(batch.outputs)
         program = compiled(decode_burst, self.model.kernels, donate_argnames=("cache", "states"))
         self.cache.kv, self.samplers.states, results = program(
-            self.model,
+            model,
             self.cache.kv,
             batch,
             burst_entries(spans),
@@ -153,18 +165,22 @@ class Runner:
 
 
 def _alternatives_wanted(size: int, placed: list[_Placed]) -> Bool[np.ndarray, " outputs"] | None:
-    asking = (each for each in placed if each.scheduled.sequence.request.options.top_logprobs)
+    asking = (each for each in placed if each.request.options.top_logprobs)
     outputs = [output for each in asking for output in each.outputs]
     return np.isin(np.arange(size), outputs) if outputs else None
 
 
 def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
-    options, error = placed.scheduled.sequence.request.options, placed.error
+    options, error = placed.request.options, placed.error
     scores = []
     for output, token in zip(placed.outputs, placed.scheduled.targets, strict=False):
         logprob, greedy = (x[output].item() for x in fetched.scores)
         scores.append(Scored(token, logprob, greedy, fetched.top(0, output, options.top_logprobs)))
-    if any(math.isnan(scored.logprob) for scored in scores):
+    values, numbers = None, not any(math.isnan(scored.logprob) for scored in scores)
+    if pooling := placed.request.pooling:
+        values = fetched.seen[pooling.point][placed.first_token :][: len(placed.scheduled.tokens)]
+        numbers = bool(np.isfinite(values).all())
+    if not numbers:
         error = _not_numbers()
 
     # A sequence has either several draws in one round, for a draft, or one in each of several.
@@ -183,7 +199,7 @@ def _outcome(fetched: _Fetched, placed: _Placed, rounds: int) -> Outcome:
         top = fetched.top(round, placed.draws[draw].output, options.top_logprobs)
         chunks.append(Chunk("", token, logprob, top, mu if options.numbers["mirostat"] else None))
     sampled = tuple(x[-1] for x in floats) if options.sampled_logprobs else ()
-    return Outcome(chunks, scores, ahead, error, sampled)
+    return Outcome(chunks, scores, ahead, error, sampled, values)
 
 
 def _not_numbers() -> ModelError:

@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+from jaxtyping import Float
+
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.scheduler.edits import Edit, Entries, Row
 from jaxllm.engine.sequence import Sequence
@@ -41,6 +44,7 @@ class Outcome(NamedTuple):
     ahead: list[int]  # evaluated beyond the scheduled tokens: a draft, or a burst's own draws
     error: JaxllmError | None  # which came after the chunks
     sampled_logprobs: tuple[float, ...] = ()  # at least one for each chunk, if they were asked for
+    values: Float[np.ndarray, "tokens hidden"] | None = None  # at the point that it pools
 
 
 class Result(NamedTuple):

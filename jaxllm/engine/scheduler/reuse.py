@@ -36,7 +36,7 @@ class Reuse:
 
     def best(self, request: Request) -> tuple[int, int, int]:
         """The row with the longest usable prefix, that prefix's length, and the longest match."""
-        matches = self.table.matches(list(request.tokens[: request.reusable]))
+        matches = self.table.matches(list(request.tokens[: request.reusable]), request.variant)
         usable = matches * (matches == self.table.lengths) if self.table.recurrent else +matches
         while self.window and (count := usable[row := int(usable.argmax())]):
             if (found := self.window.usable(self.table.held(row)[:count], request)) == count:

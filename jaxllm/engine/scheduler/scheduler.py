@@ -90,7 +90,7 @@ class Scheduler:
         if (row := place(sequence, promised)) is None:
             return False
         self.idle.rows.remove(row)
-        sequence.row = row
+        sequence.row, self.table.variants[row] = row, sequence.request.variant
         sequence.output.reach(ADMITTED)
         return True
 
@@ -110,7 +110,8 @@ class Scheduler:
         request, table, idle = sequence.request, self.table, self.idle
         source, shared, matched = self.reuse.best(request)
         head = sequence.tokens[: request.reusable]
-        if any(self._will_evaluate(other, head, shared) for other in self.running):
+        alike = (other for other in self.running if other.request.variant == request.variant)
+        if any(self._will_evaluate(other, head, shared) for other in alike):
             return None
         if shared and table.recurrent and source in idle.rows:
             idle.touch(source)  # It stays as a snapshot, for an undo or a retry.
@@ -195,6 +196,8 @@ class Scheduler:
 
     def _take(self, scheduled: Scheduled, outcome: Outcome) -> Ending | None:
         sequence, output = scheduled.sequence, scheduled.sequence.output
+        if (pooling := sequence.request.pooling) and outcome.values is not None:
+            output.pooled = pooling.added(output.pooled, sequence.evaluated, outcome.values)
         sequence.evaluated += len(scheduled.tokens)
         output.scores += outcome.scores
         if prefilled := not sequence.pending and not output.chunks:

@@ -38,6 +38,7 @@ class Table:
         self.pools = [Pool(size, page_size) for size in (cells, window_cells) if size]
         self.lengths = [0] * rows
         self.prefixes = [0] * rows  # how many leading tokens are as if evaluated afresh
+        self.variants = np.full(rows, "", object)  # each row's `Request.variant`
         self.written = [0] * rows  # how many leading entries the device's row has too
         # NumPy's own zeros would come in huge pages, and so be resident where no row reaches.
         memory = mmap.mmap(-1, 16 * rows * context, flags=mmap.MAP_PRIVATE)
@@ -68,10 +69,12 @@ class Table:
     def is_true_prefix(self, row: int) -> bool:
         return self.prefixes[row] == self.lengths[row]
 
-    def matches(self, tokens: list[int]) -> Int[np.ndarray, " rows"]:
-        """For each row, how many of these tokens it holds as a true prefix."""
+    def matches(self, tokens: list[int], variant: str | None = None) -> Int[np.ndarray, " rows"]:
+        """For each row, how many of these tokens it holds as a true prefix, of that variant."""
         wanted = np.array(tokens[: max(self.prefixes)], np.int32)
         same = self._entries[:, TOKEN, : len(wanted)] == wanted
+        if variant is not None:
+            same &= (self.variants == variant)[:, None]
         return np.minimum(np.logical_and.accumulate(same, 1).sum(1), self.prefixes)
 
     def begins(self, row: int, other: int) -> bool:
@@ -111,6 +114,7 @@ class Table:
             self.truncate(row, count)
             return
         self._replace(row, self.entries(source)[:, :count], min(self.prefixes[source], count))
+        self.variants[row] = self.variants[source]
         if self.recurrent:
             self._edits.append(edits.Fork(row, source))
 
