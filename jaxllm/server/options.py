@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError, JaxllmError
-from jaxllm.options import GRAMMAR_KINDS, OPTIONS
+from jaxllm.options import CHAT_OPTIONS, GRAMMAR_KINDS, OPTIONS
 from jaxllm.sampling.params import stage_names
 from jaxllm.server.fields import Fields
-from jaxllm.server.refusal import Refusal
+from jaxllm.server.refusal import Refusal, blamed
 
 ANY_OBJECT = {"type": "object"}
 # vLLM has each of these as `guided_NAME`, and as NAME in `structured_outputs`.
@@ -33,13 +33,13 @@ def given(fields: Fields, **options: str) -> list[Given]:
     ]
 
 
-def given_options(body: Fields) -> list[Given]:
+def given_options(body: Fields, chat: bool = False) -> list[Given]:
     """What every route takes. Where several fields set one option, the last of the list wins."""
     served = {
         field: name
         for name, option in OPTIONS.items()
         for field in (name, *option.aliases)
-        if option.served
+        if option.served and (chat or name not in CHAT_OPTIONS)
     }
     spelled = [*given(body, **served), *_guides(body)]
     return [plain for each in spelled for plain in _plain(body, each)]
@@ -55,14 +55,15 @@ def as_settings(options: list[Given]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def blaming_option(options: list[Given]) -> Iterator[None]:
-    """Refuses a bad option under the name of the field that set it."""
+def blaming_option(options: list[Given], otherwise: str | None = None) -> Iterator[None]:
+    """Refuses a bad option under the name of the field that set it, and the rest `otherwise`."""
     try:
         yield
     except JaxllmError as error:
         suspects = GRAMMAR_KINDS if error.field in GRAMMAR_KINDS else [error.field]
-        fields = [error.field, *(x.field for x in options if x.option in suspects)]
-        raise Refusal(str(error), fields[-1]) from None
+        unset = error.field if error.field in OPTIONS else otherwise or error.field
+        fields = [unset, *(x.field for x in options if x.option in suspects)]
+        raise blamed(error, fields[-1]) from None
 
 
 def _guides(body: Fields) -> Iterator[Given]:
@@ -99,6 +100,8 @@ def _plain(body: Fields, each: Given) -> list[Given]:
             value %= 2**32
         case "temperature", int() | float() if value < 0:
             value = 0
+        case "reasoning_format", "deepseek-legacy":
+            value = "deepseek"
         case "samplers", str() | list():
             value = _known_samplers(body, value)
     return [Given(field, option, value)]

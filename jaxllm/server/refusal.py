@@ -53,12 +53,15 @@ class TooLong(Refusal):
 def blaming(field: str) -> Iterator[None]:
     try:
         yield
-    except PromptTooLong as error:
-        # LangChain and Anthropic's clients know the library's words, and LiteLLM knows these.
-        advice = "shorten what is longer than the model's context length"
-        raise TooLong(f"{error}; {advice}", field) from None
     except (InputError, CacheFileError) as error:
-        raise Refusal(str(error), field) from None
+        raise blamed(error, field) from None
+
+
+def blamed(error: JaxllmError, field: str | None) -> Refusal:
+    if isinstance(error, PromptTooLong):
+        # LangChain and Anthropic's clients know the library's words, and LiteLLM knows these.
+        return TooLong(f"{error}; shorten what is longer than the model's context length", field)
+    return Refusal(str(error), field)
 
 
 def from_failure(error: Exception) -> Refusal:

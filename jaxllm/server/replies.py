@@ -35,6 +35,11 @@ class Answer:
         self.stream = body.get("stream", bool, False)
         self.slot = body.whole("id_slot", -1, len(service.worker.slots) - 1, -1)
 
+    def provenance(self) -> Json:
+        """What a client needs, beside its request, to get the same reply again."""
+        service, seed = self.service, self.requests[0].options.seed
+        return {"model": service.name, "system_fingerprint": service.fingerprint, "seed": seed}
+
     def whole(self, slots: dict[int, int]) -> Any:
         """The reply without streaming, given the slot that each choice ran in."""
         raise NotImplementedError

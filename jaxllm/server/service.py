@@ -66,7 +66,7 @@ class Service:
 
     def check_defaults(self) -> None:
         """Refuses, before any request does, the flags that this model cannot honour."""
-        self._options(self.settings.defaults, [])
+        self.options(Fields({}), [])
         if self.inputs.chat_template is not None:
             ToolTemplate.of(self.inputs.template)
 
@@ -108,35 +108,31 @@ class Service:
         defaults: Mapping[str, Any] = {},
         scored: bool = False,
     ) -> list[Request]:
-        """`n` for each prompt, all under one seed. With `scored`, the prompts' tokens are too."""
+        """For prompts that are continued as they are. With `scored`, their tokens get scores."""
+        options = self.options(body, [*given_options(body), *extra], defaults)
+        with blaming(prompt_field):
+            requests = [self.inputs.request(tokens, options) for tokens in prompts]
+        if scored:
+            requests = [request.scoring(1, request.tokens[1:]) for request in requests]
+        return self.samples(body, requests, prompt_field)
+
+    def samples(self, body: Fields, requests: list[Request], field: str) -> list[Request]:
+        """`n` of each request, all under one seed."""
         most = min(MAX_COMPLETIONS, self.worker.capacity)
-        samples = body.whole("n", 1, most, 1)
-        if samples * len(prompts) > most:
-            body.refuse(prompt_field, f"and n ask for more than {most} completions")
-        options = self._options(
-            merge(defaults, self.settings.defaults), [*given_options(body), *extra]
-        )
+        count = body.whole("n", 1, most, 1)
+        if count * len(requests) > most:
+            body.refuse(field, f"and n ask for more than {most} completions")
+        values = sum(len(x.tokens) + len(x.targets) * x.options.top_logprobs for x in requests)
+        if count * values > MAX_PROMPT_VALUES:
+            body.refuse(field, f"asks for more than {MAX_PROMPT_VALUES:,} tokens in all")
         discard = body.whole("n_discard", 0, 2**30, 0)
+        return [x for each in requests for x in with_samples(_discarding(each, discard), count)]
 
-        values = samples * sum(map(len, prompts)) * (1 + scored * options.top_logprobs)
-        if values > MAX_PROMPT_VALUES:
-            body.refuse(prompt_field, f"asks for more than {MAX_PROMPT_VALUES:,} tokens in all")
-
-        requests = []
-        for tokens in prompts:
-            with blaming(prompt_field):
-                request = self.inputs.request(tokens, options)
-            if scored:
-                request = request.scoring(1, tokens[1:])
-            if discard and isinstance(policy := request.policy, ContextShift):
-                room = policy.context - policy.keep
-                policy = dataclasses.replace(policy, discard=min(discard, room))
-                request = dataclasses.replace(request, policy=policy)
-            requests += with_samples(request, samples)
-        return requests
-
-    def _options(self, defaults: Mapping[str, Any], given: list[Given]) -> Options:
-        settings = merge(defaults, as_settings(given))
+    def options(
+        self, body: Fields, given: list[Given], defaults: Mapping[str, Any] = {}
+    ) -> Options:
+        """The request's own, over the operator's, over the route's `defaults`."""
+        settings = merge(defaults, self.settings.defaults, as_settings(given))
         with blaming_option(given):
             options = self.inputs.request([0], Options.parse(settings)).options
         if len(options.logit_bias) > self.inputs.config.vocab_size:
@@ -145,6 +141,14 @@ class Service:
         limits = options.max_tokens, self.settings.defaults.get("max_tokens"), rolling
         limit = min((x for x in limits if x is not None and x >= 0), default=None)
         return dataclasses.replace(options, max_tokens=limit)
+
+
+def _discarding(request: Request, count: int) -> Request:
+    """`n_discard` is a number of tokens, where the library's `discard` is a share."""
+    if not count or not isinstance(policy := request.policy, ContextShift):
+        return request
+    policy = dataclasses.replace(policy, discard=min(count, policy.context - policy.keep))
+    return dataclasses.replace(request, policy=policy)
 
 
 def is_batch(prompt: str | list[Any]) -> bool:

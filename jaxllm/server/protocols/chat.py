@@ -10,7 +10,7 @@ from jaxllm.server.fields import Fields
 from jaxllm.server.options import Given
 from jaxllm.server.protocols import logprobs
 from jaxllm.server.protocols.messages import read_messages, read_tools, template_variables
-from jaxllm.server.protocols.openai import OpenAIAnswer, response_format
+from jaxllm.server.protocols.openai import OpenAIAnswer, output_format
 from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Json
 from jaxllm.server.service import Service
@@ -32,7 +32,7 @@ class ChatAnswer(OpenAIAnswer):
         alternatives = body.whole("top_logprobs", 0, MAX_ALTERNATIVES, 0)
         if alternatives and not self._scored:
             body.refuse("top_logprobs", "needs logprobs to be true")
-        extra = [Given("top_logprobs", "top_logprobs", alternatives), *response_format(body)]
+        extra = [Given("top_logprobs", "top_logprobs", alternatives), *output_format(body)]
 
         messages, tools = read_messages(body), read_tools(body)
         variables = template_variables(body, service.tokenizer)

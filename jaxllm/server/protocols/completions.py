@@ -7,7 +7,7 @@ from jaxllm.options import MAX_ALTERNATIVES
 from jaxllm.server.fields import Fields
 from jaxllm.server.options import Given
 from jaxllm.server.protocols import logprobs
-from jaxllm.server.protocols.openai import OpenAIAnswer, response_format
+from jaxllm.server.protocols.openai import OpenAIAnswer, output_format
 from jaxllm.server.replies import Json
 from jaxllm.server.service import Service
 from jaxllm.server.worker import Update
@@ -31,7 +31,7 @@ class TextAnswer(OpenAIAnswer):
             body,
             service.prompts(body),
             "prompt",
-            extra=[Given("logprobs", "top_logprobs", self._alternatives), *response_format(body)],
+            extra=[Given("logprobs", "top_logprobs", self._alternatives), *output_format(body)],
             defaults={"max_tokens": DEFAULT_MAX_TOKENS},
             scored=self._echo and self._alternatives is not None,
         )

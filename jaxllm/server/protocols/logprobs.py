@@ -22,6 +22,11 @@ def entry(tokenizer: Tokenizer, chunk: Chunk) -> dict[str, Any]:
     return result if chunk.mu is None else result | {"mu": chunk.mu}
 
 
+def entries(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> list[dict[str, Any]]:
+    """OpenAI's lists leave out the end token."""
+    return [entry(tokenizer, x) for x in chunks if x.token not in tokenizer.end_tokens]
+
+
 def columns(
     tokenizer: Tokenizer,
     rows: Iterable[tuple[int, float | None, Sequence[tuple[int, float]], int]],
