@@ -16,7 +16,7 @@ from jaxllm.display import brief
 from jaxllm.errors import InputError, ModelError
 
 _LONG_TEXT = 4096  # characters
-_META_SPACE = "\u2581"
+META_SPACE = "\u2581"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the others from U+0100.
@@ -51,7 +51,7 @@ class Tokenizer:
         self.chat_template = chat_template
         self.former_identity = former_identity
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
-        self._piece_bytes = _piece_reader(backend)
+        self._piece_bytes = _piece_reader(self.steps("decoder", "pre_tokenizer", "normalizer"))
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
         )
@@ -68,6 +68,15 @@ class Tokenizer:
     def special_ids(self) -> dict[str, int]:
         """The id of each special token, by its text."""
         return {added.content: id for id, added in self._added.items() if self.is_special(id)}
+
+    @property
+    def is_byte_level(self) -> bool:
+        return self._piece_bytes is _byte_level_bytes
+
+    def steps(self, *stages: str) -> list[dict[str, Any]]:
+        """The settings of each step of these stages, such as "normalizer"."""
+        present = filter(None, (getattr(self.backend, stage) for stage in stages))
+        return [step for stage in present for step in _steps(json.loads(stage.__getstate__()))]
 
     def is_special(self, id: int) -> bool:
         """Whether a token is a control token rather than text."""
@@ -118,7 +127,7 @@ class Tokenizer:
         added = self._added.get(id)
         if added is None:
             return self._piece_bytes(self.backend.id_to_token(id) or "")
-        if self.is_special(id) or self._piece_bytes is _byte_level_bytes:
+        if self.is_special(id) or self.is_byte_level:
             return added.content.encode()
         return self._piece_bytes(added.content)
 
@@ -195,10 +204,8 @@ def _encoded(backend: tokenizers.Tokenizer, text: str, add_special: bool) -> tok
     return backend.encode_batch_fast([text], add_special_tokens=add_special)[0]
 
 
-def _piece_reader(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+def _piece_reader(steps: list[dict[str, Any]]) -> Callable[[str], bytes]:
     """The function from a vocabulary entry to its bytes."""
-    stages = (backend.decoder, backend.pre_tokenizer, backend.normalizer)
-    steps = [step for stage in stages if stage for step in _steps(json.loads(stage.__getstate__()))]
     kinds = {step["type"] for step in steps}
     if "ByteLevel" in kinds:
         return _byte_level_bytes
@@ -227,4 +234,4 @@ def _byte_level_bytes(piece: str) -> bytes:
 def _sentencepiece_bytes(piece: str) -> bytes:
     if byte := _BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(byte[1])
-    return piece.replace(_META_SPACE, " ").encode()
+    return piece.replace(META_SPACE, " ").encode()

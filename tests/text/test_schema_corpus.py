@@ -23,7 +23,7 @@ UNENFORCEABLE = {
     "int_enum_dict": "propertyNames",  # Pydantic asks for keys that are integers.
 }
 # Pydantic checks more of these than it says in their schemas.
-UNDERSTATED = {"decimal", "money", "url", "http_url", "json", "size"}
+UNDERSTATED = {"decimal", "money", "fraction", "url", "http_url", "json", "size"}
 BEYOND_PYTHONS_RE = {"zod_emoji"}
 END = CONTROLS.index("</s>")
 STRINGS = {"type": "string"}
@@ -38,7 +38,7 @@ def reply(compiler, grammar, seed, favourites=b'"]}'):
         odds = 0.2 if len(tokens) < 200 else 0.9
         tokens.append(rng.choice(liked if liked and rng.random() < odds else plain or legal))
         matcher.accept(tokens[-1])
-        assert len(tokens) < 3000
+        assert len(tokens) < 3000, grammar
     return tokens
 
 
@@ -127,7 +127,7 @@ ZOD_EMAIL = STRINGS | {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@
         ({"format": "duration"}, '"P1Y2M3DT4H5M6S"', '"P1Y2W"'),
         ({"format": "ipv4network"}, '"172.16.0.0/12"', '"172.17.0.0/12"'),
         (SET | {"items": {"enum": [1, 1.0, 2, True]}}, "[2,true,1]", "[1,1]"),
-        (SET | {"items": {"enum": [*range(9)]}}, "[0,3,8]", "[3,3]"),
+        (SET | {"items": {"enum": [*range(6)]}}, "[0,3,5]", "[3,3]"),
         (SET | {"maxItems": 1}, "[{}]", "[1,2]"),
         (STRINGS | {"uniqueItems": True, "propertyNames": False}, '"a"', "[]"),
         ({"contains": {"const": 1}, "items": {"type": "integer"}}, "[1,2]", "[2]"),

@@ -25,7 +25,7 @@ from jaxllm.text.schema.strings import Unenforceable
 
 MAX_ITEMS = 10_000
 MAX_NUMBER = 2**53 - 1  # llguidance holds numbers as float64.
-MAX_SETS = 512  # arrays that are listed one by one, to enforce `uniqueItems`
+MAX_SETS = 256  # arrays that are listed one by one, to enforce `uniqueItems`
 
 Rule = Callable[[Schema, Schema], list[Any] | None]  # of a schema and its root; None keeps it
 
