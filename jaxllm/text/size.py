@@ -30,6 +30,8 @@ class SizeBound:
         self._space = b" " if tokenizer.is_byte_level else META_SPACE.encode()
         pieces = {*map(tokenizer.token_bytes, range(tokenizer.vocab_size))}
         dropped = {byte for byte in range(256) if bytes([byte]) not in pieces}
+        if " " not in tokenizer.decode(tokenizer.encode("a a")):
+            dropped.add(ord(" "))
         dropped.update(*map(_dropped_by, steps))
         if any(x.lstrip or x.rstrip for x in tokenizer.backend.get_added_tokens_decoder().values()):
             dropped |= _white_space()

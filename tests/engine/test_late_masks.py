@@ -45,7 +45,7 @@ def test_a_late_mask_sits_steps_out_and_changes_no_bit(engine, alone, permits):
     slow = submit(engine, DIGITS)
     for made in range(3):
         plain = submit(engine, PLAIN)
-        for _ in range(PLAIN["max_tokens"]):
+        for _ in range(1 + PLAIN["max_tokens"]):  # The first evaluates the prompt that they share.
             engine.step()
         assert outcome(plain.completion()) == outcome(alone([4, 5, 6], **PLAIN))
         assert len(slow.chunks) == made

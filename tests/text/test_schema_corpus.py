@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import jsonschema
@@ -29,17 +30,21 @@ END = CONTROLS.index("</s>")
 STRINGS = {"type": "string"}
 
 
-def reply(compiler, grammar, seed, favourites=b'"]}'):
-    """Random bytes. Some are favoured, so that free text and lists end."""
-    matcher, tokens, rng = compiler.matcher(grammar), [], random.Random(seed)
-    while END not in (legal := allowed(matcher)):
-        liked = [x for x in byte_tokens(favourites) if x in legal]
-        plain = [x for x in legal if x - len(CONTROLS) in range(0x21, 0x7F)]
-        odds = 0.2 if len(tokens) < 200 else 0.9
-        tokens.append(rng.choice(liked if liked and rng.random() < odds else plain or legal))
-        matcher.accept(tokens[-1])
-        assert len(tokens) < 3000, grammar
-    return tokens
+def reply(compiler, grammar, seed):
+    """Random bytes, mostly ASCII. Those that end a string or a list are favoured."""
+    matcher, text, rng = compiler.matcher(grammar), b"", random.Random(seed)
+    while END not in (tokens := allowed(matcher)):
+        legal = [x - len(CONTROLS) for x in tokens if 0 <= x - len(CONTROLS) < 256]
+        in_string = re.sub(rb"\\.", b"", text).count(b'"') % 2
+        endings = [x for x in legal if x in (b'"' if in_string else b"]}")]
+        if endings and rng.random() < (0.2 if len(text) < 100 else 0.9):
+            legal = endings
+        elif rng.random() < 0.9:
+            legal = [x for x in legal if 0x20 < x < 0x7F] or legal
+        text += bytes([rng.choice(legal)])
+        matcher.accept(*byte_tokens(text[-1:]))
+        assert len(text) < 5000, text
+    return text.decode()
 
 
 def validate(text, against):
@@ -52,11 +57,11 @@ def test_the_checks_of_formats_are_installed():
 
 
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 25), marks=pytest.mark.sweep)])
-def test_strict_replies_finish_and_validate(small, compiler, seeds):
+def test_strict_replies_finish_and_validate(compiler, seeds):
     for name in sorted(CORPUS.keys() - UNENFORCEABLE.keys()):
         strict = schema.prepared(CORPUS[name], tool=name, strict=True)
         for seed in seeds:
-            text = small.decode(reply(compiler, Grammar.json_schema(strict), seed))
+            text = reply(compiler, Grammar.json_schema(strict), seed)
             if name not in BEYOND_PYTHONS_RE:
                 validate(text, CORPUS[name])
             if name in MODELS.keys() - UNDERSTATED:
@@ -155,7 +160,7 @@ def test_keywords_are_enforced(compiler, given, accepted, refused):
         ("zod_zod3_reused", schema.expression, '{"from":{"x":1,"y":2},"to":{"x":1,"y":2}}', "{}"),
         ("enum", schema.string_terminal, "red", '"red"'),
         ("text", schema.string_terminal, 'a"\n', "ten letter"),
-        ("zod_affixes", schema.string_terminal, "id-_.txt", "id-.txt"),
+        ("zod_affixes", schema.string_terminal, "id-_/", "id-/"),
         ("zod_regex", schema.string_terminal, "AB/123", "AB/1234"),
     ],
 )

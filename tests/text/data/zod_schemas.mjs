@@ -14,7 +14,7 @@ const tree = z.object({
 
 const types = {
   text: z.string().min(1).max(40).describe("A title."),
-  affixes: z.string().startsWith("id-").endsWith(".txt").includes("_"),
+  affixes: z.string().startsWith("id-").endsWith("/").includes("_"),
   lowercase: z.string().lowercase(),
   regex: z.string().regex(/^[A-Z]{2}\/\d{3}$/),
   template: z.templateLiteral([z.int(), z.enum(["px", "em"])]),
