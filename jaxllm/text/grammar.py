@@ -13,17 +13,20 @@ from typing import Any, Self
 from jaxllm.errors import InputError
 from jaxllm.text import gbnf, lark, parsers, schema, tool_calls
 from jaxllm.text.matcher import Matcher, Vocabulary
+from jaxllm.text.reply_matcher import ReplyMatcher
 from jaxllm.text.schema import source_of
 from jaxllm.text.tokenizer import Tokenizer, require_unicode
 
 MAX_CHARACTERS = 2**18
 CACHED_GRAMMARS = 64
 
+_LIMITS = {"regex": schema.MAX_PATTERN, "reply": 16 * MAX_CHARACTERS}
 _NOUNS = {
     "gbnf": "grammar",
     "json_schema": "JSON schema",
     "regex": "regular expression",
     "tool_calls": "tools",
+    "reply": "tools or response format",
 }
 
 
@@ -52,11 +55,11 @@ class Grammar:
         noun = _NOUNS[self.kind]
         if not isinstance(self.source, str):
             raise InputError(f"bad {noun}: it must be text, not {type(self.source).__name__}")
-        limit = schema.MAX_PATTERN if self.kind == "regex" else MAX_CHARACTERS
+        limit = _LIMITS.get(self.kind, MAX_CHARACTERS)
         if len(self.source) > limit:
             raise InputError(f"bad {noun}: it is longer than {limit:,} characters")
         require_unicode(self.source, f"the {noun}")
-        _checked_lark(self)
+        to_lark(self)
 
 
 class GrammarCompiler:
@@ -69,6 +72,8 @@ class GrammarCompiler:
 
     def matcher(self, grammar: Grammar) -> Matcher:
         """A new matcher at the start of `grammar`."""
+        if grammar.kind == "reply":
+            return ReplyMatcher(self._compiled(grammar), self._vocabulary, grammar.source)
         is_json = grammar.kind == "json_schema" or (
             grammar.kind == "tool_calls" and json.loads(grammar.source)["required"]
         )
@@ -79,14 +84,16 @@ class GrammarCompiler:
         return Vocabulary(self._tokenizer, self._vocab_size)
 
     def _compile(self, grammar: Grammar) -> parsers.Parser:
-        parser = parsers.start(_checked_lark(grammar), self._vocabulary.trie)
+        parser = parsers.start(to_lark(grammar), self._vocabulary.trie)
         _refuse(grammar, parser.failure())
         return parser
 
 
 @lru_cache(CACHED_GRAMMARS)
-def _checked_lark(grammar: Grammar) -> str:
+def to_lark(grammar: Grammar) -> str:
     """The grammar in llguidance's syntax, once it has compiled for a vocabulary of bytes."""
+    if grammar.kind == "reply":  # It names a model's own tokens, and its parts have been checked.
+        return json.loads(grammar.source)["lark"]
     if grammar.kind == "gbnf":
         text = lark.to_lark(gbnf.parse(grammar.source))
     elif grammar.kind == "regex":

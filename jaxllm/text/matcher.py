@@ -1,7 +1,7 @@
 """One sequence's place in a grammar, and the tokens that may come next."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,12 +29,18 @@ class Vocabulary:
             else piece
             for id, piece in enumerate(map(tokenizer.token_bytes, range(size)))
         ]
-        self.end_mask = self._mask(self.end_tokens)
-        self.text_mask = self._mask(id for id, piece in enumerate(self.pieces) if piece)
-        self.digit_mask = self._mask(id for id, p in enumerate(self.pieces) if p[:1].isdigit())
-        self.trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TrieSource(self.pieces)))
+        self.spelling = tokenizer.token_bytes
+        self.end_mask = self.mask(self.end_tokens)
+        self.text_mask = self.mask(id for id, piece in enumerate(self.pieces) if piece)
+        self.digit_mask = self.mask(id for id, p in enumerate(self.pieces) if p[:1].isdigit())
+        # Flagged so, a control token matches where a grammar names its id, and nowhere else.
+        flagged = [
+            _SPECIAL_MARK + self.spelling(id) if tokenizer.is_special(id) else piece
+            for id, piece in enumerate(self.pieces)
+        ]
+        self.trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TrieSource(flagged)))
 
-    def _mask(self, ids: Iterable[int]) -> np.ndarray:
+    def mask(self, ids: Iterable[int]) -> np.ndarray:
         bits = np.zeros(-(-len(self.pieces) // 32) * 32, bool)
         bits[list(ids)] = True
         return np.packbits(bits, bitorder="little").view("<u4")
@@ -73,10 +79,19 @@ class _JsonPlace(NamedTuple):
 class Matcher:
     """Follows one sequence through a grammar. `GrammarCompiler.matcher` makes one."""
 
-    def __init__(self, start: Parser, vocabulary: Vocabulary, *, is_json: bool) -> None:
+    def __init__(
+        self,
+        start: Parser,
+        vocabulary: Vocabulary,
+        *,
+        is_json: bool,
+        controls: Collection[int] = (),  # the control tokens that the grammar names
+    ) -> None:
         self._start = start
         self._vocabulary = vocabulary
         self._is_json = is_json
+        self._controls = controls
+        self._allowed = vocabulary.text_mask | vocabulary.mask(controls)
         self.reset()
 
     def reset(self) -> None:
@@ -91,7 +106,7 @@ class Matcher:
         if self._ends:
             return vocabulary.end_mask.copy()
         words = np.frombuffer(self._parser.compute_bitmask(), "<u4", len(vocabulary.text_mask))
-        mask = words & vocabulary.text_mask
+        mask = words & self._allowed
         if self._parser.is_accepting():
             mask |= vocabulary.end_mask
         self._check()
@@ -137,14 +152,18 @@ class Matcher:
             complete = self._parser.is_accepting()
             self._ends += complete
             return complete
-        if self._ends or not 0 <= token < len(pieces) or not pieces[token]:
+        is_text = 0 <= token < len(pieces) and pieces[token]
+        if self._ends or not (is_text or token in self._controls):
             return False
         if place.digits >= MAX_DIGITS and not self.mask()[token // 32] >> token % 32 & 1:
             return False
         if not self._parser.try_consume(token):
             return False
-        self._places.append(place.after(pieces[token]) if self._is_json else place)
+        self._places.append(place.after(pieces[token]) if self._counts_digits() else place)
         return True
+
+    def _counts_digits(self) -> bool:
+        return self._is_json
 
     def _check(self) -> None:
         if cause := self._parser.failure():

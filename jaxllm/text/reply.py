@@ -1,8 +1,16 @@
 """The parts of a chat reply: a thought, content, and tool calls."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from jaxllm.text import markup
+from jaxllm.text.calls.syntax import CallSyntax, Pairs
+from jaxllm.text.reasoning import Thought
+from jaxllm.text.tools import Tool
+
+# At the start a thought may open. After it comes the answer, which is content or calls.
+Place = Literal["start", "thought", "after", "content"]
 
 
 class Delta(NamedTuple):
@@ -22,7 +30,36 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    pass
+    """What may follow a prompt. It gives both the reply's grammar and its reader."""
+
+    thought: Thought | None
+    place: Place  # where the prompt ends
+    budget: int | None = None  # of tokens in the thought
+    splits_thought: bool = True  # otherwise it counts as content, with its marks
+    spellings: tuple[CallSyntax, ...] = ()  # of calls, if the prompt offers tools
+    tools: Sequence[Tool] = ()  # those that may be called
+    required: bool = False
+    parallel: bool = False
+
+    @property
+    def controls(self) -> set[str]:
+        """The control tokens that are part of the format."""
+        marks = [*self.thought[:2], *self.thought.answers] if self.thought else []
+        for syntax in self.spellings:
+            marks += (x for x in (*syntax, *(syntax.pairs or ())) if isinstance(x, str))
+        return {spelling for mark in marks for spelling in markup.split(mark)[1::2]}
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ReplyFormat":
+        thought, spellings = fields["thought"], [CallSyntax(*x) for x in fields["spellings"]]
+        parts = {
+            "thought": thought and Thought(thought[0], thought[1], tuple(thought[2])),
+            "spellings": tuple(x._replace(pairs=x.pairs and Pairs(*x.pairs)) for x in spellings),
+        }
+        return cls(**fields | parts)
 
 
 class ChatPrompt(NamedTuple):

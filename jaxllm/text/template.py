@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from jaxllm.errors import InputError
+from jaxllm.text import markup
 from jaxllm.text.sandbox import Sandbox, render_bounded
 from jaxllm.text.tokenizer import Tokenizer, require_unicode
 
@@ -41,28 +42,28 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        """The conversation as tokens. Only the template makes special tokens, BOS included.
-
-        To tell whose they are, it renders again with every character of the inputs that could
-        open a special token replaced by a stand-in. Those that remain are the template's.
-        """
+        """The conversation as tokens. Only the template makes special tokens, BOS included."""
         inputs = _inputs(messages, add_generation_prompt, variables)
-        text = self._render(inputs)
-        stand_ins = self._choose_stand_ins(f"{text}{self.source}{inputs}")
-        disguised = self._disguise(inputs, stand_ins)
-        disguised_text = text if disguised == inputs else self._render(disguised)
+        return tokens_of(self.marked(inputs), self.tokenizer)
 
-        pieces = self._special.split(disguised_text)
-        controls = pieces[1::2]
-        if self._special.findall(text) == controls:
-            ids = self.tokenizer.encode(text, add_special=False)
-            # A normalizer can make a special token out of text that only looks like one.
-            if sum(map(self.tokenizer.is_special, ids)) <= len(controls):
-                return ids
-        return self.tokenizer.encode_parts(
-            self.tokenizer.special_ids[piece] if index % 2 else _reveal(piece, stand_ins)
-            for index, piece in enumerate(pieces)
-        )
+    def marked(self, inputs: Mapping[str, Any]) -> str:
+        """Renders checked variables as marked text. Theirs may be marked too.
+
+        To tell whose special tokens they are, it renders again with every character of the inputs
+        that could open one replaced by a stand-in. Those that remain are the template's.
+        """
+        plain = _map_strings(inputs, markup.plain)
+        text = self._render(plain)
+        stand_ins = self._choose_stand_ins(f"{text}{self.source}{plain}")
+        disguised = self._disguise(inputs, stand_ins)
+        disguised_text = text if disguised == plain else self._render(disguised)
+        if self._special.findall(text) == self._special.findall(disguised_text):
+            return self.mark(text)
+        return _reveal(self.mark(disguised_text), stand_ins)
+
+    def mark(self, trusted: str) -> str:
+        """Takes each spelling of a special token for that token."""
+        return self._special.sub(lambda match: markup.control(match[0]), trusted)
 
     def _render(self, inputs: Mapping[str, Any]) -> str:
         variables = {"tools": None, "documents": None, **self.tokenizer.special_tokens, **inputs}
@@ -83,10 +84,13 @@ class ChatTemplate:
         def replace(match: re.Match[str]) -> str:
             return match["keep"] or stand_ins[match[0][0]] + match[0][1:]
 
+        def disguise(marked: str) -> str:
+            pieces = markup.split(marked)
+            pieces[::2] = (self._to_disguise.sub(replace, text) for text in pieces[::2])
+            return "".join(pieces)
+
         return {
-            name: value
-            if name in self.tokenizer.special_tokens
-            else _map_strings(value, lambda text: self._to_disguise.sub(replace, text))
+            name: value if name in self.tokenizer.special_tokens else _map_strings(value, disguise)
             for name, value in inputs.items()
         }
 
@@ -119,6 +123,18 @@ class ChatTemplate:
             for tail in tails
             for special in self.tokenizer.special_ids
         )
+
+
+def tokens_of(marked: str, tokenizer: Tokenizer) -> list[int]:
+    pieces = markup.split(marked)
+    controls = [tokenizer.special_ids[spelling] for spelling in pieces[1::2]]
+    ids = tokenizer.encode("".join(pieces), add_special=False)
+    # The text may spell a special token, or a normalizer make one out of text that looks like it.
+    if list(filter(tokenizer.is_special, ids)) == controls:
+        return ids
+    return tokenizer.encode_parts(
+        controls[index // 2] if index % 2 else piece for index, piece in enumerate(pieces)
+    )
 
 
 def _inputs(

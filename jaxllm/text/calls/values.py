@@ -1,0 +1,186 @@
+"""The grammar of arguments that are not one JSON object: pairs of a key and a value."""
+
+import functools
+import json
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxllm.errors import InputError
+from jaxllm.text import schema as schemas
+from jaxllm.text.calls.lark import ANY, Lark, string
+from jaxllm.text.calls.syntax import Pairs
+from jaxllm.text.schema.document import Schema, get, required_keys, resolved
+
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_FREE_KEY = r"/[\p{L}\p{N}_][\p{L}\p{N}_.-]{0,63}/"
+_STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf"}
+# These relate several values, which a grammar that is built value by value cannot do.
+_JOINT = {
+    *("$ref", "allOf", "not", "if", "enum", "const", "contains", "uniqueItems", "prefixItems"),
+    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+}
+
+
+def branches(root: Schema, part: Any, depth: int = 0) -> Iterator[Schema]:
+    """The alternatives of a schema, each of one type."""
+    if part is False or depth > 8:
+        return
+    part = resolved(root, part)
+    rest = {key: x for key, x in part.items() if key not in ("anyOf", "oneOf")}
+    if listed := get(part, "anyOf", list) or get(part, "oneOf", list):
+        for branch in listed:
+            other = resolved(root, branch)
+            merged = rest | other | {"required": sorted(required_keys(rest) | required_keys(other))}
+            if "properties" in rest:
+                merged["properties"] = get(rest, "properties", dict) | get(
+                    other, "properties", dict
+                )
+            yield from branches(root, branch is not False and merged, depth + 1)
+    elif "const" in part or "enum" in part:
+        kinds = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
+        groups: dict[str, list[Any]] = {}
+        for value in [part["const"]] if "const" in part else get(part, "enum", list):
+            groups.setdefault(kinds.get(type(value), "number"), []).append(value)
+        yield from ({"type": kind, "enum": group} for kind, group in groups.items())
+    else:
+        given = part.get("type") or ("object" if "properties" in part else _TYPES)
+        yield from (part | {"type": x} for x in ([given] if isinstance(given, str) else given))
+
+
+def types(root: Schema, part: Any) -> set[str]:
+    return {str(branch["type"]) for branch in branches(root, part)}
+
+
+class PairGrammar:
+    """For one tool. A value that its notation cannot hold to the schema is written as JSON."""
+
+    def __init__(self, lark: Lark, pairs: Pairs, root: Schema, tool: str, strict: bool) -> None:
+        self._lark, self._pairs, self._root = lark, pairs, root
+        self._tool, self._strict = tool, strict
+        self._values: dict[str, str] = {}
+
+    def arguments(self, middle: str) -> str:
+        """All from the tool's name on."""
+        fixed, pairs, alternatives = self._lark.fixed, self._pairs, []
+        for part in branches(self._root, self._root):
+            for keyword in sorted(self._joint(part)):
+                _cannot_enforce(self._tool, keyword, self._strict)
+            if members := self._members(part, self._pair, fixed(pairs.comma)):
+                alternatives.append(f"{fixed(middle)} {members}")
+            if not required_keys(part):
+                alternatives.append(fixed(pairs.empty))
+        return self._lark.rule(*alternatives)
+
+    def _members(self, part: Schema, member: Callable[[str, Any], str], comma: str) -> str | None:
+        """One member or more: in the schema's order, with the required ones first, or sorted."""
+        lark, required = self._lark, required_keys(part)
+        extra = part.get("additionalProperties", not get(part, "properties", dict))
+        properties = get(part, "properties", dict)
+        properties = properties | {key: extra or True for key in sorted(required - {*properties})}
+        # Beside a free key, a known one is a terminal too, or the lexer would never end it.
+        spelled = lark.fixed if extra is False else string
+        rules = {key: member(spelled(key), x) for key, x in properties.items() if x is not False}
+        free = extra is not False and member(self._free_key(properties), extra)
+        orders = (
+            [*rules],
+            sorted(rules, key=lambda x: x not in required),
+            sorted(rules, key=str.lower),
+        )
+        alternatives = []
+        for order in orders:
+            more = f"({comma} {free})*" if free else ""  # what may follow a member
+            first = [f"{free} {more}"] if free else []
+            for key in reversed(order):
+                first = [f"{rules[key]} {more}", *([] if key in required else first)]
+                more = lark.rule(f"({comma} {rules[key]}){'' if key in required else '?'} {more}")
+            alternatives += first
+        return lark.rule(*dict.fromkeys(alternatives)) if alternatives else None
+
+    def _free_key(self, known: dict[str, Any]) -> str:
+        return self._lark.terminal(" & ".join([_FREE_KEY, *(f"~{string(x)}" for x in known if x)]))
+
+    def _pair(self, key: str, part: Any) -> str:
+        lark, pairs = self._lark, self._pairs
+        if pairs.quote:
+            return lark.rule(f"{key} {self._assigned(self._value(part))}")
+        alternatives = []
+        for branch in branches(self._root, part):
+            if branch["type"] != "string":
+                alternatives.append(self._assigned(self._value(branch)))
+                continue
+            text = lark.ending_in(self._text(branch), pairs.close, bool(_STRING_LIMITS & {*branch}))
+            alternatives.append(f"{lark.fixed(pairs.assign_string or pairs.assign)} {text}")
+        return lark.rule(f"{key} {lark.rule(*alternatives)}")
+
+    def _assigned(self, value: str) -> str:
+        return (
+            f"{self._lark.fixed(self._pairs.assign)} {value} {self._lark.fixed(self._pairs.close)}"
+        )
+
+    def _value(self, part: Any) -> str:
+        """Its name is taken before it is defined, since a schema may refer to itself."""
+        if (key := json.dumps(part)) not in self._values:
+            self._values[key] = name = self._lark.reserve()
+            alternatives = [x for each in branches(self._root, part) for x in self._spellings(each)]
+            self._lark.define(name, *alternatives)
+        return self._values[key]
+
+    def _spellings(self, part: Schema) -> Iterator[str]:
+        kind, notation = part["type"], self._pairs.notation
+        if kind == "string":
+            yield from self._strings(part)
+        elif kind in ("boolean", "null"):
+            values = part.get("enum") or ([True, False] if kind == "boolean" else [None])
+            yield from (string(write(x)) for x in values for write in (json.dumps, str))
+        elif kind not in ("array", "object") or notation == "json" or self._joint(part):
+            yield self._lark.rule(schemas.expression(self._root, part))
+        elif kind == "array":
+            item, least = self._value(part.get("items", True)), int(part.get("minItems", 0))
+            most = int(part["maxItems"]) - 1 if "maxItems" in part else ""
+            if most != -1:
+                yield f'"[" {item} ("," " "? {item}){{{max(least - 1, 0)},{most}}} "]"'
+            if not least:
+                yield '"[" "]"'
+        else:
+            if members := self._members(part, self._member, '"," " "?'):
+                yield f'"{{" {members} "}}"'
+            if not required_keys(part):
+                yield '"{" "}"'
+
+    def _member(self, key: str, part: Any) -> str:
+        quotes = [""] if self._pairs.notation == "bare" else ['"\\""', '"\'"']
+        return self._lark.rule(*(f'{x} {key} {x} ":" " "? {self._value(part)}' for x in quotes))
+
+    def _strings(self, part: Schema) -> Iterator[str]:
+        lark, text = self._lark, self._text(part)
+        if self._pairs.notation == "bare":
+            yield f"{lark.fixed(self._pairs.quote)} {lark.ending_in(text, self._pairs.quote)}"
+            return
+        for quote in "\"'":
+            body = rf"({text} & /[^{quote}\\]*/)"
+            if not _STRING_LIMITS & part.keys():  # Limits would apply to the escapes, not the text.
+                body = rf"""/([^{quote}\\]|\\["'\\\/bfnrt]|\\u[0-9a-fA-F]{{4}})*/"""
+            yield lark.terminal(f"{string(quote)} {body} {string(quote)}")
+        if _STRING_LIMITS & part.keys():
+            yield lark.rule(schemas.expression(self._root, part))
+
+    def _text(self, part: Schema) -> str:
+        if (text := schemas.string_terminal(self._root, part)) is None:
+            _cannot_enforce(self._tool, "allOf", self._strict)
+        return text or ANY
+
+    def _joint(self, part: Schema) -> set[str]:
+        harmless = {"propertyNames": {"type": "string"}, "uniqueItems": False, "minProperties": 0}
+        return {key for key in _JOINT & part.keys() if part[key] != harmless.get(key, ...)}
+
+
+@functools.lru_cache(1024)  # An agent sends the same tools again and again, and needs one notice.
+def _cannot_enforce(tool: str, keyword: str, strict: bool) -> None:
+    complaint = f"tool {tool}: cannot enforce {keyword} in this model's syntax for calls"
+    if strict:
+        raise InputError(complaint)
+    logging.getLogger("jaxllm").warning(f"{complaint}; going on without, as it is not strict")
