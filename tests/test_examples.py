@@ -63,8 +63,32 @@ def compare_models(example, tiny, tmp_path):
     assert "By topic" in Path("runs/quiz/report.html").read_text()
 
 
+def logit_lens(example, tiny, tmp_path):
+    """Each layer's guess is what transformers' norm and head make of that layer's output."""
+    import torch
+    import transformers
+
+    text, reference = "Once upon a time", transformers.AutoModelForCausalLM.from_pretrained(tiny())
+    tokens = torch.tensor([jaxllm.load(tiny(), context=64).tokenizer.encode(text)])
+    out = reference(tokens, output_hidden_states=True)
+    logits = torch.cat([reference.lm_head(reference.model.norm(out.hidden_states[1])), out.logits])
+    assert example["main"](tiny(), text).tolist() == logits.argmax(2).tolist()
+    assert (tmp_path / "logit_lens.png").read_bytes().startswith(b"\x89PNG")
+
+
+def steering(example, tiny, tmp_path):
+    """A strength of zero changes no bit, and another does."""
+    zero, steered = example["main"](tiny(), strengths=(0, 2), max_tokens=1)
+    llm = jaxllm.load(tiny(), context=64)
+    [plain] = llm.generate(example["PROMPT"], max_tokens=1, temperature=0.5, seed=1)
+    assert plain.logprobs == zero.logprobs != steered.logprobs
+
+
 # Each example needs a check here. It gets the script's names, and runs its `main` at a tiny size.
-CHECKS = {check.__name__: check for check in [beam_search, compare_models, own_model]}
+CHECKS = {
+    check.__name__: check
+    for check in [beam_search, compare_models, logit_lens, own_model, steering]
+}
 ALWAYS = []  # the others are sweeps
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.checkpoints import Checkpoint, with_adapter
-from jaxllm.errors import InputError, ModelError, located
+from jaxllm.errors import InputError, ModelError
 from jaxllm.models.adapters import Adapter
 
 log = logging.getLogger("jaxllm")
@@ -22,10 +22,9 @@ def open_adapters(
     for name, source in sources.items():
         if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike)):
             raise InputError(f"lora takes a path for each name, not {name!r:.40}: {source!r:.40}")
-        with located(f"the adapter {name!r:.40}"):
-            own = with_adapter(base, source, keep_tokenizer=keep_tokenizer, progress=progress)
-            if changed := _changed(base, own):
-                raise ModelError(f"it changes {changed}, so it can only be loaded by itself")
+        own = with_adapter(base, source, keep_tokenizer=keep_tokenizer, progress=progress)
+        if changed := _changed(base, own):
+            raise ModelError(f"the adapter {name!r} changes {changed}, so load it by itself")
         spoken = [(x.tokenizer.chat_template, x.tokenizer.end_tokens) for x in (base, own)]
         if spoken[0] != spoken[1]:
             log.warning(f"the adapter {name!r} gets the model's chat template and end tokens")

@@ -91,6 +91,10 @@ engine_flags = Flags(
     ("--chat-template-file", "chat_template", FILE, "A Jinja template in place of the model's."),
 )
 
+adapter_flags = Flags(
+    ("--lora-modules", "modules", list, "NAME=PATH of an adapter to choose from; may be repeated."),
+)
+
 
 @functools.cache
 def _request_flags() -> Flags:
@@ -146,6 +150,10 @@ def load(values: Values, slots: int = 1) -> "LLM":
 
     model, source = take_source(values)
     settings: Values = {"slots": slots} | engine_flags.take(values)
+    if "modules" in values and (modules := adapter_flags.take(values)):
+        if "lora" in settings:
+            raise click.UsageError("give either --lora, for every request, or --lora-modules")
+        settings["lora"] = _named_paths(modules["modules"])
     _check_parallelism(settings)
     settings["chat_template"] = _template(
         settings.pop("template", None), settings.get("chat_template")
@@ -154,6 +162,16 @@ def load(values: Values, slots: int = 1) -> "LLM":
     logging.getLogger("jaxllm").info(f"context {llm.context}, fingerprint {llm.fingerprint}")
     _announce_compilation()
     return llm
+
+
+def _named_paths(pairs: tuple[str, ...]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path) or name in paths:
+            raise click.UsageError(f"--lora-modules takes NAME=PATH, each name once, not {pair!r}")
+        paths[name] = path
+    return paths
 
 
 def _template(given: str | None, path: str | None) -> str | None:

@@ -42,6 +42,7 @@ server_flags = flags.Flags(
 @click.option("--api-key", envvar="JAXLLM_API_KEY", help="Require this key.  [$JAXLLM_API_KEY]")
 @click.option("--metrics", "--slots", "--jinja", is_flag=True, hidden=True, expose_value=False)
 @flags.engine_flags
+@flags.adapter_flags
 def command(api_key: str | None, **values: Any) -> None:
     """Serve a model over HTTP, to OpenAI's and llama.cpp's clients.
 

@@ -16,6 +16,7 @@ from jaxllm.server.metrics import Metrics
 from jaxllm.server.protocols import native
 from jaxllm.server.protocols.chat import ChatAnswer
 from jaxllm.server.protocols.completions import TextAnswer
+from jaxllm.server.protocols.embeddings import EmbeddingAnswer
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import Handler, endpoint, lookup
 from jaxllm.server.settings import ServerSettings
@@ -37,6 +38,7 @@ def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
         "/v1/health": state.health,
         "/v1/models": state.models,
         "/v1/models/{name:path}": state.models,
+        "/lora-adapters": state.lora_adapters,
         "/props": state.props,
         "/slots": state.slots,
         "/cells": state.cells,
@@ -46,6 +48,7 @@ def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
     posts = {
         "/v1/chat/completions": endpoint(ChatAnswer),
         "/v1/completions": endpoint(TextAnswer),
+        "/v1/embeddings": endpoint(EmbeddingAnswer),
         "/completion": endpoint(native.NativeAnswer),
         "/tokenize": lookup(native.tokenize),
         "/detokenize": lookup(native.detokenize),

@@ -37,8 +37,12 @@ class Answer:
 
     def provenance(self) -> Json:
         """What a client needs, beside its request, to get the same reply again."""
-        service, seed = self.service, self.requests[0].options.seed
-        return {"model": service.name, "system_fingerprint": service.fingerprint, "seed": seed}
+        service, first = self.service, self.requests[0]
+        return {
+            "model": first.options.lora or service.name,
+            "system_fingerprint": service.fingerprint(first.variant),
+            "seed": first.options.seed,
+        }
 
     def whole(self, slots: dict[int, int]) -> Any:
         """The reply without streaming, given the slot that each choice ran in."""

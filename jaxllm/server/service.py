@@ -16,7 +16,9 @@ from jaxllm.api import LLM
 from jaxllm.engine.prompts import with_samples
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler.shifts import ContextShift
+from jaxllm.errors import InputError
 from jaxllm.options import Options, merge
+from jaxllm.server.adapters import chosen_adapter
 from jaxllm.server.fields import REQUIRED, Fields
 from jaxllm.server.notices import Notices
 from jaxllm.server.options import Given, as_settings, blaming_option, given_options
@@ -45,27 +47,28 @@ class Service:
         self.started = int(time.time())
         self.notices = Notices()
 
-    @property
-    def fingerprint(self) -> str | None:
+    def fingerprint(self, variant: str = "") -> str | None:
         """Of all that decides a reply besides the request. Inexact kernels can promise nothing."""
         if self.inputs.identity.backend == "inexact":
             return None
+        fingerprint = f"{self.inputs.identity.with_adapter(variant).fingerprint}-{self._digest}"
         if "strftime_now" in (self.inputs.chat_template or ""):  # the date is part of the prompt
-            return f"{self._fingerprint}-{datetime.date.today():%Y%m%d}"
-        return self._fingerprint
+            return f"{fingerprint}-{datetime.date.today():%Y%m%d}"
+        return fingerprint
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def _digest(self) -> str:
         llm, tokenizer = self.llm, self.tokenizer
         parts = [
             *(__version__, llm.context, self.inputs.chat_template, llm.recommended),
             *(sorted(tokenizer.end_tokens), tokenizer.special_tokens, self.settings.defaults),
         ]
-        digest = xxhash.xxh32_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
-        return f"{llm.fingerprint}-{digest}"
+        return xxhash.xxh32_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
     def check_defaults(self) -> None:
         """Refuses, before any request does, the flags that this model cannot honour."""
+        if self.name in self.llm.adapters:
+            raise InputError(f"an adapter cannot have the model's own name, {self.name}")
         self.options(Fields({}), [])
         if self.inputs.chat_template is not None:
             ToolTemplate.of(self.inputs.template)
@@ -78,14 +81,14 @@ class Service:
             self.notices.give(f"{route} ignores {what}")
         return result
 
-    def prompts(self, body: Fields) -> list[list[int]]:
-        """`prompt` is text, a list of ids and texts, or a list of such prompts."""
-        prompt = body.get("prompt", (str, list), REQUIRED)
+    def prompts(self, body: Fields, field: str = "prompt") -> list[list[int]]:
+        """The field has text, a list of ids and texts, or a list of such prompts."""
+        prompt = body.get(field, (str, list), REQUIRED)
         several = is_batch(prompt)
         if several and len(prompt) > MAX_COMPLETIONS:
-            body.refuse("prompt", f"holds more than {MAX_COMPLETIONS} prompts")
-        with blaming("prompt"):
-            return [self.tokens(x, "prompt") for x in (prompt if several else [prompt])]
+            body.refuse(field, f"holds more than {MAX_COMPLETIONS} prompts")
+        with blaming(field):
+            return [self.tokens(x, field) for x in (prompt if several else [prompt])]
 
     def tokens(self, pieces: Any, field: str, **switches: bool) -> list[int]:
         """Only text at the very start gets what the model expects there, such as BOS."""
@@ -132,6 +135,7 @@ class Service:
         self, body: Fields, given: list[Given], defaults: Mapping[str, Any] = {}
     ) -> Options:
         """The request's own, over the operator's, over the route's `defaults`."""
+        given = [*given, *chosen_adapter(body, self.name, self.llm.adapters)]
         settings = merge(defaults, self.settings.defaults, as_settings(given))
         with blaming_option(given):
             options = self.inputs.request([0], Options.parse(settings)).options

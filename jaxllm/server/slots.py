@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Output
+from jaxllm.options import variant_settings
 
 _task_numbers = itertools.count()
 
@@ -39,6 +40,11 @@ class Slots:
         if (output := self._latest[slot]) is None:
             return []
         return [*output.request.tokens, *(x.token for x in output.chunks)][: output.evaluated]
+
+    def text(self, slot: int) -> tuple[list[int], dict[str, Any]]:
+        """Its tokens, and the adapter and steering that they were evaluated with."""
+        output = self._latest[slot]
+        return self.tokens(slot), variant_settings(vars(output.request.options)) if output else {}
 
     def erase(self, slot: int) -> int:
         """Forgets the slot's text, and the cached prefixes that offer no more than that text."""

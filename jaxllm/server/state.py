@@ -11,10 +11,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from jaxllm._version import __version__
+from jaxllm.engine import saving
 from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
 from jaxllm.files import prompt_cache
-from jaxllm.options import Options, merge
+from jaxllm.options import Options, merge, variant_settings
+from jaxllm.server.adapters import unknown_model
 from jaxllm.server.fields import REQUIRED, Fields, read_body
 from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.replies import Json, finish, json_response
@@ -35,11 +37,20 @@ async def models(request: HttpRequest) -> Response:
         "created": service.started,
         "owned_by": "jaxllm",
     }
+    listed = {service.name: model}
+    listed |= {x: model | {"id": x, "parent": service.name} for x in service.llm.adapters}
     if "name" not in request.path_params:
-        return json_response({"object": "list", "data": [model]})
-    if request.path_params["name"] != service.name:
-        raise Refusal(f"the only model here is {service.name}", "model", 404)
-    return json_response(model)
+        return json_response({"object": "list", "data": list(listed.values())})
+    if request.path_params["name"] not in listed:
+        raise unknown_model(service.name, service.llm.adapters)
+    return json_response(listed[request.path_params["name"]])
+
+
+async def lora_adapters(request: HttpRequest) -> Response:
+    """As llama.cpp lists them, but with each one's name in place of its path."""
+    service: Service = request.app.state.service
+    usual, names = service.settings.defaults.get("lora"), enumerate(service.llm.adapters)
+    return json_response([{"id": n, "path": x, "scale": float(x == usual)} for n, x in names])
 
 
 async def props(request: HttpRequest) -> Response:
@@ -61,7 +72,7 @@ async def props(request: HttpRequest) -> Response:
             "bos_token": llm.tokenizer.special_tokens.get("bos_token", ""),
             "eos_token": llm.tokenizer.special_tokens.get("eos_token", ""),
             "build_info": f"jaxllm {__version__}",
-            "system_fingerprint": service.fingerprint,
+            "system_fingerprint": service.fingerprint(),
         }
     )
 
@@ -112,12 +123,12 @@ async def slot_action(request: HttpRequest) -> Response:
 async def _save(request: HttpRequest, slot: int, path: Path) -> Json:
     service: Service = request.app.state.service
     owner = service.worker.slots[slot]
-    tokens = await owner.call(owner.slots.tokens, slot)
+    tokens, variant = await owner.call(owner.slots.text, slot)
     if not tokens:
         raise Refusal(f"slot {slot} is empty", "id_slot")
     # Its cells are usually still cached. If not, evaluating the text gives the same bits.
-    prefill = replace(service.inputs.prefill(tokens[: service.llm.context]), save_end=True)
-    state = owner.engine.save(await _run(request, prefill, slot))
+    prefill = service.inputs.prefill(tokens[: service.llm.context], **variant)
+    state = owner.engine.save(await _run(request, replace(prefill, save_end=True), slot))
     assert state is not None
     await asyncio.to_thread(prompt_cache.write, path, state)
     return {"n_saved": len(state.tokens), "n_written": path.stat().st_size}
@@ -126,8 +137,9 @@ async def _save(request: HttpRequest, slot: int, path: Path) -> Json:
 async def _restore(request: HttpRequest, slot: int, path: Path) -> Json:
     service: Service = request.app.state.service
     with service.worker.place():
-        state = await asyncio.to_thread(prompt_cache.read, path, service.inputs.identity)
-    prefill = service.inputs.prefill(state.tokens[: min(state.evaluated, service.llm.context)])
+        state = await asyncio.to_thread(saving.read, service.inputs, path)
+    tokens = state.tokens[: min(state.evaluated, service.llm.context)]
+    prefill = service.inputs.prefill(tokens, **variant_settings(state.settings))
     await _run(request, service.llm.engine.restore(prefill, state), slot)
     return {"n_restored": len(prefill.tokens), "n_read": path.stat().st_size}
 

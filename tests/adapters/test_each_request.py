@@ -1,7 +1,6 @@
 """Several adapters in one engine, of which each request names one."""
 
-import json
-
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,6 +9,7 @@ from jaxllm import kernels
 from jaxllm.models import adapters
 from jaxllm.models.layers.ops import Ops, Weights
 from tests.adapters.conftest import save_adapter
+from tests.cli.conftest import generate  # noqa: F401
 from tests.equality import assert_equal
 from tests.inside.test_steering import FIRST, PROMPT, SAMPLED, each_alone
 from tests.server.conftest import HELLO, server_thread
@@ -45,7 +45,7 @@ def check_stacks(chosen):
     ]
     several[2].scales[place] = floats(96)
     x, plain = floats(16, 64), Weights(chosen.pack(floats(3, 96, 64)))
-    which, bounds = np.arange(16, dtype=np.int32) * 3 % 5 - 1, np.int32([0, 6, 6, 14])
+    which, bounds = np.arange(16, dtype=np.int32) * 3 % 5 - 1, jnp.int32([0, 6, 6, 14])
     stacks = plain._replace(stacks=adapters.stacked(chosen, several)[place])
     mixed = Ops(chosen, 0, bounds, adapters=which).linear(x, stacks)
     for number, adapter in enumerate([None, *several], -1):
@@ -112,10 +112,10 @@ def test_a_prompt_cache_belongs_to_one_adapter_under_any_name(load, folders, tmp
 
 
 @pytest.mark.sweep
-def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders):
+def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders, tmp_path):
     llm, fields = load(lora=folders), {"max_tokens": 3, "temperature": 0, "logprobs": 0}
     [expected] = llm.generate(PROMPT, lora="wide", max_tokens=3, temperature=0)
-    with server_thread(lambda: load(lora=folders), alias="tiny") as server:
+    with server_thread(lambda: load(lora=folders), alias="tiny", slot_folder=tmp_path) as server:
         listed = server.get("/v1/models").json()["data"]
         assert [(x["id"], x.get("parent")) for x in listed] == [("tiny", None)] + [
             (name, "tiny") for name in KINDS
@@ -128,6 +128,14 @@ def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders):
             assert reply["choices"][0]["logprobs"]["token_logprobs"] == expected.logprobs
             assert reply["model"] == "wide"
             assert reply["system_fingerprint"].startswith(expected.fingerprint)
+        server.ask("/completion", prompt=PROMPT, n_predict=1, id_slot=0, lora="wide")
+        for action in "save", "erase", "restore":
+            server.ask(f"/slots/0?action={action}", filename="saved")
+        assert (
+            jaxllm.PromptCache(tmp_path / "saved").describe()["fingerprint"] == expected.fingerprint
+        )
+        again = server.ask("/completion", prompt=PROMPT, n_predict=1, lora="wide")
+        assert again["timings"]["cache_n"] == 11
         chat = server.ask("/v1/chat/completions", messages=HELLO, model="dora", max_tokens=1)
         assert chat["model"] == "dora"
         assert "wide" in server.refusal("/v1/completions", 404, prompt="a", model="w")["message"]
@@ -138,20 +146,21 @@ def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders):
 
 
 @pytest.mark.sweep
-def test_a_command_takes_several_and_each_line_names_one(cli, tiny, load, folders, tmp_path):
-    lines = [{"prompt": PROMPT, "lora": name} for name in ("wide", "dora")]
-    (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+def test_a_command_takes_several_and_each_line_names_one(generate, lines, load, folders):  # noqa: F811
+    prompts = [{"prompt": PROMPT, "lora": name} for name in ("wide", "dora")]
     flags = [x for pair in folders.items() for x in ("--lora-modules", "{}={}".format(*pair))]
-    result = cli("generate", "--prompts", path, *flags, "-n", 1, "--temp", 0, "--json")
-    expected = load(lora=folders).generate(lines, max_tokens=1, temperature=0)
-    printed = map(json.loads, result.stdout.splitlines())
-    assert [(x["lora"], x["logprobs"]) for x in printed] == [(x.lora, x.logprobs) for x in expected]
+    result = generate("--prompts", lines(*prompts), *flags, "-n", 1, "--temp", 0)
+    expected = load(lora=folders).generate(prompts, max_tokens=1, temperature=0, ignore_eos=True)
+    printed = [(x["lora"], x["logprobs"]) for x in result.records]
+    assert printed == [(x.lora, x.logprobs) for x in expected]
+    assert "NAME=PATH" in generate("-p", "a", "--lora-modules", "folder").error
+    assert "either --lora" in generate("-p", "a", *flags, "--lora", "folder").error
 
 
 @pytest.mark.sweep
 def test_what_cannot_be_shared_or_found_is_refused(tiny, load, folders, tmp_path):
     save_adapter(tiny(), tmp_path, modules_to_save=["norm"])
-    with pytest.raises(jaxllm.ModelError, match=r"adapter 'own': it changes final_norm.weight"):
+    with pytest.raises(jaxllm.ModelError, match=r"adapter 'own' changes final_norm.weight"):
         load(lora={"own": tmp_path})
     with pytest.raises(jaxllm.InputError, match="a path for each name"):
         load(lora={"own": 3})

@@ -39,8 +39,10 @@ def test_batches_chunks_and_cache_hits_change_no_bit(stateful):  # noqa: F811
                 llm.embed(texts, pooling=pooling, point=point), np.float32(expected[pooling])
             )
         assert neighbour.completion().logprobs == alone.logprobs
-    steered = llm.embed([{"prompt": texts[0], "steer": {point: A}}], pooling="last", point=point)
-    assert_equal(steered[0], np.float32(expected["last"][0]) + A)
+    steered = llm.embed(
+        [{"prompt": texts[0], "steer": {point: A[:32]}}], pooling="last", point=point
+    )
+    assert_equal(steered[0], np.float32(expected["last"][0]) + A[:32])
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,8 @@ def test_a_vector_gives_the_bits_of_the_same_edit(load):
 @pytest.mark.sweep
 def test_snapshots_drafts_and_preemption_keep_vectors_apart(stateful):  # noqa: F811
     llm = stateful(cells=256, draft_ngram=True, draft_min=2, draft_max=2)
-    prompt = random_tokens(10) * 6
-    requests = [{"prompt": prompt, "steer": x} for x in (FIRST, None, SECOND, FIRST)]
+    prompt, first, second = random_tokens(10) * 6, {"*.0.residual": A[:32]}, {"*.residual": B[:32]}
+    requests = [{"prompt": prompt, "steer": x} for x in (first, None, second, first)]
     options = SAMPLED | {"max_tokens": 40, "temperature": 0}
     solo = each_alone(llm, requests, **options)
     for _ in range(2):

@@ -20,7 +20,7 @@ _ANY_SEED = 2**32 - 1  # llama.cpp's -1, as its clients read it back. Elsewhere 
 class NativeAnswer(Answer):
     def __init__(self, service: Service, body: Fields) -> None:
         super().__init__(service, body)
-        body.refuse_any("post_sampling_probs", "lora")
+        body.refuse_any("post_sampling_probs")
         body.get("cache_prompt", bool)  # reuse changes no bit, so it is always on
         self._return_tokens = body.get("return_tokens", bool, False)
         self._alternatives = body.whole("n_probs", 0, MAX_ALTERNATIVES, 0)
@@ -68,8 +68,8 @@ class NativeAnswer(Answer):
         discard = getattr(policy, "discard", 1)
         return {
             "stop": True,
-            "model": service.name,
-            "system_fingerprint": service.fingerprint,
+            "model": output.request.options.lora or service.name,
+            "system_fingerprint": service.fingerprint(output.request.variant),
             "prompt": service.tokenizer.decode(output.request.tokens, special=True),
             "generation_settings": generation_settings(output),
             "stop_type": "limit" if done.finish_reason == "length" else stopped,

@@ -20,7 +20,6 @@ class OpenAIAnswer(Answer):
 
     def __init__(self, service: Service, body: Fields) -> None:
         super().__init__(service, body)
-        body.get("model", str)  # there is one model, whatever it is called
         self._report_usage = body.inner("stream_options", {}).get("include_usage", bool, False)
         self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
 
