@@ -13,6 +13,7 @@ from jaxllm.errors import CacheFileError, CacheFullError, InputError, JaxllmErro
 if TYPE_CHECKING:
     from jaxllm import kv, sampling
     from jaxllm.api import LLM
+    from jaxllm.api.async_stream import AsyncStream
     from jaxllm.api.cache_file import PromptCache
     from jaxllm.api.conversation import Conversation
     from jaxllm.api.stream import Stream
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `jaxllm --help` does not wait for JAX.
 _HOMES = {
     "api": ["LLM"],
+    "api.async_stream": ["AsyncStream"],
     "api.cache_file": ["PromptCache"],
     "api.conversation": ["Conversation"],
     "engine.results": ["Chunk", "Completion", "Score"],
@@ -47,6 +49,7 @@ _HOMES = {
 
 __all__ = [
     "LLM",
+    "AsyncStream",
     "Batch",
     "CacheFileError",
     "CacheFullError",

@@ -71,4 +71,4 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{where}: {error}", error.field) from error.__cause__
+        raise type(error)(f"{where}: {error}", error.field) from error.__cause__

@@ -186,7 +186,7 @@ def load(
         return Core.allocate(target, inputs, capacity, drafter, drafts)
 
     engine = _engine(inputs, Weights(target, checkpoint, digest), allocate, guide, replicas)
-    return LLM(engine, _recommended(checkpoint))
+    return LLM(engine, _recommended(checkpoint), progress)
 
 
 def _recommended(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import click
 import jaxllm
 from jaxllm.cli import cli
 from jaxllm.cli.eval_tools import TOOLS
+from jaxllm.engine.prompts import PROMPT_OPTIONS
 from jaxllm.options import OPTIONS
 
 RECORD = Path(__file__).with_name("public_surface.txt")
@@ -24,7 +25,9 @@ def describe(name, thing):
                 yield from describe(f"{name}.{member}", value)
     elif inspect.isfunction(thing := inspect.unwrap(thing)):
         signature = inspect.signature(thing)
-        bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
+        listed = {*OPTIONS, *PROMPT_OPTIONS} - {*thing.__code__.co_varnames}
+        own = [x for x in signature.parameters.values() if x.name not in listed]
+        bare = [x.replace(annotation=x.empty) for x in own]
         yield f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
     else:
         yield name

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.api.async_stream import AsyncStream
+from jaxllm.api.signatures import takes_options
 from jaxllm.api.stream import Stream
 from jaxllm.display import brief
 from jaxllm.engine import saving
@@ -61,15 +63,28 @@ class Conversation:
     def seed(self) -> int:
         return self._settings["seed"]
 
+    @takes_options()
     def send(self, text: str | None = None, **options: Any) -> Completion:
         """Adds a user's turn and the reply. Without text, replies to `messages` as they stand."""
         return self.stream(text, **options).completion()
 
+    @takes_options()
     def stream(self, text: str | None = None, **options: Any) -> Stream:
         """Like `send`. A reply that is cut short stays in the history as far as it got."""
         new = [] if text is None else [{"role": "user", "content": text}]
         return self._reply([*self.messages, *new], options)
 
+    @takes_options()
+    async def asend(self, text: str | None = None, **options: Any) -> Completion:
+        """`send` for `await`."""
+        return await self.astream(text, **options).completion()
+
+    @takes_options()
+    def astream(self, text: str | None = None, **options: Any) -> AsyncStream:
+        """`stream` for `async for`."""
+        return AsyncStream(self._engine, lambda: self.stream(text, **options))
+
+    @takes_options()
     def retry(self, **options: Any) -> Stream:
         """Replaces the last reply by the next sample."""
         if not self.messages or self.messages[-1]["role"] != "assistant":

@@ -1,9 +1,9 @@
 """A loaded model, as the library's users call it."""
 
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,18 +11,25 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxllm.api import cache_file, export
+from jaxllm.api.async_stream import AsyncStream
+from jaxllm.api.awaiting import Dispatcher
 from jaxllm.api.cache_file import PromptCache
+from jaxllm.api.calls import Calls, as_batch, only_prompt, whole_score
 from jaxllm.api.conversation import Conversation
+from jaxllm.api.signatures import takes_options
 from jaxllm.api.stream import Stream
+from jaxllm.display import brief
 from jaxllm.engine.engine import Engine
+from jaxllm.engine.output import Output
 from jaxllm.engine.prompts import (
+    PROMPT_OPTIONS,
     for_embeddings,
     for_pairs,
     for_prompt,
     for_prompts,
-    is_chat,
     system,
 )
+from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.runner.samplers import sampler_params
 from jaxllm.engine.weights import Update
@@ -34,23 +41,36 @@ from jaxllm.sampling import SamplerParams
 from jaxllm.text.template import Message
 
 Prompt = str | Sequence[int] | Sequence[Message]
+Prompts = Prompt | Iterable[Prompt | Mapping[str, Any]]
+CacheFile = PromptCache | str | os.PathLike[str]
 Pair = tuple[Prompt, Prompt] | Mapping[str, Any]
 
 
 class LLM:
     """A loaded model. Calls from several threads are safe, and are batched together.
 
-    `options` are listed in docs/library.md. Those not given come from `defaults`, which is empty:
+    `help(llm.generate)` lists the options. Those not given come from `defaults`, which is empty:
     set it to `recommended` to sample as the command line does.
     """
 
-    def __init__(self, engine: Engine, recommended: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, recommended: dict[str, Any], progress: bool = False) -> None:
         self.engine = engine
         self.tokenizer = engine.inputs.tokenizer
         self.context = engine.inputs.context
         self.adapters = list(engine.inputs.adapters)  # the names that `lora=` takes
         self.recommended = recommended
         self.defaults: dict[str, Any] = {}
+        self._calls, self._tasks = Calls(engine, progress), Dispatcher(engine)
+
+    def __repr__(self) -> str:
+        inputs = self.engine.inputs
+        more = {"adapters": self.adapters or None, "defaults": self.defaults or None}
+        return brief(self, name=inputs.name, context=self.context, **more)
+
+    @property
+    def interrupted(self) -> list[Any]:
+        """The results, whole or cut short, of the last `generate` or `score` that Ctrl-C ended."""
+        return self._calls.interrupted
 
     @property
     def model(self) -> Model:
@@ -67,12 +87,14 @@ class LLM:
         self.engine.notice_edits()
         return self.engine.inputs.identity.fingerprint
 
+    @takes_options(PROMPT_OPTIONS)
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt | Mapping[str, Any]] | None,
+        prompts: Prompts | None,
         *,
         errors: Literal["raise", "return"] = "raise",
-        prompt_cache: PromptCache | str | os.PathLike[str] | None = None,
+        prompt_cache: CacheFile | None = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Continues each prompt `n` times, and returns the completions in order.
@@ -80,24 +102,38 @@ class LLM:
         A prompt is text, token ids, a list of messages, or a dict with a `prompt` and its own
         options. All are checked before any work starts. With `errors="return"`, one that fails
         later has the finish reason "error" and does not stop the others.
-        """
-        batch = _as_batch(prompts)
-        if prompt_cache is not None:
-            if len(batch) != 1 or isinstance(batch[0], Mapping):
-                raise InputError("a prompt cache serves one prompt, given as text or token ids")
-            return [self.stream(batch[0], prompt_cache=prompt_cache, **options).completion()]
-        labelled = {f"prompt {index}": prompt for index, prompt in enumerate(batch)}
-        requests = for_prompts(self.engine.inputs, labelled, merge(self.defaults, options))
-        if errors not in ("raise", "return"):
-            raise InputError(f'errors must be "raise" or "return", not {errors!r}')
-        with closing(self.engine.run(requests)) as outputs:
-            return [(x.check() if errors == "raise" else x).completion() for x in outputs]
 
+        A long call shows a bar, unless `progress` is False. Ctrl-C leaves its results so far in
+        `llm.interrupted`.
+        """
+        if prompt_cache is not None:
+            stream = self.stream(only_prompt(prompts), prompt_cache=prompt_cache, **options)
+            return self._calls.finish(stream, progress)
+        requests = self._generations(prompts, errors, options)
+        return self._calls.run(requests, Output.completion, errors == "raise", progress)
+
+    @takes_options(PROMPT_OPTIONS)
+    async def agenerate(
+        self,
+        prompts: Prompts | None,
+        *,
+        errors: Literal["raise", "return"] = "raise",
+        prompt_cache: CacheFile | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """`generate` for `await`. Tasks are batched together, and may be cancelled."""
+        if prompt_cache is not None:
+            stream = self.astream(only_prompt(prompts), prompt_cache=prompt_cache, **options)
+            return [await stream.completion()]
+        outputs = await self._tasks.run(lambda: self._generations(prompts, errors, options))
+        return [(x.check() if errors == "raise" else x).completion() for x in outputs]
+
+    @takes_options(PROMPT_OPTIONS)
     def stream(
         self,
         prompt: Prompt | None,
         *,
-        prompt_cache: PromptCache | str | os.PathLike[str] | None = None,
+        prompt_cache: CacheFile | None = None,
         **options: Any,
     ) -> Stream:
         """Continues one prompt, token by token. With no prompt, continues the cache's own text."""
@@ -113,6 +149,15 @@ class LLM:
             return cache_file.continue_text(self.engine, cache, options)
         return cache_file.continue_prompt(self.engine, cache, prompt, settings)
 
+    @takes_options(PROMPT_OPTIONS)
+    def astream(
+        self, prompt: Prompt | None, *, prompt_cache: CacheFile | None = None, **options: Any
+    ) -> AsyncStream:
+        """`stream` for `async for`. The prompt is checked when the first chunk is asked for."""
+        start = partial(self.stream, prompt, prompt_cache=prompt_cache, **options)
+        return AsyncStream(self.engine, start)
+
+    @takes_options()
     def chat(
         self, messages: Iterable[Message] = (), *, system_prompt: str | None = None, **options: Any
     ) -> Conversation:
@@ -129,22 +174,31 @@ class LLM:
         top_logprobs: int = 0,
         lora: str | None = None,
         steer: Mapping[str, ArrayLike] | None = None,
+        progress: bool | None = None,
     ) -> list[Score]:
         """How likely each continuation is after its prompt. What pairs share is evaluated once.
 
         A pair is `(prompt, continuation)`, each text or token ids, or a dict with those two keys.
+        The prompt may be a list of messages.
         """
-        if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
-            raise InputError("score takes a list of (prompt, continuation) pairs")
-        labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
-        variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
-        requests = for_pairs(self.engine.inputs, labelled, top_logprobs, **variant)
-        with closing(self.engine.run(requests)) as outputs:
-            return [output.check().score() for output in outputs]
+        requests = self._scorings(pairs, top_logprobs, lora, steer)
+        return self._calls.run(requests, whole_score, progress=progress)
+
+    async def ascore(
+        self,
+        pairs: Iterable[Pair],
+        *,
+        top_logprobs: int = 0,
+        lora: str | None = None,
+        steer: Mapping[str, ArrayLike] | None = None,
+    ) -> list[Score]:
+        """`score` for `await`."""
+        outputs = await self._tasks.run(lambda: self._scorings(pairs, top_logprobs, lora, steer))
+        return [output.check().score() for output in outputs]
 
     def embed(
         self,
-        texts: Prompt | Iterable[Prompt | Mapping[str, Any]],
+        texts: Prompts,
         *,
         pooling: Literal["mean", "last"] = "mean",
         point: str = FINAL_NORM,
@@ -158,7 +212,7 @@ class LLM:
         True
         """
         inputs = self.engine.inputs
-        labelled = {f"text {index}": text for index, text in enumerate(_as_batch(texts))}
+        labelled = {f"text {index}": text for index, text in enumerate(as_batch(texts))}
         variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
         requests = for_embeddings(inputs, labelled, pooling, point, **variant)
         with closing(self.engine.run(requests)) as outputs:
@@ -225,10 +279,15 @@ class LLM:
         parsed = inputs.with_bias_ids(Options.parse(settings))
         return sampler_params(self.tokenizer, inputs.config.vocab_size, parsed)
 
+    def _generations(self, prompts: Any, errors: str, options: dict[str, Any]) -> list[Request]:
+        if errors not in ("raise", "return"):
+            raise InputError(f'errors must be "raise" or "return", not {errors!r}')
+        labelled = {f"prompt {index}": prompt for index, prompt in enumerate(as_batch(prompts))}
+        return for_prompts(self.engine.inputs, labelled, merge(self.defaults, options))
 
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    is_one = is_chat(batch) or (batch and isinstance(batch[0], numbers.Integral))
-    return [batch] if is_one else batch
+    def _scorings(self, pairs: Any, top_logprobs: int, lora: Any, steer: Any) -> list[Request]:
+        if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
+            raise InputError("score takes a list of (prompt, continuation) pairs")
+        labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
+        variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
+        return for_pairs(self.engine.inputs, labelled, top_logprobs, **variant)

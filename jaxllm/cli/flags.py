@@ -103,6 +103,7 @@ def _request_flags() -> Flags:
 
     rows = []
     for name, (default, kind, text, spellings, *_) in OPTIONS.items():
+        text = f"{text} {OPTIONS[name].flag_help}".rstrip()
         if name in LLAMA_CPP_DEFAULTS:
             text += f"  [the model's, else {LLAMA_CPP_DEFAULTS[name]}]"
         elif type(default) in (int, float):

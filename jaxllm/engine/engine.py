@@ -1,10 +1,12 @@
 """The engine's boundary: all that its clients call. Every method is safe from any thread."""
 
 import contextlib
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,6 +15,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxllm.engine import saving
+from jaxllm.engine.background import Background
 from jaxllm.engine.core import Core
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.interrupts import deferred_interrupt
@@ -47,7 +50,7 @@ class Row(NamedTuple):
 
 
 class Engine:
-    """There is no thread of its own: whoever waits for a request runs steps, for everyone."""
+    """Whoever waits for a request runs steps, for everyone. `ready` has a thread do that."""
 
     def __init__(
         self, inputs: InputProcessor, weights: Weights, allocate: Callable[[Model], Core]
@@ -62,6 +65,7 @@ class Engine:
         self._lock = threading.RLock()
         self._callers: list[None] = []  # one for each call that holds or wants the lock
         self._depth = 0
+        self.background = Background()
         self._cancelled: deque[tuple[Output, JaxllmError | None, bool]] = deque()
 
     def submit(self, requests: Iterable[Request]) -> list[Output]:
@@ -167,6 +171,7 @@ class Engine:
     def advance(self, output: Output) -> None:
         """Runs one step, unless another thread has meanwhile moved this output on."""
         made = len(output.chunks)
+        output.read = max(output.read, made)
         if self._callers:  # Python's locks are not fair: let a waiting thread have this one.
             time.sleep(0.001)
         with self.paused():
@@ -178,9 +183,21 @@ class Engine:
             self.advance(output)
         return output
 
-    def run(self, requests: list[Request]) -> Generator[Output, None, None]:
-        """Yields each output when it has finished, in the order given. Closing cancels the rest."""
+    def ready(self, output: Output, chunks: float = math.inf) -> Future[None]:
+        """Done when the output has so many chunks, or has finished. It never blocks."""
+        output.read = max(output.read, chunks - 1)
+        return self.background.ready(self.advance, output, chunks)
+
+    def run(
+        self, requests: list[Request], handles: dict[int, Output] | None = None
+    ) -> Generator[Output, None, None]:
+        """Yields each output when it has finished, in the order given. Closing cancels the rest.
+
+        `handles` gets the outputs, by index, as soon as they exist.
+        """
         with self.submitted(requests) as outputs:
+            if handles is not None:
+                handles.update(enumerate(outputs))
             yield from map(self.wait, outputs)
 
     @contextlib.contextmanager
@@ -241,7 +258,7 @@ class Engine:
         self, core: Core, sequence: Sequence, reason: str, error: JaxllmError | None
     ) -> None:
         try:
-            if sequence.request.save_end and sequence.row >= 0 and not error:
+            if sequence.request.save_end and not error:
                 self._keep(core, sequence, sequence.continuation())
         except BaseException as cause:  # A snapshot takes long enough for a second Ctrl-C.
             reason, error = "error", JaxllmError(f"saving failed: {cause!r}")
@@ -251,6 +268,8 @@ class Engine:
             del self._sequences[sequence.output]
 
     def _keep(self, core: Core, sequence: Sequence, progress: Request) -> None:
-        if core.scheduler.table.lengths[sequence.row]:
+        snapshot = sequence.snapshot if sequence.output.chunks else None  # if it lost its row
+        if sequence.row >= 0 and core.scheduler.table.lengths[sequence.row]:
             snapshot = core.snapshot(sequence.row)
+        if snapshot:
             self._saved[sequence.output] = saving.saved_state(self.inputs, progress, snapshot)

@@ -11,7 +11,7 @@ from jaxllm.engine.request import Request
 from jaxllm.engine.runner.breakers import check_breakers
 from jaxllm.engine.scheduler.shifts import ContextPolicy, ContextShift, SelfExtend
 from jaxllm.engine.scheduler.window import Window
-from jaxllm.errors import InputError, PromptTooLong, concerning
+from jaxllm.errors import InputError, PromptTooLong, argument, concerning
 from jaxllm.files.prompt_cache import STEERED, Identity
 from jaxllm.kv.snapshot import CellLayout
 from jaxllm.models import points
@@ -48,7 +48,9 @@ class InputProcessor:
     @cached_property
     def template(self) -> ChatTemplate:
         if self.chat_template is None:
-            raise InputError("this model has no chat template; give one with --chat-template-file")
+            raise InputError(
+                f"this model has no chat template; give one with {argument('chat_template')}"
+            )
         return ChatTemplate(self.chat_template, self.tokenizer)
 
     def chat_prompt(self, messages: Sequence[Message], options: Options) -> ChatPrompt:
@@ -112,7 +114,7 @@ class InputProcessor:
     def too_long(self, tokens: int | str) -> PromptTooLong:
         return PromptTooLong(
             f"the prompt is too long: it has {tokens} tokens, "
-            f"more than the context of {self.context}"
+            f"more than the context of {self.context}; {_more_context()}"
         )
 
     def prefill(self, tokens: Collection[int], top_logprobs: int = 0, **variant: Any) -> Request:
@@ -139,9 +141,9 @@ class InputProcessor:
         prompt = self.checked_tokens(prompt)
         targets = self.checked_tokens(continuation, "the continuation")
         if (total := len(prompt) + len(targets)) > self.context + 1:
-            raise InputError(
+            raise PromptTooLong(
                 f"the prompt and continuation have {total} tokens, "
-                f"too many for the context of {self.context}"
+                f"too many for the context of {self.context}; {_more_context()}"
             )
         request = self.prefill(prompt + targets[:-1], top_logprobs, **variant)
         return request.scoring(len(prompt), targets)
@@ -218,3 +220,7 @@ class InputProcessor:
 
     def traced(self, transform: Transform | None) -> Traced | None:
         return traced(transform, self.config.vocab_size, self.context)
+
+
+def _more_context() -> str:
+    return f"load the model with a larger {argument('context')}"

@@ -37,6 +37,7 @@ class Output:
     stop_string: str | None = None
     error: JaxllmError | None = None
     finish_reason: str | None = None
+    read: float = math.inf  # chunks that its reader has taken; -1 until it asks for the first
 
     @property
     def finished(self) -> bool:

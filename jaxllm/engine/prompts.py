@@ -8,24 +8,36 @@ from typing import Any
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.request import Request
 from jaxllm.errors import InputError, concerning, located
-from jaxllm.options import CHAT_OPTIONS, VARIANT_OPTIONS, Options, merge, number, variant_settings
+from jaxllm.options import (
+    CHAT_OPTIONS,
+    VARIANT_OPTIONS,
+    Option,
+    Options,
+    kinds,
+    merge,
+    variant_settings,
+)
 from jaxllm.text.continuation import continuation_tokens
 
 MAX_SAMPLES = 4096
-_PROMPT_OPTIONS = ("n", "chat", "system_prompt")  # read here; the others are in `Options`
+PROMPT_OPTIONS = {  # read here; the others are in `Options`
+    "n": Option(1, kinds.between(1, MAX_SAMPLES), "How many samples to draw for each prompt."),
+    "chat": Option(None, kinds.SWITCH, "Wrap a text as a user's turn."),
+    "system_prompt": Option(None, kinds.NAME, "A system message to put first; it makes a chat."),
+}
 _TEXT_FIELDS = ("prompt", "chat", "system_prompt", *VARIANT_OPTIONS)
 _PAIR_FIELDS = ("prompt", "continuation", "chat", "system_prompt", "top_logprobs", *VARIANT_OPTIONS)
 
 
 def parse_options(settings: Mapping[str, Any]) -> Options:
-    return Options.parse({name: x for name, x in settings.items() if name not in _PROMPT_OPTIONS})
+    return Options.parse({name: x for name, x in settings.items() if name not in PROMPT_OPTIONS})
 
 
 def for_prompt(inputs: InputProcessor, prompt: Any, settings: Mapping[str, Any]) -> list[Request]:
     """One request for each sample."""
     settings = merge(settings)
     with concerning("n"):
-        samples = number("n", settings.get("n", 1), 1, MAX_SAMPLES)
+        samples = PROMPT_OPTIONS["n"].kind.checked("n", settings.get("n", 1))
     chat, system_prompt = settings.get("chat", False), settings.get("system_prompt")
     if (asked := [name for name in CHAT_OPTIONS if name in settings]) and "chat" not in settings:
         chat = isinstance(prompt, str)

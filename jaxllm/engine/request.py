@@ -34,6 +34,7 @@ class Request:
     pooling: Pooling | None = None  # if an embedding is wanted
     variant: str = ""  # digests of its adapter and steering. Only equal variants share cells
     interactive: bool = False  # someone waits for each token, so bursts stay short
+    on_demand: bool = False  # it runs only while someone reads its output
 
     # What `Engine.save` is to have.
     save_prompt: bool = False

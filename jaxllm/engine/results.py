@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxllm.deferred import text_field
+from jaxllm.display import brief
 from jaxllm.text.reply import Delta, ToolCall
 
 
@@ -50,6 +51,11 @@ class Completion:
     lora: str | None = None  # the name of its adapter
     steer: dict[str, Any] | None = None  # by point, the digest and the norm of each vector
 
+    def __repr__(self) -> str:
+        shown = "text", "finish_reason", "tokens", "seed", "sample", "error"
+        calls = [call.name for call in self.tool_calls] or None
+        return brief(self, **{name: getattr(self, name) for name in shown}, tool_calls=calls)
+
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the assistant's turn, to be added to the messages."""
@@ -89,6 +95,9 @@ class Score:
     top_logprobs: list[tuple[tuple[int, float], ...]] | None = None
     lora: str | None = None
     steer: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return brief(self, logprob=self.logprob, greedy=self.greedy, tokens=self.tokens)
 
     def to_json(self) -> dict[str, Any]:
         return _fields_given(self)

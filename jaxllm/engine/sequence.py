@@ -21,6 +21,9 @@ class Sequence:
     def __init__(self, request: Request, text: "TextStream", fingerprint: str | Deferred) -> None:
         self.request = replace(request, snapshot=None)  # the output may outlive the cells by far
         self.output = Output(self.request, fingerprint, cached=request.evaluated)
+        if request.on_demand:
+            self.output.read = -1
+        self.offered = 0  # chunks that its reader has had a whole step to take
         self.tokens = list(request.tokens)  # every token so far, those shifted out too
         self.evaluated = request.evaluated
         self.row = -1  # in the KV cache, while it runs
@@ -32,6 +35,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.evaluated
+
+    @property
+    def unread(self) -> bool:
+        """If so it sits steps out, and gives its row to any other that waits."""
+        return self.output.read < self.offered
 
     @property
     def generated(self) -> int:

@@ -24,7 +24,7 @@ from jaxllm.sampling.stage import MOST
 from jaxllm.sampling.transforms import Transform
 from jaxllm.text.grammar import Grammar
 
-MAX_ALTERNATIVES = 20
+MAX_ALTERNATIVES = 100
 LLAMA_CPP_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 GRAMMAR_KINDS = {"grammar": "gbnf", "json_schema": "json_schema", "regex": "regex"}
 CHAT_OPTIONS = (
@@ -50,6 +50,7 @@ class Option(NamedTuple):
     flags: str = ""  # if not the name with hyphens
     aliases: tuple[str, ...] = ()  # in a server request, a later one wins
     served: bool = True  # whether it is a field of the server's requests
+    flag_help: str = ""  # more help, which holds only on the command line
 
 
 def _option(default: Any, *rest: Any, **named: Any) -> Any:
@@ -60,7 +61,12 @@ def _option(default: Any, *rest: Any, **named: Any) -> Any:
 class Options:
     """Build one with `parse`. `numbers` holds the stages' settings."""
 
-    seed: int = _option(MISSING, between(0, 2**64 - 1, unset=-1), "[drawn and shown]", "-s --seed")
+    seed: int = _option(
+        MISSING,
+        between(0, 2**64 - 1, unset=-1),
+        "The random seed.  [drawn and reported]",
+        "-s --seed",
+    )
     sample: int = _option(0, between(0, MOST), "The sample number under that seed.")
     max_tokens: int | None = _option(
         None,
@@ -75,21 +81,37 @@ class Options:
     )
     special: bool = _option(False, SWITCH, "Show control tokens.", "-sp --special")
     top_logprobs: int = _option(  # each route has its own field for it
-        0, between(0, MAX_ALTERNATIVES), "With --json, alternatives for each token.", served=False
+        0,
+        between(0, MAX_ALTERNATIVES),
+        "Alternatives to report for each token.",
+        served=False,
+        flag_help="Needs --json.",
     )
     sampled_logprobs: bool = _option(
-        False, SWITCH, "With --json, log-probabilities after the samplers too.", served=False
+        False,
+        SWITCH,
+        "Report log-probabilities after the samplers too.",
+        served=False,
+        flag_help="Needs --json.",
     )
     numbers: Mapping[str, float] = field(default_factory=lambda: SCALARS)
     samplers: tuple[str, ...] = _option(
         STAGE_NAMES, kinds.STAGE_ORDER, "Order: 'top_k;min_p' or 'km'.", "--samplers --sampling-seq"
     )
     logit_bias: tuple[tuple[int | str, float], ...] = _option(
-        (), kinds.BIASES, "As 15043+1.5 or 15043-inf.", "-l --logit-bias"
+        (),
+        kinds.BIASES,
+        "Amounts to add to some tokens' logits.",
+        "-l --logit-bias",
+        flag_help="As 15043+1.5 or 15043-inf.",
     )
     ignore_eos: bool = _option(False, SWITCH, "Never draw an end token.")
     dry_sequence_breakers: tuple[str, ...] = _option(
-        ("\n", ":", '"', "*"), STRINGS, "DRY's breakers; or 'none'.", "--dry-sequence-breaker"
+        ("\n", ":", '"', "*"),
+        STRINGS,
+        "Texts that end a repetition for DRY.",
+        "--dry-sequence-breaker",
+        flag_help="Or 'none'.",
     )
     transform: Transform | None = _option(None, kinds.FUNCTION, "Edits the logits.", served=False)
     grammar: Grammar | None = _option(None, kinds.GBNF, "A GBNF grammar to follow.")
@@ -118,7 +140,7 @@ class Options:
         None,
         between(0, MOST, unset=-1),
         "Close the thought after so many tokens.  [-1: no limit]",
-        aliases=("thinking_budget_tokens", "thinking_token_budget"),
+        aliases=("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"),
     )
     reasoning_format: str | None = _option(
         None, kinds.one_of("auto", "deepseek", "none"), "none leaves the thought in the content."

@@ -17,7 +17,7 @@ def test_a_request_follows_its_prefix_unless_that_copy_is_a_batch_ahead():
     router = Router(3, slots=4)
 
     def choose(tokens, busy):
-        return router.choose(SimpleNamespace(tokens=tokens), busy)
+        return router.choose(SimpleNamespace(tokens=tokens, variant=""), busy)
 
     assert [choose(A * 9, [1, 0, 1]), choose(B * 9, [0, 0, 0])] == [1, 0]
     for turn in range(20):  # A long chat does not push the other one out.

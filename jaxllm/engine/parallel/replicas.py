@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import jax
 
@@ -45,19 +46,24 @@ class Replicas(Engine):
             requests = hosts.agree(list(requests), self.inputs.identity.fingerprint)
         return super().submit(requests)
 
-    def run(self, requests: list[Request]) -> Generator[Output, None, None]:
+    def run(
+        self, requests: list[Request], handles: dict[int, Output] | None = None
+    ) -> Generator[Output, None, None]:
         if self._count == 1:
-            yield from super().run(requests)
+            yield from super().run(requests, handles)
             return
         with ExitStack() as stack:
+            start = partial(self._start, stack, {} if handles is None else handles)
             if jax.process_count() == 1:
-                yield from (future.result() for future in self._start(requests, stack).values())
+                yield from (future.result() for future in start(requests).values())
             else:
                 requests = hosts.agree(requests, self.inputs.identity.fingerprint)
-                own = {index: x.result() for index, x in self._start(requests, stack).items()}
+                own = {index: x.result() for index, x in start(requests).items()}
                 yield from hosts.share_outputs(requests, own)
 
-    def _start(self, requests: list[Request], stack: ExitStack) -> dict[int, Future[Output]]:
+    def _start(
+        self, stack: ExitStack, handles: dict[int, Output], requests: list[Request]
+    ) -> dict[int, Future[Output]]:
         """Runs the shares of this host's replicas, each on a thread, until `stack` is closed."""
         run = max(1, min(len(requests) // self._count, _NEIGHBOURS))
         futures = {}
@@ -68,7 +74,7 @@ class Replicas(Engine):
                     outputs = Engine.submit(engine, [requests[x] for x in share])
                     stack.callback(engine.cancel, outputs)  # which lets the thread end
                 for index, output in zip(share, outputs, strict=True):
-                    futures[index] = thread.submit(engine.wait, output)
+                    handles[index], futures[index] = output, thread.submit(engine.wait, output)
         return dict(sorted(futures.items()))
 
 

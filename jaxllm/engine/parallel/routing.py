@@ -8,6 +8,8 @@ import numpy as np
 from jaxllm.engine.request import Request
 from jaxllm.text.prefix import common_prefix
 
+_Prompt = tuple[str, np.ndarray]  # a request's variant and tokens
+
 _WORTH = 32  # cached tokens that make up for one more request on a replica
 
 
@@ -17,7 +19,7 @@ class Router:
     def __init__(self, replicas: int, slots: int) -> None:
         self._slots = slots
         # An engine keeps about two texts for each slot.
-        self._prompts = [deque[np.ndarray](maxlen=2 * slots) for _ in range(replicas)]
+        self._prompts = [deque[_Prompt](maxlen=2 * slots) for _ in range(replicas)]
         self._order = list(range(replicas))  # least recently chosen first
 
     def choose(self, request: Request, busy: Sequence[int]) -> int:
@@ -30,7 +32,8 @@ class Router:
         tokens, full = np.array(request.tokens, np.int32), min(busy) + self._slots
 
         def merit(replica: int) -> int:
-            cached = max((common_prefix(x, tokens) for x in self._prompts[replica]), default=0)
+            alike = (x for variant, x in self._prompts[replica] if variant == request.variant)
+            cached = max((common_prefix(x, tokens) for x in alike), default=0)
             return cached // _WORTH - busy[replica]
 
         chosen = max((x for x in self._order if busy[x] < full), key=merit)
@@ -40,7 +43,8 @@ class Router:
     def note(self, request: Request, replica: int) -> None:
         """A prompt replaces those that it continues, as a conversation's next turn does."""
         tokens, known = np.array(request.tokens, np.int32), self._prompts[replica]
-        others = [x for x in known if common_prefix(x, tokens) < len(x)]
-        self._prompts[replica] = deque([*others, tokens], known.maxlen)
-        self._order.remove(replica)
-        self._order.append(replica)
+        others = [
+            (v, x) for v, x in known if v != request.variant or common_prefix(x, tokens) < len(x)
+        ]
+        self._prompts[replica] = deque([*others, (request.variant, tokens)], known.maxlen)
+        self._order = sorted(self._order, key=replica.__eq__)

@@ -1,10 +1,10 @@
 """Who runs, in which row, and with which tokens. It knows nothing of a model or a device."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from jaxllm.engine.output import ADMITTED, PREFILLED
-from jaxllm.engine.scheduler.lookahead import Lookahead, can_burst
+from jaxllm.engine.scheduler.lookahead import LONGEST_BURST, Lookahead, can_burst
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
 from jaxllm.engine.scheduler.reuse import NEAR, Reuse
 from jaxllm.engine.sequence import Sequence
@@ -36,14 +36,17 @@ class Scheduler:
 
     def plan(self, late_masks: Callable[[list[Sequence]], Late] = lambda running: {}) -> Plan:
         """`late_masks` says which of the running sequences cannot draw a token yet."""
-        old, preempted = len(self.running), {}
-        while self.waiting and len(self.running) < self.slots and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+        admitted, unread = self._admit_waiting(), [x for x in self.running if x.unread]
+        preempted = {x.row: x for x, _ in zip(unread, self._queue(), strict=False)}
+        for sequence in preempted.values():
+            self._preempt(sequence)
         for sequence in self.running:
             while not self._room(sequence):
                 self._shift(sequence)
             self.reuse.before_step(sequence.row, sequence.marks, sequence.request)
-        late = late_masks(self.running)
+            sequence.offered = len(sequence.output.chunks)
+        late = dict.fromkeys(unread, LONGEST_BURST)
+        late |= late_masks([x for x in self.running if x not in late])
         while not self.idle.free_cells(sum((counts := self._share_out(late)).values())):
             youngest = self.running[-1]
             preempted[youngest.row] = youngest
@@ -52,7 +55,8 @@ class Scheduler:
         order = sorted(counts, key=can_burst, reverse=True)
         scheduled = [self._schedule(x, counts[x], drafts.get(x, 0), rounds) for x in order]
         edits, bursting = self.table.take_edits(), sum(map(can_burst, order))
-        return Plan(edits, self.running[old:], preempted, scheduled, rounds, bursting)
+        admitted = [x for x in admitted if x.row >= 0]
+        return Plan(edits, admitted, preempted, scheduled, rounds, bursting)
 
     def commit(self, plan: Plan, result: Result) -> dict[Sequence, Ending]:
         """Returns those that have ended. They keep their rows until they are given to `finish`."""
@@ -83,6 +87,18 @@ class Scheduler:
             sequence.marks.recent.clear()
         else:
             self.table.move(row, pos)
+
+    def _queue(self) -> Iterator[Sequence]:
+        return (sequence for sequence in self.waiting if not sequence.unread)
+
+    def _admit_waiting(self) -> list[Sequence]:
+        old = len(self.running)
+        while len(self.running) < self.slots and (first := next(self._queue(), None)):
+            if not self._admit(first):
+                break
+            self.waiting.remove(first)
+            self.running.append(first)
+        return self.running[old:]
 
     def _admit(self, sequence: Sequence) -> bool:
         promised = sum(min(other.pending, self._room(other)) + 1 for other in self.running)
