@@ -93,8 +93,10 @@ def oversized(client: httpx.Client, size: int) -> Generator[float, None, None]:
     text = SENTENCE * (size // len(SENTENCE))
     chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
     routes = {
-        **dict.fromkeys(("/v1/chat/completions", "/v1/messages"), chat),
-        **dict.fromkeys(("/v1/completions", "/completion"), {"prompt": text}),
+        "/v1/chat/completions": chat,
+        "/v1/messages": chat,
+        "/v1/completions": {"prompt": text},
+        "/completion": {"prompt": text},
         "/v1/responses": {"input": text},
     }
     bodies = [(route, json.dumps(fields).encode()) for route, fields in routes.items()]

@@ -134,7 +134,7 @@ ZOD_EMAIL = STRINGS | {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@
         (SET | {"items": {"enum": [1, 1.0, 2, True]}}, "[2,true,1]", "[1,1]"),
         (SET | {"items": {"enum": [*range(6)]}}, "[0,3,5]", "[3,3]"),
         (SET | {"maxItems": 1}, "[{}]", "[1,2]"),
-        (STRINGS | {"uniqueItems": True, "propertyNames": False}, '"a"', "[]"),
+        (STRINGS | {"uniqueItems": True, "propertyNames": False, "items": SET}, '"a"', "[]"),
         ({"contains": {"const": 1}, "items": {"type": "integer"}}, "[1,2]", "[2]"),
         ({"contains": False, "minContains": 0, "then": False}, "[2]", "[2"),
         ({"not": {"type": "integer"}, "if": {"const": 1}}, '"a"', "1.0"),
@@ -153,11 +153,57 @@ def test_keywords_are_enforced(compiler, given, accepted, refused):
     assert not matches(compiler, Grammar.json_schema(given), refused)
 
 
+def random_schema(rng, depth=2):
+    """Keywords thrown together, with a value of the wrong type now and then."""
+
+    def inner():
+        return (
+            random_schema(rng, depth - 1) if depth and rng.random() < 0.85 else rng.random() < 0.7
+        )
+
+    choices = {
+        "type": lambda: rng.choice(["object", "array", "string", "integer", ["null", "boolean"]]),
+        "enum": lambda: rng.sample(["a", "b", 1, None, [1], {"a": 1}], 3),
+        "pattern": lambda: rng.choice(["^[ab]$", "^(?=a)", "^(?!a)"]),
+        "format": lambda: rng.choice(["date", "path"]),
+        **dict.fromkeys(
+            ["minItems", "maxItems", "minContains", "maxLength"], lambda: rng.randrange(3)
+        ),
+        **dict.fromkeys(["properties", "dependentSchemas"], lambda: {"a": inner(), "b": inner()}),
+        **dict.fromkeys(["anyOf", "allOf", "prefixItems"], lambda: [inner(), inner()]),
+        **dict.fromkeys(["items", "contains", "unevaluatedItems", "not", "if", "then"], inner),
+        **dict.fromkeys(["propertyNames", "additionalProperties", "unevaluatedProperties"], inner),
+        "required": lambda: ["a"],
+        "dependentRequired": lambda: {"a": ["b"]},
+        "uniqueItems": lambda: True,
+    }
+    keys = rng.sample(sorted(choices), rng.randint(1, 3))
+    return {x: choices[x if rng.random() < 0.98 else rng.choice(keys)]() for x in keys}
+
+
+@pytest.mark.sweep
+def test_any_schema_is_enforced_or_refused_and_never_spoils_a_lenient_tool(compiler):
+    enforced = 0
+    for seed in range(500):
+        given = random_schema(random.Random(seed))
+        Grammar.json_schema(schema.prepared(given, tool="t", strict=False))
+        try:
+            jsonschema.Draft202012Validator.check_schema(given)
+            grammar = Grammar.json_schema(given)
+        except (InputError, jsonschema.SchemaError):
+            continue
+        enforced += 1
+        for walk in range(4):
+            validate(reply(compiler, grammar, walk), given)
+    assert enforced > 250
+
+
 @pytest.mark.parametrize(
     ("name", "form", "accepted", "refused"),
     [
         ("tree", schema.expression, '{"name":"","children":[{"name":""}]}', '{"children":[]}'),
         ("zod_zod3_reused", schema.expression, '{"from":{"x":1,"y":2},"to":{"x":1,"y":2}}', "{}"),
+        ("enum_dict", schema.expression, '{"red":1}', '{"pink":1}'),
         ("enum", schema.string_terminal, "red", '"red"'),
         ("text", schema.string_terminal, 'a"\n', "ten letter"),
         ("zod_affixes", schema.string_terminal, "id-_/", "id-/"),

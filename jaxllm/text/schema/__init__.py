@@ -12,7 +12,16 @@ from typing import Any
 from jaxllm.errors import InputError, located
 from jaxllm.text import parsers
 from jaxllm.text.schema import keywords, strings
-from jaxllm.text.schema.document import Schema, fail, get, load, required_keys, resolved, subschemas
+from jaxllm.text.schema.document import (
+    Schema,
+    fail,
+    get,
+    load,
+    required_keys,
+    resolved,
+    subschemas,
+    values,
+)
 from jaxllm.text.schema.strings import MAX_PATTERN as MAX_PATTERN
 
 MAX_SUBSCHEMAS = 5_000
@@ -63,16 +72,7 @@ def prepared(schema: Any, *, tool: str, strict: bool) -> Schema:
 
 def expression(schema: Schema, part: Any = None, *, close: bool = True) -> str:
     """The right side of a Lark rule for a schema, or for the `part` of it that is one parameter."""
-    if part is not None:
-        part = json.loads(json.dumps(part if isinstance(part, dict) else {"allOf": [part]}))
-        whole = {key: x for key, x in json.loads(json.dumps(schema)).items() if key != "$id"}
-        references = [x for x in subschemas(part) if get(x, "$ref", str).startswith("#")]
-        if references:
-            references += (x for x in subschemas(whole, unused=True) if "$ref" in x)
-            part["$defs"] = {"whole": whole}
-        for each in references:
-            each["$ref"] = get(each, "$ref", str).replace("#", "#/$defs/whole", 1)
-    source = json.dumps(schema if part is None else part)
+    source = json.dumps(schema if part is None else _with_definitions(part, schema))
     return to_lark(source, close=close).removeprefix("start: ")
 
 
@@ -87,7 +87,10 @@ def string_terminal(schema: Schema, part: Any) -> str | None:
         return None
     if (_COMBINERS - {"allOf"}) & part.keys():
         return None
-    patterns = [x for each in (part, *branches) for x in strings.of_string(each)]
+    try:
+        patterns = [x for each in (part, *branches) for x in strings.of_string(each)]
+    except strings.Unenforceable:  # It can still be written as JSON.
+        return None
     return f"({strings.terminal(patterns)})"
 
 
@@ -96,6 +99,19 @@ def source_of(schema: Any) -> str:
         return json.dumps(schema)
     except (TypeError, ValueError, RecursionError) as error:
         fail(str(error))
+
+
+def _with_definitions(part: Any, whole: Schema) -> Schema:
+    """A part of a schema as a schema of its own, in which each `$ref` still has its target."""
+    part = part if isinstance(part, dict) else {"allOf": [part]}
+    if '"$ref"' not in json.dumps(part):
+        return part
+    inner = {key: x for key, x in whole.items() if key != "$id"}
+    own: Schema = json.loads(json.dumps(part | {"$defs": {"whole": inner}}))
+    for each, _ in values(own):
+        if isinstance(each, dict) and get(each, "$ref", str).startswith("#"):
+            each["$ref"] = "#/$defs/whole" + each["$ref"][1:]
+    return own
 
 
 @lru_cache(1024)  # An agent sends the same tools with every request, and needs each notice once.

@@ -13,12 +13,13 @@ ANNOTATIONS = ("title", "description", "default", "examples", "$comment", "depre
 
 Schema = dict[str, Any]
 
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
-_LISTS_OF_SCHEMAS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
-_SINGLE_SCHEMAS = (
-    *("items", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties"),
-)
+_DEFINITIONS = ("$defs", "definitions")
+_MAPS = (*_DEFINITIONS, "properties", "patternProperties", "dependentSchemas", "dependencies")
+# The keywords that hold schemas, by the type of value that they concern.
+_INNER = {
+    "object": (*_MAPS[2:], "additionalProperties", "unevaluatedProperties"),
+    "array": ("prefixItems", "items", "additionalItems", "unevaluatedItems", "contains"),
+}
 
 
 def load(source: str) -> Schema:
@@ -48,18 +49,20 @@ def values(root: Any) -> Iterator[tuple[Any, int]]:
 
 
 def subschemas(root: Schema, *, unused: bool = False) -> list[Schema]:
-    """`root` and all that it holds or refers to; with `unused`, every definition too."""
-    maps = (*_MAPS_OF_SCHEMAS, *(("$defs", "definitions") if unused else ()))
+    """`root` and all that it holds or refers to; with `unused`, also those that no value meets."""
     found: dict[int, Schema] = {}
     pending: list[Any] = [root]
     while pending:
         schema = pending.pop()
-        if isinstance(schema, dict) and id(schema) not in found:
-            found[id(schema)] = schema
-            pending.append(_target(root, get(schema, "$ref", str)))
-            pending += (schema.get(key) for key in _SINGLE_SCHEMAS)
-            pending += (inner for key in _LISTS_OF_SCHEMAS for inner in get(schema, key, list))
-            pending += (inner for key in maps for inner in get(schema, key, dict).values())
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        pending.append(_target(root, get(schema, "$ref", str)))
+        keys = ["allOf", "anyOf", "oneOf", *(_DEFINITIONS if unused else ())]
+        keys += (key for kind in _INNER if unused or kind in types(schema) for key in _INNER[kind])
+        for key in filter(schema.__contains__, keys):
+            inner = [*get(schema, key, dict).values()] if key in _MAPS else schema[key]
+            pending += inner if isinstance(inner, list) else [inner]
     return list(found.values())
 
 
@@ -77,8 +80,8 @@ def resolved(root: Schema, schema: Any) -> Schema:
 
 def types(schema: Schema) -> set[str]:
     """The kinds of value that `type` allows."""
-    named = get(schema, "type", list) or [get(schema, "type", str)]
-    return {x for x in named if isinstance(x, str) and x} or set(TYPES)
+    named = get(schema, "type", list) or [schema.get("type")]
+    return set(named) if all(x in TYPES for x in named) else set(TYPES)
 
 
 def _target(root: Schema, reference: str) -> Any:

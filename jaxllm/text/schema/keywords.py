@@ -67,8 +67,9 @@ def constants(schema: Schema, root: Schema) -> list[Any] | None:
 
 
 def _type(schema: Schema, root: Schema) -> None:
-    if unknown := types(schema) - set(TYPES):
-        raise Unenforceable(f"{min(unknown)!r:.40} is not a type")
+    for name in schema["type"] if isinstance(schema["type"], list) else [schema["type"]]:
+        if name not in TYPES:
+            raise Unenforceable(f"{name!r:.40} is not a type")
 
 
 def _pattern(schema: Schema, root: Schema) -> list[Any] | None:
@@ -105,7 +106,8 @@ def _property_names(schema: Schema, root: Schema) -> list[Any]:
     if "string" not in types(names):
         raise Unenforceable("a key is always a string")
     if (listed := constants(names, root)) is not None:
-        if names.keys() - {"type", "const", "enum", "anyOf", "oneOf"}:
+        branches = (resolved(root, x) for x in get(names, "anyOf", list))
+        if any(x.keys() - {"type", "const", "enum", "anyOf"} for x in (names, *branches)):
             raise Unenforceable
         keys = {"properties": {x: True for x in listed if isinstance(x, str)}}
     elif names.keys() - {"type", "pattern", "format", "minLength", "maxLength"}:
@@ -140,9 +142,9 @@ def _dependencies(keyword: str) -> Rule:
 
 def _unevaluated(keyword: str, rest: str, *named: str) -> Rule:
     def rule(schema: Schema, root: Schema) -> list[Any]:
-        if not resolved(root, schema[keyword]) or rest in schema:
+        if not resolved(root, schema[keyword]) or isinstance(schema.get(rest), dict | bool):
             return []
-        if _COMBINERS & schema.keys():
+        if {rest, *_COMBINERS} & schema.keys():
             raise Unenforceable
         return [{key: schema[key] for key in named if key in schema} | {rest: schema[keyword]}]
 
@@ -189,7 +191,10 @@ def _not(schema: Schema, root: Schema) -> list[Any]:
         return [{"type": others} if others else False]
     if excluded.keys() == {"required"} and types(schema) == {"object"}:
         return [
-            {"anyOf": [{"properties": {key: False}} for key in excluded["required"]] or [False]}
+            {
+                "anyOf": [{"properties": {key: False}} for key in sorted(required_keys(excluded))]
+                or [False]
+            }
         ]
     if listed is not None and (own := constants(schema, root)) is not None:
         return [{"enum": [x for x in own if _identity(x) not in map(_identity, listed)]}]
