@@ -26,7 +26,9 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*
 RUNNING = [x for x in PAGES if examples(x) and x != "docs/server.md"]
 
 
-@pytest.mark.parametrize("page", tiered(RUNNING, set(RUNNING) - {"docs/training.md"}))
+@pytest.mark.parametrize(
+    "page", tiered(RUNNING, set(RUNNING) - {"docs/inside.md", "docs/training.md"})
+)
 def test_examples_run(page, smollm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"llm": smollm}

@@ -37,6 +37,11 @@ def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:
     for size in _bucket_starts(stats.slots):  # several decodes in one dispatch
         run(unlike(*[1] * size), max_tokens=4)
         run(unlike(*[1] * size), max_tokens=4, top_logprobs=1)
+    for lora in list(inputs.adapters)[:1]:  # All share their programs, which are not the model's.
+        for size in _bucket_starts(stats.batch_size):
+            run(unlike(size), max_tokens=1, lora=lora)
+        for size in _bucket_starts(stats.slots):
+            run(unlike(*[1] * size), max_tokens=4, lora=lora)
     run(unlike(2), score_from=1, max_tokens=0)
     run(unlike(4) * 2, reuse=True, max_tokens=3)  # the second shares the first one's cells
     if inputs.tokenizer.end_tokens:

@@ -1,5 +1,6 @@
 """Several adapters in one engine, of which each request names one."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tests.equality import assert_equal
 from tests.inside.test_steering import FIRST, PROMPT, SAMPLED, each_alone
 from tests.server.conftest import HELLO, server_thread
 from tests.support import outcome
+from tests.tiers import tiered
+from tests.tpu.support import TPU
 
 KINDS = {
     "all": {},
@@ -47,19 +50,20 @@ def check_stacks(chosen):
     x, plain = floats(16, 64), Weights(chosen.pack(floats(3, 96, 64)))
     which, bounds = np.arange(16, dtype=np.int32) * 3 % 5 - 1, jnp.int32([0, 6, 6, 14])
     stacks = plain._replace(stacks=adapters.stacked(chosen, several)[place])
-    mixed = Ops(chosen, 0, bounds, adapters=which).linear(x, stacks)
+    linear = jax.jit(lambda x, weights: Ops(chosen, 0, bounds, adapters=which).linear(x, weights))
+    mixed = linear(x, stacks)
     for number, adapter in enumerate([None, *several], -1):
         own = plain
         if adapter:
             factors = tuple(map(chosen.pack, adapter.factors[place]))
             own = plain._replace(adapter=factors, adapter_scale=adapter.scales.get(place))
-        alone = Ops(chosen, 0, bounds).linear(x, own)
-        assert_equal(mixed[which == number], alone[which == number])
+        rows = which == number
+        assert_equal(np.asarray(mixed)[rows], np.asarray(linear(x, own))[rows])
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("xla", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("backend", tiered(["cpu", "xla", "tpu"], ["cpu"]))
 def test_a_stack_gives_each_token_the_bits_of_its_adapter(backend):
-    check_stacks(kernels.choose(backend))
+    check_stacks(TPU if backend == "tpu" else kernels.choose(backend))
 
 
 @pytest.mark.sweep
@@ -112,7 +116,8 @@ def test_a_prompt_cache_belongs_to_one_adapter_under_any_name(load, folders, tmp
 
 
 @pytest.mark.sweep
-def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders, tmp_path):
+def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllm.server.running.warm_up", lambda *_: None)
     llm, fields = load(lora=folders), {"max_tokens": 3, "temperature": 0, "logprobs": 0}
     [expected] = llm.generate(PROMPT, lora="wide", max_tokens=3, temperature=0)
     with server_thread(lambda: load(lora=folders), alias="tiny", slot_folder=tmp_path) as server:

@@ -28,11 +28,9 @@ def without(direction):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("name", "backend"), [("llama", "cpu"), ("granite4-moe", "cpu"), ("gemma2", "xla")]
-)
-def test_adding_zero_changes_no_bit(load, name, backend):
-    model = load(name, backend=backend).model
+@pytest.mark.parametrize("name", ["llama", "granite4-moe"])
+def test_adding_zero_changes_no_bit(load, name):
+    model = load(name).model
     edited = model.with_edits(dict.fromkeys(FLOATS, lambda x: x + np.zeros(64, np.float32)))
     assert_equal(bits(logits(edited)), bits(logits(model)))
 

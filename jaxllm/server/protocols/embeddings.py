@@ -26,7 +26,9 @@ class EmbeddingAnswer(Answer):
         embed = partial(inputs.embed, pooling=pooling, point=point, **variant)
         with blaming_option([]):
             embed([0])  # a fault here is not the input's
-        prompts = service.prompts(body, "input")
+        prompts, texts = service.prompts(body, "input"), body.values["input"]
+        if "" in (texts if isinstance(texts, list) else [texts]):  # though it has a start token
+            body.refuse("input", "holds an empty text")
         if len(prompts) > service.worker.capacity:
             body.refuse("input", f"holds more than {service.worker.capacity} texts")
         with blaming("input"):
