@@ -10,6 +10,7 @@ import jaxllm
 
 PACKAGE = Path(jaxllm.__file__).parent
 LAYERS = [
+    "integrations",
     *("__main__", "__init__", "cli", "server", "evaluation", "finetune", "diagnostics"),
     *("loading", "api", "engine", "options", "checkpoints", "files", "text"),
     *("inside", "rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),

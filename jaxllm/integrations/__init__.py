@@ -1,0 +1,1 @@
+"""Plug-ins for other packages. Each needs the extra of its name."""
