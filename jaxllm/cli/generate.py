@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxllm.cli import flags, output
+from jaxllm.cli.prompts_file import Tags, read_prompts
 from jaxllm.errors import JaxllmError
 
 if TYPE_CHECKING:
@@ -40,7 +41,6 @@ def command(
 ) -> None:
     """Continue a prompt, or many."""
     from jaxllm.api.cache_file import PromptCache
-    from jaxllm.files.disk import read_json_lines
 
     prompt = flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
     system_prompt = flags.read_prompt(values["system_prompt"], None, values["no_escape"])
@@ -56,12 +56,13 @@ def command(
         raise click.UsageError("a prompt cache serves one completion of one prompt")
 
     batch: dict[str, Any] = {"the prompt": prompt}
+    tags: Tags = {}
     if prompts is not None:
-        batch = {f"{prompts}, line {number}": x for number, x in read_json_lines(prompts).items()}
+        batch, tags = read_prompts(prompts)
     llm = flags.load(values, slots=8 if many else 1)
     llm.defaults = llm.recommended
     if many:
-        return _many(llm, batch, options | {"n": samples}, as_json)
+        return _many(llm, batch, tags, options | {"n": samples}, as_json or bool(tags))
 
     with llm.stream(prompt, prompt_cache=cache, **options) as stream:
         if not (as_json or chat or no_display_prompt):
@@ -76,7 +77,9 @@ def command(
     return output.report(completion)
 
 
-def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
+def _many(
+    llm: "LLM", batch: dict[str, Any], tags: Tags, options: dict[str, Any], as_json: bool
+) -> None:
     from tqdm import tqdm
 
     from jaxllm.engine.prompts import for_prompts
@@ -93,7 +96,7 @@ def _many(llm: "LLM", batch: dict[str, Any], options: dict[str, Any], as_json: b
         for completion, label in zip(bar, labels, strict=True):
             with bar.external_write_mode():
                 if as_json:
-                    output.write_json(completion.to_json())
+                    output.write_json(tags.get(label, {}) | completion.to_json())
                 else:
                     output.write(completion.text + "\n")
                 if completion.error:

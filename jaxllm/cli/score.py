@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxllm.cli import flags, output
+from jaxllm.cli.prompts_file import Tags, read_prompts
 
 if TYPE_CHECKING:
     from jaxllm.api import LLM
@@ -32,7 +33,6 @@ def command(
     from tqdm import tqdm
 
     from jaxllm.engine.prompts import for_pairs
-    from jaxllm.files.disk import read_json_lines
     from jaxllm.options import MAX_ALTERNATIVES, merge, number
 
     number("--top-logprobs", top_logprobs, 0, MAX_ALTERNATIVES)
@@ -40,10 +40,11 @@ def command(
     continuation = flags.read_prompt(values["continuation"], None, no_escape)
     system_prompt = flags.read_prompt(values["system_prompt"], None, no_escape)
     shared = {"chat": values["chat"] or None, "system_prompt": system_prompt}
+    tags: Tags = {}
     if prompts is None and prompt is not None and continuation is not None:
         pairs = {"the text": {"prompt": prompt, "continuation": continuation}}
     elif prompts is not None and prompt is None and continuation is None:
-        pairs = {f"{prompts}, line {line}": x for line, x in read_json_lines(prompts).items()}
+        pairs, tags = read_prompts(prompts)
     else:
         raise click.UsageError("give either a prompt and --continuation, or --prompts")
 
@@ -53,10 +54,10 @@ def command(
     quiet = True if prompts is None else None
     bar = tqdm(outputs, total=len(pairs), unit="pair", leave=False, disable=quiet)
     with closing(outputs), bar:
-        for score in (each.check().score() for each in bar):
+        for score, label in zip((x.check().score() for x in bar), pairs, strict=True):
             with bar.external_write_mode():
                 if as_json or prompts is not None:
-                    output.write_json(score.to_json())
+                    output.write_json(tags.get(label, {}) | score.to_json())
                 else:
                     output.write(_by_token(llm, score))
 
