@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import itertools
 import json
+import logging
 import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import lm_eval.models  # noqa: F401  The harness lists its own back ends only in an empty registry.
@@ -20,13 +23,18 @@ from jaxllm import loading
 from jaxllm._version import __version__
 from jaxllm.api import LLM
 from jaxllm.checkpoints import PathLike
+from jaxllm.engine.results import Completion
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
-from jaxllm.options import number
+from jaxllm.options import Options, number
+from jaxllm.text.continuation import continuation_tokens
 
 _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # The harness passes these to every back end. The engine batches by itself, on JAX's device.
 _IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
+_CACHE_TYPES = {"auto": None, "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+log = logging.getLogger("jaxllm")
 
 
 @register_model("jaxllm")
@@ -35,6 +43,7 @@ class JaxllmLM(TemplateLM):
 
     `pretrained` is a model's name or a loaded `LLM`, and `arguments` are those of `jaxllm.load`.
     The harness has its own `batch_size`, so the tokens in one step are `batch_tokens` here.
+    `dtype`, `revision`, `peft` and the three arguments about thinking are the `hf` back end's.
     """
 
     def __init__(
@@ -46,18 +55,21 @@ class JaxllmLM(TemplateLM):
         max_gen_toks: int = 256,
         add_bos_token: bool = True,
         batch_tokens: int | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__()
         if pretrained is None:
             raise InputError("name a model with --model_args pretrained=MODEL")
-        arguments = {name: x for name, x in arguments.items() if name not in _IGNORED}
-        if unknown := arguments.keys() - inspect.signature(loading.load).parameters:
-            raise InputError(f"the jaxllm back end has no argument {min(unknown)!r}")
-        arguments = {"context": max_length, "batch_size": batch_tokens} | arguments
-        self.llm = (
-            pretrained if isinstance(pretrained, LLM) else loading.load(pretrained, **arguments)
-        )
+        self.llm = _load(pretrained, max_length, batch_tokens, **arguments)
+        thinking = {"enable_thinking": enable_thinking, "chat_template_kwargs": chat_template_args}
+        self._chat_options = Options.parse(thinking)
+        if str(think_end_token).isdigit():
+            think_end_token = self.llm.tokenizer.decode([int(str(think_end_token))], special=True)
+        self.think_end = str(think_end_token or ("</think>" if enable_thinking else ""))
+        self._cuts: list[int] = []  # tokens lost by each prompt that was cut
         self.seed = number("seed", seed, 0, 2**64 - 1)
         self.max_length = min(max_length or self.llm.context, self.llm.context)
         self.max_gen_toks = max_gen_toks
@@ -92,8 +104,12 @@ class JaxllmLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        template = self.llm.engine.inputs.template
-        text = template.render(chat_history, add_generation_prompt=add_generation_prompt)
+        variables = dict(self._chat_options.chat_template_kwargs or {})
+        if (thinking := self._chat_options.enable_thinking) is not None:
+            variables["enable_thinking"] = thinking
+        text = self.llm.engine.inputs.template.render(
+            chat_history, add_generation_prompt=add_generation_prompt, **variables
+        )
         if add_generation_prompt:
             return text
         # The model is to continue the last message, so what closes that message goes.
@@ -103,6 +119,23 @@ class JaxllmLM(TemplateLM):
                 return text[: text.rindex(ending) + len(ending)]
         raise InputError("the chat template changes the last message, so it cannot be continued")
 
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        if self._chat_options.enable_thinking:
+            raise InputError("enable_thinking is for tasks that generate, and this one scores")
+        for context, continuation in (request.args for request in requests):
+            if not continuation:
+                raise InputError(f"the continuation of {context[-60:]!r} is empty")
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def _encode_pair(self, context: str, continuation: str) -> feeding.TokenPair:
+        head, tail = super()._encode_pair(context, continuation)
+        if not tail:  # It has merged into the context's last token, as the s of "cows" does.
+            head = self.tok_encode(context)
+            tail = continuation_tokens(self.llm.tokenizer, head, context, continuation)
+        return head, tail
+
     def _loglikelihood_tokens(
         self,
         requests: Sequence[tuple[tuple[str, str] | None, list[int], list[int]]],
@@ -110,17 +143,15 @@ class JaxllmLM(TemplateLM):
         **_: Any,
     ) -> list[tuple[float, bool]]:
         # Sorting puts side by side the requests that share a prefix.
-        order = sorted(
-            (index for index, request in enumerate(requests) if request[2]),
-            key=lambda index: requests[index][1:],
-        )
-        scores = feeding.scores(self.llm, (self._fit(*requests[index][1:]) for index in order))
-        results = [(0.0, True)] * len(requests)  # which an empty continuation keeps
+        order = sorted(range(len(requests)), key=lambda index: requests[index][1:])
+        pairs = [self._fit(*requests[index][1:]) for index in order]
+        self._warn_of_cuts(len(requests))
+        scores, results = feeding.scores(self.llm, pairs), {}
         for index, score in zip(tqdm(order, "Scoring", disable=disable_tqdm), scores, strict=True):
             results[index] = score.logprob, score.greedy
             if key := requests[index][0]:
                 self.cache_hook.add_partial("loglikelihood", key, results[index])
-        return results
+        return [results[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
@@ -139,12 +170,23 @@ class JaxllmLM(TemplateLM):
         return list(map(math.fsum, parts))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        texts, completions = [], feeding.completions(self.llm, self._numbered(requests))
+        prompts, texts = list(self._numbered(requests)), []
+        self._warn_of_cuts(len(requests))
         bar = tqdm(requests, "Generating", disable=disable_tqdm)
-        for request, completion in zip(bar, completions, strict=True):
-            texts.append(completion.text)
-            self.cache_hook.add_partial("generate_until", request.args, completion.text)
+        for request, completion in zip(bar, feeding.completions(self.llm, prompts), strict=True):
+            texts.append(self._answer(completion, _stops(request.args[1])))
+            self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         return texts
+
+    def _answer(self, completion: Completion, stops: list[str]) -> str:
+        """What follows the thought. The task's stop strings count only there."""
+        if not self.think_end:
+            return completion.text
+        text, tokenizer = completion.text.rpartition(self.think_end)[2], self.llm.tokenizer
+        if (end := tokenizer.special_ids.get(self.think_end)) in completion.tokens:  # a hidden one
+            after = itertools.takewhile(lambda token: token != end, reversed(completion.tokens))
+            text = tokenizer.decode(list(after)[::-1])
+        return functools.reduce(lambda rest, stop: rest.partition(stop)[0], stops, text.lstrip())
 
     def _numbered(self, requests: list[Instance]) -> Iterator[tuple[list[int], dict[str, Any]]]:
         """The harness repeats a request unchanged, so each repeat gets the next sample number."""
@@ -154,8 +196,7 @@ class JaxllmLM(TemplateLM):
             options = {"seed": self.seed} | self._options(settings)
             key = json.dumps([context, options], sort_keys=True)
             room = self.max_length - options["max_tokens"]
-            prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-            yield prompt, options | {"sample": repeats[key]}
+            yield self._cut(self.tok_encode(context), room), options | {"sample": repeats[key]}
             repeats[key] += 1
 
     def _options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,8 +205,8 @@ class JaxllmLM(TemplateLM):
         lengths = [options.pop(name) for name in _LENGTH_NAMES if name in options]
         length = lengths[0] if lengths else self.max_gen_toks
         options["max_tokens"] = number("max_gen_toks", length, 1, self.max_length - 1)
-        until = options.pop("until", None) or []
-        options["stop"] = [text for text in ([until] if isinstance(until, str) else until) if text]
+        options.pop("until", None)
+        options["stop"] = [] if self.think_end else _stops(settings)
         sampled = options.pop("do_sample", None)
         options.setdefault("temperature", 1.0 if sampled else 0.0)
         if sampled is False:
@@ -183,11 +224,59 @@ class JaxllmLM(TemplateLM):
                 f"a continuation has {len(continuation)} tokens, "
                 f"more than the context of {self.max_length}"
             )
-        return context[-room:] or [self.prefix_token_id], continuation
+        return self._cut(context, room), continuation
+
+    def _cut(self, prompt: list[int], room: int) -> list[int]:
+        if len(prompt) > room:
+            self._cuts.append(len(prompt) - room)
+            return prompt[-room:]
+        return prompt or [self.prefix_token_id]
+
+    def _warn_of_cuts(self, total: int) -> None:
+        if self._cuts:
+            log.warning(
+                f"{len(self._cuts)} of {total} prompts do not fit in {self.max_length} tokens, "
+                f"and have lost up to {max(self._cuts)} from their start"
+            )
+        self._cuts.clear()
 
     def _special_id(self, name: str, default: int) -> int:
         tokenizer = self.llm.tokenizer
         return tokenizer.special_ids.get(tokenizer.special_tokens.get(name, ""), default)
+
+
+def _load(
+    pretrained: PathLike | LLM,
+    max_length: int | None,
+    batch_tokens: int | None,
+    dtype: Any = "auto",
+    revision: Any = "main",
+    peft: PathLike | None = None,
+    **arguments: Any,
+) -> LLM:
+    given = {name: x for name, x in arguments.items() if name not in _IGNORED}
+    if unknown := given.keys() - inspect.signature(loading.load).parameters:
+        raise InputError(f"the jaxllm back end has no argument {min(unknown)!r}")
+    if (dtype := str(dtype).removeprefix("torch.")) not in _CACHE_TYPES:
+        raise InputError(f"dtype is one of {', '.join(_CACHE_TYPES)}, not {dtype!r:.40}")
+    renamed = {"cache_type": _CACHE_TYPES[dtype], "lora": peft, "batch_size": batch_tokens}
+    for name, value in renamed.items():
+        if value is not None and given.setdefault(name, value) != value:
+            raise InputError(f"{name} is given twice, as {given[name]} and as {value}")
+    if isinstance(pretrained, LLM):
+        if given or revision != "main":
+            raise InputError(f"the model is loaded, so {min(given or ['revision'])} comes too late")
+        return pretrained
+    if revision != "main":
+        if Path(pretrained).exists() or "@" in str(pretrained):
+            raise InputError(f"revision is for a hub name without one, and not for {pretrained}")
+        pretrained = f"{pretrained}@{revision}"
+    return loading.load(pretrained, **{"context": max_length or 0} | given)
+
+
+def _stops(settings: Mapping[str, Any]) -> list[str]:
+    until = settings.get("until") or []
+    return [text for text in ([until] if isinstance(until, str) else until) if text]
 
 
 def launch(arguments: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,7 @@ from lm_eval.tasks import TaskManager
 from jaxllm import InputError
 from jaxllm.evaluation.harness import JaxllmLM
 from tests.evaluation.conftest import WORDS, cli, write
+from tests.scripted import THINKING, scripted
 
 LONG = "The user and the assistant talked of 1, 2 or 3 things. " * 3
 
@@ -74,12 +76,53 @@ def test_repeats_differ_and_the_run_repeats(ours, llm):
 
 
 def test_what_it_cannot_do_is_refused(ours, llm):
-    with pytest.raises(InputError, match="no argument 'dtype'"):
+    with pytest.raises(InputError, match="no argument 'delta'"):
+        JaxllmLM(llm, delta="other")
+    with pytest.raises(InputError, match="the model is loaded, so cache_type"):
         JaxllmLM(llm, dtype="float32")
+    with pytest.raises(InputError, match="is empty"):
+        ours.loglikelihood(requests(("a", "")))
     with pytest.raises(InputError, match="beam search"):
         ours.generate_until(requests(("a", {"num_beams": 2, "max_gen_toks": 8})))
     with pytest.raises(InputError, match="more than the context"):
         ours.loglikelihood(requests(("a", LONG)))
+
+
+def test_a_continuation_that_merges_into_its_context_is_still_scored(ours, llm):
+    pair = "It is th", "e"
+    assert len(llm.tokenizer.encode("".join(pair))) <= len(llm.tokenizer.encode(pair[0]))
+    [score] = llm.score([pair])
+    assert ours.loglikelihood(requests(pair)) == [(score.logprob, score.greedy)]
+    assert score.logprob < 0
+
+
+def test_only_a_cut_prompt_gets_a_warning(ours, caplog):
+    ours.loglikelihood(requests(("a", " b")))
+    ours.loglikelihood_rolling(requests((LONG,)))
+    assert not caplog.text
+    ours.loglikelihood(requests(("a", " b"), (LONG, " more")))
+    assert "1 of 2 prompts do not fit in 64 tokens" in caplog.text
+    ours.generate_until(requests((LONG, {"max_gen_toks": 1})))
+    assert "1 of 1 prompts" in caplog.text
+
+
+def test_the_hf_back_end_s_arguments_reach_load(llm, tiny):
+    with mock.patch("jaxllm.loading.load", return_value=llm) as load:
+        JaxllmLM("org/name", dtype="bfloat16", revision="step10", peft="org/adapter")
+        load.assert_called_with("org/name@step10", context=0, cache_type="bf16", lora="org/adapter")
+        JaxllmLM(tiny(), dtype="auto", revision="main", max_length=32)
+        load.assert_called_with(tiny(), context=32)
+        with pytest.raises(InputError, match="revision is for a hub name"):
+            JaxllmLM(tiny(), revision="step10")
+
+
+def test_thinking_reaches_the_template_and_stays_out_of_the_answer(load):
+    llm, chat = load(chat_template=THINKING), [{"role": "user", "content": "Hi"}]
+    assert JaxllmLM(llm, enable_thinking=False).apply_chat_template(chat).endswith("</think>\n\n")
+    asked = requests(("a", {"until": ["."], "max_gen_toks": 40}))
+    for end, arguments in ("</think>", {}), ("<s>", {"think_end_token": 0}):
+        with scripted(llm, f"No. Or?{end}\nYes. So"):
+            assert JaxllmLM(llm, enable_thinking=True, **arguments).generate_until(asked) == ["Yes"]
 
 
 def test_the_launcher_runs_a_local_task(tiny, tmp_path, llm, monkeypatch):
