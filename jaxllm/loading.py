@@ -186,7 +186,13 @@ def load(
         return Core.allocate(target, inputs, capacity, drafter, drafts)
 
     engine = _engine(inputs, Weights(target, checkpoint, digest), allocate, guide, replicas)
-    return LLM(engine, _recommended(checkpoint), progress)
+    llm = LLM(engine, _recommended(checkpoint), progress)
+    given: dict[str, Any] = {"quantize": quantize, "lora": lora, "tokenizer": tokenizer}
+    given |= {"params": params, "chat_template": chat_template, "inexact": inexact or None}
+    given |= {"backend": backend, "arithmetic": arithmetic}
+    storable = str, os.PathLike, Mapping, bool
+    llm.loaded_with = {key: x for key, x in given.items() if isinstance(x, storable)}
+    return llm
 
 
 def _recommended(checkpoint: Checkpoint) -> dict[str, Any]:

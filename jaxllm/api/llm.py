@@ -60,6 +60,7 @@ class LLM:
         self.adapters = list(engine.inputs.adapters)  # the names that `lora=` takes
         self.recommended = recommended
         self.defaults: dict[str, Any] = {}
+        self.loaded_with: dict[str, Any] = {}  # what a run records, for its replay to load
         self._calls, self._tasks = Calls(engine, progress), Dispatcher(engine)
 
     def __repr__(self) -> str:

@@ -62,6 +62,7 @@ def command(
     most, at temperature 0, with no filter.
 
     \b
+    jaxllm eval report RUN...        one page of scores, plots and outputs
     jaxllm eval regrade RUN...       grade the stored outputs anew, with no model
     jaxllm eval replay RUN           run items again, and check their records
     jaxllm eval compare RUN RUN      the paired difference, and its cause

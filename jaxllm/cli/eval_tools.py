@@ -78,6 +78,8 @@ def _as_recorded(manifest: dict[str, Any], values: flags.Values) -> flags.Values
         settings.get("chat_template")
     ):  # The library takes the text, and the flag a file.
         settings["template"] = settings.pop("chat_template")
+    if isinstance(settings.get("lora"), dict):  # named adapters, which no one flag holds
+        values["lora"] = values["lora"] or settings["lora"]
     if any(values[name] for name in _KERNELS):
         settings |= dict.fromkeys(_KERNELS)
     elif model["backend"] == "cpu":  # whose bits a CPU and a GPU can both give

@@ -23,7 +23,9 @@ _FORMULA = re.compile(
 _BOLD = re.compile(r"(?<=\S) \*\*(\W{0,3}[0-9][^*\n]*)\*\*")
 _IN_A_LIST = re.compile(r"[\s$,]*(?:,|\band\b|\bor\b)[\s$]*")
 _HEDGE = re.compile(r"[\s$*]*(?:,|,? or\b)[\s$*]*")
-_WORD = re.compile(r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log)[a-zA-Z]{3,}")
+_WORD = re.compile(
+    r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log)[a-zA-Z]{3,}|\b(?i:is|it|so|in|to|of)\b"
+)
 _COMMAND = re.compile(r"\\text\w*\{[^{}]*}|\\(?:begin|end)\{\w*}")
 
 

@@ -84,8 +84,7 @@ class Folder:
 
     def records(self) -> Iterator[Record]:
         """Each checked to be the one that is due. An unfinished run gives those that it has."""
-        if read_text(self.file(MANIFEST)) != self._text:
-            raise InputError(f"{self.path} has changed since it was opened; open it again")
+        self._check_current()
         return self._results() if self.finished else self._so_far()
 
     def _results(self) -> Iterator[Record]:
@@ -123,7 +122,12 @@ class Folder:
             if not isinstance(self.manifest[name], dict):
                 raise ValueError(f"its {name} is no object")
 
+    def _check_current(self) -> None:
+        if read_text(self.file(MANIFEST)) != self._text:
+            raise InputError(f"{self.path} has changed since it was opened; open it again")
+
     def _data(self, name: str) -> list[Any]:
+        self._check_current()
         text = read_text(path := self.file(name))
         if sha256(text.encode()) != self.manifest["data"].get(path.stem):
             raise InputError(f"{path} has changed since the run was made")

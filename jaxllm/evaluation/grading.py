@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.evaluation import mathematics
 from jaxllm.evaluation.answers import after_thought, excerpt, extract_answer
 from jaxllm.evaluation.items import Item
@@ -26,7 +26,7 @@ class Grader:
         if task.scorer and not scorer:
             raise InputError(
                 f"the run's scorer {task.scorer!r:.40} is never loaded from its folder; "
-                "give it again with --scorer, or choose a --match"
+                f"give it again with {argument('scorer')}, or choose {argument('match')}"
             )
         if task.match == "math" and not scorer:
             mathematics.require_library()
@@ -86,7 +86,9 @@ def ungraded(record: Record) -> Record:
 
 
 def reply_of(output: Record) -> str:
-    return output["content"] if "content" in output else after_thought(output["text"])
+    """What follows the thought, with any tool calls as the model wrote them."""
+    split = "content" in output and "tool_calls" not in output
+    return output["content"] if split else after_thought(output["text"])
 
 
 def scores_of(record: Record, output: Record) -> dict[str, float]:

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxllm.api import LLM
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, JaxllmError
 from jaxllm.evaluation import manifest, runner, writing
 from jaxllm.evaluation.folder import MANIFEST, RESULTS, Folder, data_files
 from jaxllm.evaluation.grading import Grader, Record, Scorer
 from jaxllm.evaluation.items import Item, ItemFields, examples_of, items_of, units_of, with_ids
-from jaxllm.evaluation.journal import Journal
+from jaxllm.evaluation.journal import Journal, Key
 from jaxllm.evaluation.task import GRADING, Task
 from jaxllm.files.locks import lock
 
@@ -90,14 +91,11 @@ class _Progress:
         if not self.old:
             writing.commit(job.path, job.files | {MANIFEST: writing.pretty(job.manifest)})
         self.journal = Journal(job.path, job.path / RESULTS)
-        # An extension that was given up may have left outputs of another question under an id.
         own = {unit.key for unit in self.old.units} if self.old else set()
-        done = []
-        for (key, wanted), prompt_hash in zip(self.wanted.items(), self.hashes, strict=True):
-            entry = self.journal.entries.get(key)
-            whole = entry and key in own and entry.outputs >= wanted
-            usable = entry and (whole or entry.prompt_hash == prompt_hash)
-            done.append(min(entry.outputs, wanted) if entry and usable else 0)
+        done = [
+            self._usable(key, prompt_hash, key in own)
+            for key, prompt_hash in zip(self.wanted, self.hashes, strict=True)
+        ]
         ready = sum(a == b for a, b in zip(done, self.wanted.values(), strict=True))
         state = f"{job.path} has {ready} of {len(done)} records"
         log.info(state if any(done) else f"writing {job.path}")
@@ -108,18 +106,33 @@ class _Progress:
         self.journal.add(record | {"outputs": earlier + record["outputs"]})
 
     def finish(self) -> None:
-        job, old = self.job, self.old
-        if old and old.finished and not job.task.scorer:  # A scorer may have been edited.
-            changed = manifest.differences(old.manifest, job.manifest)
-            if old.manifest["version"] < manifest.VERSION and changed.keys() <= {"data.items"}:
-                log.warning(f"{job.path} has an older release's grades; regrade it to renew them")
-                return
-            if not changed:
-                self.journal.remove_if_within(self.wanted)
-                return
-        files = job.files | {MANIFEST: writing.pretty(job.manifest)}
-        writing.commit(job.path, files, self._graded())
+        job = self.job
+        if not self._unchanged:
+            files = job.files | {MANIFEST: writing.pretty(job.manifest)}
+            writing.commit(job.path, files, self._graded())
+        elif self.old and self.old.manifest["version"] < manifest.VERSION:
+            log.warning(f"{job.path} has an older release's grades; regrade it to renew them")
         self.journal.remove_if_within(self.wanted)
+
+    @cached_property
+    def _unchanged(self) -> bool:
+        """Whether the folder holds this very run. A scorer may have been edited since."""
+        if not (self.old and self.old.finished) or self.job.task.scorer:
+            return False
+        changed = manifest.differences(self.old.manifest, self.job.manifest).keys()
+        return changed <= ({"data.items"} if self.old.manifest["version"] == 1 else set())
+
+    def _usable(self, key: Key, prompt_hash: str, in_old_run: bool) -> int:
+        """How many of a unit's stored outputs can be kept."""
+        entry, task, wanted = self.journal.entries.get(key), self.job.task, self.wanted[key]
+        if not entry:
+            return 0
+        if entry.version_1 and task.chat and task.choices and not self._unchanged:
+            return 0  # The choices had other tokens then.
+        if in_old_run and entry.outputs >= wanted:
+            return wanted
+        # An extension that was given up may have left another question's outputs under this id.
+        return min(entry.outputs, wanted) if entry.prompt_hash == prompt_hash else 0
 
     def _graded(self) -> Iterator[Record]:
         for unit in self.job.units:
@@ -134,6 +147,7 @@ def carry_out(
 ) -> None:
     """Runs the jobs of one model together, so that each prompt is evaluated once for them all."""
     states = [_Progress(job, llm, load_settings) for job in jobs]
+    identity = llm.engine.inputs.identity
     with ExitStack() as locks:
         pending = []
         for state in states:
@@ -152,6 +166,8 @@ def carry_out(
         records = runner.records(llm.engine, [work for _, work in pending])
         with closing(records), tqdm(records, unit="item", leave=False, **shown) as bar:
             for record, (state, work) in zip(bar, pending, strict=True):
+                if llm.engine.inputs.identity is not identity:
+                    raise JaxllmError("the model's weights were updated during the evaluation")
                 if state.job.writes:
                     state.add(work, record)
         for state in states:

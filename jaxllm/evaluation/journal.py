@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     offset: int
     outputs: int
     prompt_hash: str
+    version_1: bool
 
 
 class Journal:
@@ -99,4 +100,6 @@ def check_outputs(record: Record) -> None:
 
 def _entry(path: Path, offset: int, record: Record) -> Entry:
     check_outputs(record)
-    return Entry(path, offset, len(record["outputs"]), record["prompt_hash"])
+    return Entry(
+        path, offset, len(record["outputs"]), record["prompt_hash"], "prompt" not in record
+    )

@@ -37,18 +37,20 @@ def describe_job(
 
 def describe_model(llm: LLM, task: Task, load_settings: Mapping[str, Any]) -> Manifest:
     """The other part. `load_settings` tell a replay how the model was loaded."""
+    llm.engine.notice_edits()
     inputs = llm.engine.inputs
+    identity = inputs.identity_for(task.sampling)
     template = [inputs.template.source, llm.tokenizer.special_tokens] if task.chat else None
     libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "tokenizers")}
     return {
         "model": {
-            **inputs.identity.to_json(),
+            **identity.to_json(),
             "chat_template": template and sha256(json.dumps(template, sort_keys=True).encode()),
             "end_tokens": sorted(llm.tokenizer.end_tokens),
             "context": llm.context,
             "release": __version__,
         },
-        "fingerprint": llm.fingerprint,
+        "fingerprint": identity.fingerprint,
         "load": dict(load_settings),
         "versions": {"jaxllm": __version__, "python": platform.python_version(), **libraries},
         "machine": {

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 def main() -> None:
     import math_verify
-    import sympy
+    import sympy.physics.units  # `simplify` imports it, and it reads its own names as text
     from sympy.core import random
     from sympy.parsing import sympy_parser
 

@@ -44,7 +44,9 @@ def replay(run: Folder, llm: LLM, units: list[Unit], scorer: Scorer | None) -> I
     grader = Grader(run.task, scorer) if scorer or not run.task.scorer else None
     now = manifest.describe_model(llm, run.task, {})
     changed = manifest.differences(run.manifest, now, ["model"])
-    evaluator, keys = runner.Evaluator(llm, run.task, run.examples), {x.key for x in units}
+    # Records of version 1 hold no prompt, even when they have been regraded.
+    kind = runner.Evaluator if "prompt" in next(run.records()) else runner.Version1Evaluator
+    evaluator, keys = kind(llm, run.task, run.examples), {x.key for x in units}
     saved = (record for record in run.records() if key_of(record) in keys)
     with closing(runner.records(llm.engine, [runner.Work(evaluator, x) for x in units])) as again:
         for unit, old, made in zip(units, saved, again, strict=True):

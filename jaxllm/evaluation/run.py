@@ -113,7 +113,10 @@ class Run(Folder):
         `settings` are any of answer, answer_format, extract, answer_extract, match and pass_at.
         """
         revising.regrade(self.path, Path(out or self.path), scorer, settings)
-        return Run(out) if out else Run(self.path, self._owner)
+        if out and Path(out).resolve() != self.path.resolve():
+            return Run(out)
+        self.__dict__ = vars(Run(self.path, self._owner))  # without what it had read before
+        return self
 
     def replay(
         self,

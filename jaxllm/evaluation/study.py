@@ -14,7 +14,7 @@ import jax
 
 from jaxllm import loading
 from jaxllm.api import LLM
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.evaluation import sweep_file
 from jaxllm.evaluation.config import overlaid, read_config
 from jaxllm.evaluation.grading import Scorer, scorer_name
@@ -71,15 +71,19 @@ def evaluate(
     if isinstance(places.get("model"), list | tuple | Mapping):
         axes = {"model": places["model"]} | axes
     if "model" not in places | axes:
-        raise InputError("name a model with -m, or in the config")
+        raise InputError("there is no model; give one, or name it with -m or in the config")
     if "data" not in places:
-        raise InputError("name a data file with --data, or in the config")
+        raise InputError(
+            "there is no data; give the rows, or name a file with --data or in the config"
+        )
 
     combinations = points(axes)
     loaded = [isinstance(x.values.get("model", places.get("model")), LLM) for x in combinations]
     if load and any(loaded):
         raise InputError("load is for a model that is given by its name, and this one is loaded")
     load_keys = {"model"} if any(loaded) else {*inspect.signature(loading.load).parameters}
+    if isinstance((load or {}).get("lora"), Mapping):
+        load_keys.remove("lora")  # which then names one of those adapters
     base = overlaid(base, settings) | {"scorer": scorer and scorer_name(scorer)}
     tasks = [
         Task.parse(overlaid(base, {k: x for k, x in each.values.items() if k not in load_keys}))
@@ -99,6 +103,7 @@ def evaluate(
         llm = model if isinstance(model, LLM) else (loader or loading.load)(model, **arguments)
         if axes and writes:
             sweep_file.add(root, {each.name: each.labels for each in combinations})
+        arguments = llm.loaded_with if llm is model else arguments
         carry_out(llm, group, plain({"model": llm.engine.inputs.name, **arguments}), progress)
         if not isinstance(model, LLM):  # Two models may not fit in memory together.
             del llm
@@ -128,7 +133,9 @@ def _jobs(
     rows, with_shots = read_data(places["data"], tasks, limit), [x for x in tasks if x.shots]
     if with_shots and "examples" not in places:
         shots = with_shots[0].shots
-        raise InputError(f"give examples for the {shots} shots with --examples, or set shots to 0")
+        raise InputError(
+            f"{shots} shots need worked examples; give them with {argument('examples')}"
+        )
     unnamed = [Task.parse(vars(task) | {"id": None}) for task in with_shots]
     shown = read_data(places["examples"], unnamed) if with_shots else {}
     return [

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.engine.prompts import MAX_SAMPLES
-from jaxllm.errors import InputError
+from jaxllm.errors import InputError, argument
 from jaxllm.files.records import field_name
-from jaxllm.options import OPTIONS, Options, merge, number
+from jaxllm.options import CHAT_OPTIONS, OPTIONS, VARIANT_OPTIONS, Options, merge, number
 from jaxllm.text.tokenizer import require_unicode
 
 MAX_SEEDS = MAX_SHOTS = 1024
@@ -27,7 +27,10 @@ _ONE_OF = {
     "answer_format": ("index", "number", "letter", "text"),
     "match": ("exact", "number", "math"),
 }
-_FOR_GENERATION = ("extract", "answer_extract", "match", "scorer", "samples", "pass_at", "sampling")
+_FOR_GENERATION = ("extract", "answer_extract", "match", "scorer", "samples", "pass_at")
+
+# The options that decide the prompt or the forward pass, and so hold for choices too.
+_FOR_PROMPTS = (*VARIANT_OPTIONS, "enable_thinking", "reasoning_effort", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,18 @@ class Task:
         scored = "scorer" in values and not values.get("shots")
         for name in ["prompt"] if scored else ["prompt", "answer"]:
             if name not in values:
-                raise InputError(f"the task has no {name}; set it in the config or with --{name}")
+                raise InputError(
+                    f"the task has no {name}; set it in the config or with {argument(name)}"
+                )
         task = cls(**values)
-        task = dataclasses.replace(task, chat=task.chat or task.system_prompt is not None)
+        implied = task.system_prompt is not None or merge(task.sampling).keys() & CHAT_OPTIONS
+        task = dataclasses.replace(task, chat=task.chat or bool(implied))
         if task.choices is not None:
-            plain = cls(task.prompt, task.answer)
-            if unused := [x for x in _FOR_GENERATION if getattr(task, x) != getattr(plain, x)]:
+            unused = [x for x in _FOR_GENERATION if getattr(task, x) != getattr(cls(""), x)]
+            if unused := unused + [x for x in task.sampling if x not in _FOR_PROMPTS]:
                 raise InputError(f"{unused[0]} is for generation, and this task has choices")
-            return task
+            stored = {x: y for x, y in _spelled_out(task.sampling).items() if x in _FOR_PROMPTS}
+            return dataclasses.replace(task, sampling=stored)
         if task.answer_format != "index":
             raise InputError("answer_format is for a task with choices")
         sampling = _spelled_out(merge(_SAMPLING, task.sampling))

@@ -30,6 +30,17 @@ temperature = 0.9
 max_tokens = 10
 regex = '[0-9 a-e]*'
 """
+SETTINGS = {  # the same task, as `jaxllm.evaluate` takes it
+    "prompt": "Q: {question}\nA:",
+    "answer": "answer",
+    "answer_extract": "####(.*)",
+    "match": "number",
+    "seeds": [1, 2],
+    "samples": 3,
+    "temperature": 0.9,
+    "max_tokens": 10,
+    "regex": "[0-9 a-e]*",
+}
 
 
 def cli(*arguments):

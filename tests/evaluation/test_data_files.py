@@ -4,14 +4,17 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm import InputError
+from jaxllm.evaluation.rows import structure
 from jaxllm.evaluation.task import Task
 from jaxllm.files.records import read_records
-from tests.evaluation.conftest import WORDS, read_items, write
+from tests.cli.conftest import SHAPE
+from tests.evaluation.conftest import WORDS, cli, read_items, write
 
 TASK = Task.parse({"prompt": "{context}", "choices": "endings", "answer": "label"})
 LINES = "".join(json.dumps(row) + "\n" for row in WORDS)
@@ -126,3 +129,49 @@ def test_equal_rows_are_two_items_but_equal_ids_are_an_error(tmp_path):
     assert second.id == first.id + "-2"
     with pytest.raises(InputError, match=r"line 2: the id '10' is also at .*line 1"):
         read_items(path, Task.parse(vars(TASK) | {"id": "id"}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"Item #": 7, "Meta": {"Topic": "sums", "tags": ["a", {"x": "b"}]}, "A": 1}',
+        '{"Item #": 7.0, "meta.topic": "sums", "meta.tags": ["a", {"x": "b"}], "a": 1}',
+        """,Item #,meta,a
+0,7,"{'topic': 'sums', 'tags': array(['a', {'x': 'b'}], dtype=object)}",1""",
+    ],
+)
+def test_templates_reach_any_column_and_nested_values(tmp_path, text):
+    path = write(tmp_path / "data.txt", text)
+    prompt = "{Item #}: {meta.topic} {meta.tags[0]} {meta.tags[1].x}"
+    [item] = read_items(path, Task.parse({"prompt": prompt, "answer": "a"}))
+    assert item.prompt == "7: sums a b"
+    assert item.row["item #"] in (7, "7") and item.row["meta.topic"] == "sums"
+    with pytest.raises(InputError, match=r"no field 'meta.topc'; did you mean 'meta.topic'"):
+        read_items(path, Task.parse({"prompt": "{meta.topc}", "answer": "a"}))
+
+
+@given(
+    st.lists(st.text("ab ,'\"\\\n[é", max_size=30), max_size=9)
+    | st.lists(st.integers(-999, 999), max_size=40)
+)
+def test_a_list_is_read_as_pandas_writes_it(values):
+    array = np.array(values)
+    for text in str(values), str(array), str(array.astype(object)), str(list(array)):
+        assert structure(text) == values
+
+
+@pytest.mark.parametrize("text", [str(np.arange(2000)), "[len('a')]", "[citation needed]", "{1}"])
+def test_what_is_no_whole_list_stays_text(text):
+    assert structure(text) == text
+
+
+def test_prompts_files_carry_ids_and_metadata_to_the_output(tiny, tmp_path):
+    tags = [{"id": 7, "metadata": {"Topic": ["é", None]}}, {}, {"id": "b"}]
+    for command, fields, copies in (
+        ("generate", {"max_tokens": 1, "n": 2}, 2),
+        ("score", {"continuation": "b"}, 1),
+    ):
+        path = write(tmp_path / "prompts.jsonl", [{"prompt": "a"} | fields | x for x in tags])
+        lines = cli(command, "-m", tiny(), *SHAPE, "--prompts", path).out.splitlines()
+        found = [{k: x for k, x in json.loads(y).items() if k in tags[0]} for y in lines]
+        assert found == [x for x in tags for _ in range(copies)]

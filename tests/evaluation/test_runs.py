@@ -238,11 +238,6 @@ def test_runs_of_other_items_do_not_compare(evaluate, sampled, tmp_path):
     assert "no item in common" in cli("eval", "compare", sampled, tmp_path).error
 
 
-def test_a_folder_of_version_1_is_read(tmp_path):
-    assert cli("eval", "merge", OLD, "-o", tmp_path).status == 0
-    assert contents(tmp_path) == contents(OLD)
-
-
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [

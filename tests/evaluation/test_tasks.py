@@ -1,5 +1,7 @@
 """Prompts, choices, grades and their statistics."""
 
+import copy
+import dataclasses
 import itertools
 import json
 import math
@@ -30,6 +32,7 @@ from tests.evaluation.conftest import (
     records,
     write,
 )
+from tests.text.conftest import sentencepiece_tokenizer
 from tests.tiny_models import EOS
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "evals"
@@ -133,6 +136,37 @@ def test_data_stays_text(llm, tmp_path, chat):
     tokens = prompt_of(llm, tmp_path, row, chat=chat, prompt="{{{question}}}")
     assert EOS not in tokens
     assert "{{answer}</s>}" in llm.tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("opening", "space", "legacy"),
+    [
+        ("<|assistant|>\n", "", False),
+        ("<|assistant|>\n", "", True),
+        ("<|assistant|>", "", False),
+        ("<|assistant|>", "", True),
+        ("[/INST]", " ", False),
+        ("AI:", " ", True),
+    ],
+)
+def test_a_chat_choice_has_the_tokens_of_a_whole_chat(llm, opening, space, legacy):
+    tokenizer = sentencepiece_tokenizer(legacy=legacy)
+    reply = "{% if messages[1] %}" + space + "{{ messages[1].content }}{% endif %}"
+    other = copy.copy(llm)
+    other.engine, other.tokenizer = copy.copy(llm.engine), tokenizer
+    other.engine.inputs = dataclasses.replace(
+        llm.engine.inputs,
+        tokenizer=tokenizer,
+        chat_template="{{ messages[0].content }}" + opening + reply,
+        config=dataclasses.replace(llm.engine.inputs.config, vocab_size=tokenizer.vocab_size),
+    )
+    task = Task.parse(PLAIN | {"chat": True, "choices": ["Hello", "cat"]})
+    [item] = read_items([{"question": "Hi", "answer": 0}], task)
+    for request, choice in zip(
+        Evaluator(other, task).ask(Unit(0, item))[1], item.choices, strict=True
+    ):
+        whole = tokenizer.backend.encode(f"Hi{opening}{space}{choice}", add_special_tokens=False)
+        assert [*request.tokens, request.targets[-1]] == whole.ids
 
 
 def test_a_run_with_shots_replays_from_its_folder_alone(evaluate, tmp_path):
