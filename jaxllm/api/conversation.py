@@ -173,6 +173,8 @@ class Conversation:
     ) -> tuple[list[dict[str, Any]], list[int]]:
         """Leaves room for a reply. It frees half the context at once, so it is seldom needed."""
         context, turns = self._engine.inputs.context, _turns(messages)
+        room = self._engine.inputs.room(options.context_shift)
+        self._engine.inputs.check_size(messages[-1]["content"], room)  # That turn always stays.
         tokens = self._template.encode(messages)
         if len(tokens) + min(options.max_tokens or context, context // 4) <= context or not turns:
             return messages, tokens

@@ -22,10 +22,14 @@ from jaxllm.sampling.transforms import Traced, Transform, traced
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.messages import checked_messages
 from jaxllm.text.reply import ChatPrompt, ReplyFormat
+from jaxllm.text.size import SizeBound
 from jaxllm.text.template import ChatTemplate, Message
 from jaxllm.text.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 24
+MAX_COUNTED_TOKENS = 1 << 18  # or the context: of a text that is only tokenized or shown
+_SHORT_TEXT = 1 << 14  # characters that are simply tokenized, so an error has their exact count
+_SLACK = 64  # tokens that a template's first rendering may have beyond its last
 
 
 @dataclass(eq=False)
@@ -53,14 +57,35 @@ class InputProcessor:
             )
         return ChatTemplate(self.chat_template, self.tokenizer)
 
-    def chat_prompt(self, messages: Sequence[Message], options: Options) -> ChatPrompt:
+    @cached_property
+    def size_bound(self) -> SizeBound:
+        return SizeBound(self.tokenizer)
+
+    @property
+    def most_counted(self) -> int:
+        return max(self.context, MAX_COUNTED_TOKENS)
+
+    def room(self, context_shift: bool) -> int:
+        """The most tokens that a prompt may have."""
+        return MAX_PROMPT_TOKENS if context_shift else self.context
+
+    def check_size(self, text: str, room: int) -> None:
+        """Refuses a long text that is sure to have more than `room` tokens, before tokenizing."""
+        may_overflow = len(text) > max(_SHORT_TEXT, room // 4)  # A character has up to 4 bytes.
+        if may_overflow and (fewest := self.size_bound.fewest(text, room + _SLACK)) > room + _SLACK:
+            raise self.too_long(f"at least {fewest - _SLACK}")
+
+    def chat_prompt(
+        self, messages: Sequence[Message], options: Options, room: int | None = None
+    ) -> ChatPrompt:
         """The prompt for a reply to these messages, and the format that the reply will have."""
         turns, variables = checked_messages(messages), options.chat_template_kwargs or {}
         text = self.template.render(turns, **variables)
+        self.check_size(text, room or self.most_counted)
         return ChatPrompt(text, self.template.encode(turns, **variables), None)
 
     def chat(self, messages: Sequence[Message], options: Options) -> Request:
-        prompt = self.chat_prompt(messages, options)
+        prompt = self.chat_prompt(messages, options, self.room(options.context_shift))
         return self.request(prompt.tokens, options, reply=prompt.reply)
 
     def request(
@@ -73,13 +98,13 @@ class InputProcessor:
         reply: ReplyFormat | None = None,
     ) -> Request:
         """A saved text began as a prompt of `first_length`, and has `dropped` tokens since."""
+        if len(prompt) - dropped > self.context and not options.context_shift:
+            raise self.too_long(len(prompt) - dropped)
         tokens = tuple(self.checked_tokens(prompt))
         policy = self._policy(options, tokens[0], first_length or len(tokens))
         limit = math.inf if options.max_tokens is None else options.max_tokens
         if not isinstance(policy, ContextShift):
-            if (cells := len(tokens) - dropped) > self.context:
-                raise self.too_long(cells)
-            limit = min(limit, self.context - cells + 1)
+            limit = min(limit, self.context - len(tokens) + dropped + 1)
         least, most = options.numbers["min_tokens"], options.max_tokens
         if most is not None and least > most and not first_length:
             raise InputError(f"min_tokens is {least}, more than max_tokens of {most}", "min_tokens")

@@ -45,7 +45,9 @@ def for_prompt(inputs: InputProcessor, prompt: Any, settings: Mapping[str, Any])
         return with_samples(inputs.chat(messages, parse_options(settings)), samples)
     if asked:
         raise InputError(f"{asked[0]} needs a chat: messages, or text for a user's turn", asked[0])
-    return with_samples(inputs.request(encode(inputs, prompt), parse_options(settings)), samples)
+    options = parse_options(settings)
+    tokens = encode(inputs, prompt, room=inputs.room(options.context_shift))
+    return with_samples(inputs.request(tokens, options), samples)
 
 
 def is_chat(prompt: Any) -> bool:
@@ -99,11 +101,14 @@ def for_embeddings(
 
 
 def encode(
-    inputs: InputProcessor, prompt: Any, chat: Any = False, system_prompt: Any = None
+    inputs: InputProcessor, prompt: Any, chat: Any = False, system_prompt: Any = None, room: int = 0
 ) -> list[int]:
+    """A text is refused if its size shows that it overflows `room`, by default the context."""
+    room = room or inputs.context
     if messages := _messages(prompt, chat, system_prompt):
-        return inputs.chat_prompt(messages, Options(seed=0)).tokens
+        return inputs.chat_prompt(messages, Options(seed=0), room).tokens
     if isinstance(prompt, str):
+        inputs.check_size(prompt, room)
         return inputs.tokenizer.encode(prompt)
     return _token_ids(prompt, "a prompt")
 
@@ -145,6 +150,7 @@ def _for_pair(
     prompt, ending = pair.get("prompt"), pair.get("continuation")
     head = _checked_prompt(inputs, pair, "a pair", _PAIR_FIELDS)
     if isinstance(ending, str):
+        inputs.check_size(ending, inputs.context)
         text = prompt if isinstance(prompt, str) else None
         tail = continuation_tokens(inputs.tokenizer, inputs.checked_tokens(head), text, ending)
     else:

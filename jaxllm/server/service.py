@@ -87,13 +87,23 @@ class Service:
         several = is_batch(prompt)
         if several and len(prompt) > MAX_COMPLETIONS:
             body.refuse(field, f"holds more than {MAX_COMPLETIONS} prompts")
+        shifts = body.values.get("context_shift", self.settings.defaults.get("context_shift"))
+        room, prompts = self.inputs.room(bool(shifts)), []
         with blaming(field):
-            return [self.tokens(x, field) for x in (prompt if several else [prompt])]
+            for each in prompt if several else [prompt]:
+                if isinstance(each, list) and len(each) > room:
+                    raise self.inputs.too_long(len(each))
+                prompts.append(self.tokens(each, field, room))
+                if len(prompts[-1]) > room:  # before the others are tokenized
+                    raise self.inputs.too_long(len(prompts[-1]))
+        return prompts
 
-    def tokens(self, pieces: Any, field: str, **switches: bool) -> list[int]:
+    def tokens(self, given: Any, field: str, room: int, **switches: bool) -> list[int]:
         """Only text at the very start gets what the model expects there, such as BOS."""
+        pieces = given if isinstance(given, list) else [given]
+        self.inputs.check_size("".join(x for x in pieces if isinstance(x, str)), room)
         tokens: list[int] = []
-        for index, piece in enumerate(pieces if isinstance(pieces, list) else [pieces]):
+        for index, piece in enumerate(pieces):
             if isinstance(piece, str):
                 how = switches | {"add_special": False} if index else switches
                 tokens += self.tokenizer.encode(piece, **how)

@@ -46,6 +46,7 @@ def warm_up(engine: Engine, stopping: Callable[[], bool]) -> None:
     run(unlike(4) * 2, reuse=True, max_tokens=3)  # the second shares the first one's cells
     if inputs.tokenizer.end_tokens:
         run(unlike(1), max_tokens=1, regex="a+")
+    inputs.size_bound.fewest("", 0)  # Its table takes a moment to build.
     engine.evict()
 
 

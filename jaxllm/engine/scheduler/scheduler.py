@@ -159,8 +159,8 @@ class Scheduler:
         counts, budget = {}, self.batch_size
         for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
             stop = self.reuse.until_stop(sequence.row, sequence.marks)
-            count = min(sequence.pending, self._room(sequence), stop, budget)
-            if count and sequence not in late:
+            ready = sequence.pending - (sequence in late)  # Others may be waiting for its prompt.
+            if count := min(ready, self._room(sequence), stop, budget):
                 counts[sequence] = count
                 budget -= count
         return counts
@@ -194,7 +194,8 @@ class Scheduler:
             spare = min(spare, self.table.free - planned)
             if drafts := self.lookahead.draft_lengths(decoding, spare):
                 return drafts, 1
-        if decoding and all(x in decoding or x in late for x in self.running):
+        sitting_out = late.keys() - counts.keys()
+        if decoding and len(decoding) == len(counts) == len({*self.running} - sitting_out):
             rounds = self.lookahead.burst_rounds(decoding, self.table.free)
             return {}, max(1, min([rounds, *late.values()]))
         return {}, 1

@@ -87,6 +87,7 @@ def tokenize(service: Service, body: Fields) -> Json:
         tokens = service.tokens(
             body.get("content", (str, list), REQUIRED),
             "content",
+            service.inputs.most_counted,
             add_special=body.get("add_special", bool, False),
             parse_special=body.get("parse_special", bool, True),
         )
