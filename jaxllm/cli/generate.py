@@ -36,6 +36,7 @@ cache_flags = flags.Flags(
 @flags.json_flag
 @cache_flags
 @flags.engine_flags
+@flags.adapter_flags
 def command(
     prompts: str | None, samples: int | None, no_display_prompt: bool, as_json: bool, **values: Any
 ) -> None:

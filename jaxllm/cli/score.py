@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @click.option("--no-escape", is_flag=True, help="Leave \\n, \\t and the like as typed.")
 @flags.json_flag
 @flags.engine_flags
+@flags.adapter_flags
 def command(
     prompts: str | None, top_logprobs: int, no_escape: bool, as_json: bool, **values: Any
 ) -> None:

@@ -117,7 +117,7 @@ def test_a_prompt_cache_belongs_to_one_adapter_under_any_name(load, folders, tmp
 
 @pytest.mark.sweep
 def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.server.running.warm_up", lambda *_: None)
+    monkeypatch.setattr("jaxllm.server.running.warm_up", lambda *_, **__: None)
     llm, fields = load(lora=folders), {"max_tokens": 3, "temperature": 0, "logprobs": 0}
     [expected] = llm.generate(PROMPT, lora="wide", max_tokens=3, temperature=0)
     with server_thread(lambda: load(lora=folders), alias="tiny", slot_folder=tmp_path) as server:

@@ -65,7 +65,7 @@ def test_bad_arguments_are_refused(load, texts, arguments, message):
 def test_openais_client_gets_the_librarys_bits(load, monkeypatch):
     import openai
 
-    monkeypatch.setattr("jaxllm.server.running.warm_up", lambda *_: None)
+    monkeypatch.setattr("jaxllm.server.running.warm_up", lambda *_, **__: None)
     llm, texts = load(), ["Once upon a time", "there was"]
     expected = llm.embed(texts, normalize=True)
     with server_thread(load, alias="tiny") as server:
