@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from jaxllm.api.stream import Stream
 
 HELP = (
-    "/undo, /retry, /reset, /save FILE, /load FILE, /exit. Alt-Enter or a final \\ adds a line, "
-    "Ctrl-C cuts a reply short, and // starts a message with a slash."
+    "/undo, /retry, /reset, /save FILE, /load FILE, /result TEXT (of a tool call), /exit. "
+    "Alt-Enter or a final \\ adds a line, Ctrl-C cuts a reply short, and // starts a message "
+    "with a slash."
 )
-_COMMANDS = ("/undo", "/retry", "/reset", "/save", "/load", "/help", "/exit", "/quit")
+_COMMANDS = ("/undo", "/retry", "/reset", "/save", "/load", "/result", "/help", "/exit", "/quit")
 
 log = logging.getLogger("jaxllm")
 
@@ -70,6 +71,8 @@ def _act(chat: "Conversation", line: str, terminal: bool) -> "Stream | None":
             chat.save(_path(path))
         case "/load", path if path:
             chat.load(_path(path))
+        case "/result", text if text:
+            return _give_result(chat, text)
         case name, _ if name in _COMMANDS or (terminal and name[0] == "/" and name[1:].isalpha()):
             if name != "/help":
                 raise InputError(f"the commands are {HELP}")
@@ -78,6 +81,16 @@ def _act(chat: "Conversation", line: str, terminal: bool) -> "Stream | None":
             return chat.stream(line[1:] if line.startswith("//") else line)
     log.info(f"{word.lower()}: the history has {len(chat.messages)} messages")
     return None
+
+
+def _give_result(chat: "Conversation", text: str) -> "Stream | None":
+    """Answers the first call that waits. The model goes on once the last has its result."""
+    results = list(itertools.takewhile(lambda x: x["role"] == "tool", reversed(chat.messages)))
+    calling = chat.messages[-len(results) - 1] if len(chat.messages) > len(results) else {}
+    if not (waiting := calling.get("tool_calls", [])[len(results) :]):
+        raise InputError("no tool call is waiting for a result")
+    chat.messages.append({"role": "tool", "tool_call_id": waiting[0]["id"], "content": text})
+    return None if waiting[1:] else chat.stream()
 
 
 def _path(typed: str) -> str:
@@ -89,9 +102,8 @@ def _path(typed: str) -> str:
 def _show(reply: "Stream", as_json: bool, terminal: bool) -> None:
     try:
         with reply:
-            for chunk in reply:
-                if not as_json:
-                    output.write(chunk.text)
+            output.write_reply(() if as_json else reply)
+            reply.completion()
     except KeyboardInterrupt:
         if not terminal:
             raise

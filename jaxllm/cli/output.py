@@ -2,11 +2,15 @@
 
 import json
 import logging
+import os
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import click
+
 if TYPE_CHECKING:
-    from jaxllm.engine.results import Completion
+    from jaxllm.engine.results import Chunk, Completion
 
 
 _last_written = "\n"
@@ -17,6 +21,20 @@ def write(text: str) -> None:
     _last_written = text[-1:] or _last_written
     sys.stdout.write(text)
     sys.stdout.flush()
+
+
+def write_reply(chunks: Iterable["Chunk"]) -> None:
+    """A file gets the whole text. A terminal gets the thought dimmed, and a line for each call."""
+    last = None
+    for chunk in chunks:
+        if not sys.stdout.isatty():
+            write(chunk.text)
+            continue
+        for kind, text, *_ in chunk.deltas:
+            if last and kind != "arguments" and (kind != last or kind == "call"):
+                write("\n\n" if last == "reasoning" else "\n")
+            dims, last = kind == "reasoning" and not os.environ.get("NO_COLOR"), kind
+            write(click.style(text, dim=True) if dims else text + " " * (kind == "call"))
 
 
 def in_mid_line() -> bool:

@@ -11,8 +11,10 @@ from jaxtyping import Bool, Int
 from jaxllm.api import LLM
 from jaxllm.errors import InputError, located
 from jaxllm.files.disk import read_json_lines
+from jaxllm.options import Options
 from jaxllm.text.prefix import common_prefix
 
+_PROMPT_FIELDS = ("tools", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
 _MOST_IN_A_RUN = 16  # examples, each of which has its own state in a recurrent layer
 
 
@@ -97,18 +99,23 @@ def _chat(record: Mapping[str, Any], llm: LLM) -> list[Example]:
 
     That makes one example, unless the template rewrites earlier turns, as some do with reasoning.
     """
-    messages, tools, template = record["messages"], record.get("tools"), llm.engine.inputs.template
+    messages, settings = record["messages"], {x: record.get(x) for x in _PROMPT_FIELDS}
     if isinstance(messages, list):
         messages = list(map(_with_plain_role, messages))
-    template.render(messages, tools=tools)  # checks them all
+
+    def encode(turns: Any, opens: bool) -> list[int]:
+        options = Options.parse(settings | {"add_generation_prompt": opens})
+        return llm.engine.inputs.chat_prompt(turns, options).tokens
+
+    encode(messages, False)  # checks them all
     examples: list[Example] = []
     for turn, message in enumerate(messages):
         if message["role"] not in ("system", "developer", "user", "assistant", "tool"):
             raise InputError(f"the role {message['role']!r:.40} is not system, user or assistant")
         if message["role"] != "assistant" or not turn:
             continue
-        tokens = template.encode(messages[: turn + 1], add_generation_prompt=False, tools=tools)
-        start = max(1, common_prefix(template.encode(messages[:turn], tools=tools), tokens))
+        tokens = encode(messages[: turn + 1], False)
+        start = max(1, common_prefix(encode(messages[:turn], True), tokens))
         while len(tokens) > start and llm.tokenizer.token_bytes(tokens[-1]).isspace():
             tokens.pop()  # the template's own line end, after the token that ends the turn
         learned = [place >= start for place in range(len(tokens))]

@@ -34,7 +34,7 @@ class ChatOptions(NamedTuple):
 
 
 class ChatFormat:
-    """A chat template that takes thoughts, tools, calls and results, whether or not it knew them."""
+    """A chat template that takes thoughts, tools, calls and results, even if it knew none."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template

@@ -13,7 +13,7 @@ class _Thinking(NamedTuple):
     place: str  # as in `ReplyFormat`
     recent: bytes = b""  # text in which a mark may have begun
     spent: int = 0  # tokens of the thought
-    forced: int = 0  # how many of the closing tokens have been given
+    closed: int = 0  # how many of the closing tokens have just come
 
 
 class ReplyMatcher(Matcher):
@@ -55,19 +55,23 @@ class ReplyMatcher(Matcher):
 
     def _due(self) -> int | None:
         """The closing token that the budget asks for next."""
-        place, _, spent, forced = self._states[-1]
-        over = place == "thought" and self._budget is not None and spent >= self._budget
-        return self._closing[forced] if (over or forced) and forced < len(self._closing) else None
+        place, _, spent, closed = self._states[-1]
+        over = self._budget is not None and spent >= self._budget
+        unfinished = (place == "thought" or closed) and closed < len(self._closing)
+        return self._closing[closed] if over and unfinished else None
 
     def _after(self, token: int) -> _Thinking:
-        place, recent, spent, forced = self._states[-1]
-        forced = forced + 1 if token == self._due() else 0
+        place, recent, spent, closed = self._states[-1]
         recent += self._vocabulary.spelling(token)
         if place == "start":
             if recent.lstrip().startswith(self._open):
                 return _Thinking("thought")
             may_open = self._open.startswith(recent.lstrip())
             return _Thinking("start", recent) if may_open else _Thinking("after")
-        if place == "thought" and self._close not in recent:
-            return _Thinking(place, recent[-len(self._close) :], spent + 1, forced)
-        return _Thinking("after", forced=forced)
+        goes_on = self._closing[closed : closed + 1] == [token]
+        if place != "thought":
+            return _Thinking(place, b"", spent, closed + 1 if goes_on and closed else 0)
+        closed = closed + 1 if goes_on else int(token == self._closing[0])
+        if self._close in recent:
+            return _Thinking("after", b"", spent, closed)
+        return _Thinking(place, recent[-len(self._close) :], spent + 1, closed)

@@ -156,7 +156,7 @@ class ReplyStream:
                 return
 
     def _id(self, written: str | None) -> str:
-        """The model's own, so that its turn renders as it was written. Mistral's have 9 characters."""
+        """The model's own if it wrote one, so that its turn renders as it was written."""
         if written and written not in self._ids:
             return written
         return xxhash.xxh3_64_hexdigest(f"{self._seed} {len(self._ids)}".encode())[:9]

@@ -15,7 +15,7 @@ _MORE, _NO_MORE = "\udc10", "\udc11"
 _HOLES = {markup.ID: "([A-Za-z0-9]+)", markup.INDEX: "[0-9]+"}
 
 
-class Ended(Exception):  # noqa: N818
+class Ended(Exception):
     """The text ended where a parser needed more."""
 
 

@@ -41,6 +41,7 @@ class Tokenizer:
         end_tokens: Iterable[int],
         special_tokens: Mapping[str, str] = {},
         chat_template: str | None = None,
+        tool_template: str | None = None,
         former_identity: str | None = None,
     ) -> None:
         backend.no_truncation()
@@ -49,6 +50,7 @@ class Tokenizer:
         self.end_tokens = frozenset(end_tokens)
         self.special_tokens = dict(special_tokens)
         self.chat_template = chat_template
+        self.tool_template = tool_template  # the one named `tool_use`, for chats that offer tools
         self.former_identity = former_identity
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._piece_bytes = _piece_reader(self.steps("decoder", "pre_tokenizer", "normalizer"))

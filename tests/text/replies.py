@@ -82,6 +82,8 @@ class Model:
         return self.chat.prompt(messages, ChatOptions(**options))
 
     def tokens(self, text):
+        if not isinstance(text, str):
+            return text
         marked = self.chat.template.mark(markup.plain(text))
         return tokens_of(marked, self.tokenizer)
 
@@ -131,3 +133,8 @@ def check_turn(model, text, turn, **options):
     assert [{"name": x.name, "arguments": json.loads(x.arguments)} for x in calls] == functions
     sent = [{"id": x.id, "function": {"name": x.name, "arguments": x.arguments}} for x in calls]
     return turn | {"tool_calls": sent}
+
+
+def check_round_trip(model, turn, **options):
+    text = model.written(turn, **options)
+    assert model.written(check_turn(model, text, turn, **options), **options) == text

@@ -86,6 +86,7 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path, rows: int | None = 
             end_tokens=ends,
             special_tokens={name: pieces[ids[key]] for name, key in _SPECIAL.items() if key in ids},
             chat_template=Settings(metadata).text("tokenizer.chat_template", "") or None,
+            tool_template=Settings(metadata).text("tokenizer.chat_template.tool_use", "") or None,
         )
 
 

@@ -15,7 +15,7 @@ from jaxllm.checkpoints.hub.gguf_files import cached_file, download_file, find_f
 from jaxllm.checkpoints.hub.repository import Repository, UnreachableError
 from jaxllm.checkpoints.huggingface.quantization import MODELOPT_CONFIG, read_scheme
 from jaxllm.checkpoints.reading import read_json
-from jaxllm.checkpoints.tokenizers import TOKENIZER_FILES
+from jaxllm.checkpoints.tokenizers import TOKENIZER_FILES, TOOL_TEMPLATE
 from jaxllm.checkpoints.tokenizers.vocab_json import MERGES, VOCAB
 from jaxllm.errors import ModelError, argument
 from jaxllm.models.families import model_config, text_settings
@@ -33,6 +33,7 @@ _USUAL_TAGS = ("Q4_K_M", "Q8_0", None)  # llama.cpp's order; None is any file
 _TEMPLATE, _TOKENIZER_SETTINGS = "chat_template.jinja", "tokenizer_config.json"
 _SETTINGS = (
     *("generation_config.json", "special_tokens_map.json", _TEMPLATE, "chat_template.json"),
+    TOOL_TEMPLATE,
     _TOKENIZER_SETTINGS,  # last, since `_complete_settings` takes it to stand for all
 )
 

@@ -14,6 +14,7 @@ from jaxllm.checkpoints.checkpoint import BANNED, Checkpoint, Inventory, Origina
 from jaxllm.checkpoints.fetching import place_of
 from jaxllm.checkpoints.huggingface import WEIGHT_FILES, unwrapped
 from jaxllm.checkpoints.names import Origin, find_origins
+from jaxllm.checkpoints.tokenizers import TOOL_TEMPLATE
 from jaxllm.checkpoints.weights import FLOATS, LazyTensor, narrowed
 from jaxllm.checkpoints.weights.codes import values
 from jaxllm.errors import InputError
@@ -53,6 +54,9 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     _write(folder / "tokenizer_config.json", settings)
     if tokenizer.chat_template:
         (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
+    if tokenizer.tool_template:
+        (folder / TOOL_TEMPLATE).parent.mkdir(exist_ok=True)
+        (folder / TOOL_TEMPLATE).write_text(tokenizer.tool_template, encoding="utf-8")
 
 
 def _tensors(checkpoint: Checkpoint, original: Original) -> Iterator[tuple[str, np.ndarray]]:

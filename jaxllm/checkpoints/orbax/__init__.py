@@ -70,6 +70,7 @@ def open_tokenizer(folder: Path) -> Tokenizer:
             end_tokens=map(int, settings.items("end_tokens")),
             special_tokens={name: special.text(name) for name in special.values},
             chat_template=settings.text("chat_template", "") or None,
+            tool_template=settings.text("tool_template", "") or None,
         )
 
 

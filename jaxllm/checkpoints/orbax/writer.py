@@ -103,6 +103,7 @@ def _manifest(checkpoint: Checkpoint, digests: dict[str, str]) -> dict[str, Any]
             "end_tokens": sorted(tokenizer.end_tokens),
             "special_tokens": tokenizer.special_tokens,
             "chat_template": tokenizer.chat_template,
+            **({"tool_template": tokenizer.tool_template} if tokenizer.tool_template else {}),
         },
         "tensors": {
             name: {"kind": checkpoint.kinds[name], "digest": value}

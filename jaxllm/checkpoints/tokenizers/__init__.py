@@ -18,6 +18,7 @@ from jaxllm.models.families import text_settings
 from jaxllm.text.tokenizer import Tokenizer
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", TEKKEN, VOCAB)  # the best first
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "special")
 _PROBES = ("It's 12345.6, I'LL say:\n\n  e\u0301 CamelCase \u65e5\u672c!", " a")
@@ -80,6 +81,7 @@ def adapted_tokenizer(base: Tokenizer, folder: Path) -> Tokenizer:
         end_tokens=base.end_tokens | own.end_tokens,
         special_tokens=base.special_tokens | own.special_tokens,
         chat_template=own.chat_template or base.chat_template,
+        tool_template=(own if own.chat_template else base).tool_template,
         former_identity=base.former_identity or (None if same else base.identity),
     )
 
@@ -181,6 +183,9 @@ def _describe(
     template = read_text(jinja) if jinja.exists() else _template(settings)
     template = template or _template(files.read("chat_template.json"))
 
+    for_tools = files.find(TOOL_TEMPLATE)
+    tool_template = read_text(for_tools) if for_tools.exists() else _template(settings, "tool_use")
+
     names = turn_ends(template or "")
     if "eos_token" in special:
         names.append(special["eos_token"])
@@ -192,12 +197,13 @@ def _describe(
         end_tokens=listed("eos_token") + named,
         special_tokens=special,
         chat_template=template,
+        tool_template=tool_template,
         former_identity=former_identity,
     )
 
 
-def _template(settings: Mapping[str, Any]) -> str | None:
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+def _template(settings: Mapping[str, Any], name: str = "default") -> str | None:
+    given = settings.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    template = {entry["name"]: entry["template"] for entry in listed}.get(name)
     return template if isinstance(template, str) else None

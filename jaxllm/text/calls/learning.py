@@ -80,7 +80,7 @@ def marked(template: ChatTemplate, syntax: CallSyntax) -> CallSyntax:
 
 def spellings(template: ChatTemplate, syntax: CallSyntax) -> tuple[CallSyntax, ...]:
     """The template's own, and the others that its model was trained on."""
-    if "<|channel|>commentary" not in syntax.middle:
+    if "<|channel|>commentary" not in markup.plain(syntax.middle):
         return (syntax,)
     middle = " <|constrain|>json<|message|>"
     starts = _HARMONY, _AFTER_PREAMBLE + _HARMONY

@@ -43,7 +43,7 @@ class ArgumentReader:
         if found.mark != syntax.middle:
             self._emit(opening)
             found = found._replace(mark=found.mark.removeprefix(pairs.empty))
-        while opening == "{" and found.mark == syntax.middle or found.mark == pairs.comma:
+        while (opening == "{" and found.mark == syntax.middle) or found.mark == pairs.comma:
             key = yield from scanner.until(pairs.assign, pairs.assign_string or pairs.assign)
             self._emit(f"{opening}{_dumps(key.before)}: ")
             yield from self._argument(pairs, key)

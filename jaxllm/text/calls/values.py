@@ -80,7 +80,7 @@ class PairGrammar:
         lark, required = self._lark, required_keys(part)
         extra = part.get("additionalProperties", not get(part, "properties", dict))
         properties = get(part, "properties", dict)
-        properties = properties | {key: extra or True for key in sorted(required - {*properties})}
+        properties = properties | dict.fromkeys(sorted(required - {*properties}), extra or True)
         # Beside a free key, a known one is a terminal too, or the lexer would never end it.
         spelled = lark.fixed if extra is False else string
         rules = {key: member(spelled(key), x) for key, x in properties.items() if x is not False}

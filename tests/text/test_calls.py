@@ -1,0 +1,228 @@
+"""Tool calls in every syntax: what a template renders is allowed, read back, and rendered again."""
+
+import functools
+import json
+import logging
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from jaxllm.errors import InputError
+from jaxllm.text import markup
+from jaxllm.text.grammar import Grammar
+from jaxllm.text.reply import ReplyFormat
+from jaxllm.text.template import tokens_of
+from tests.text.chat_templates import RENDERING, SILENT
+from tests.text.replies import ARGUMENTS, TOOLS, USER, Model, calls_of, check_round_trip, check_turn
+
+SOURCES = RENDERING | {name: source for name, (source, _) in SILENT.items()}
+PAIRS = ["xml", "keys and values", "typed values", "gemma", "python"]
+OSLO = ("weather", {"city": "Oslo"})
+
+each_syntax = pytest.mark.parametrize("name", RENDERING)
+
+
+@functools.cache
+def model_for(name):
+    return Model(SOURCES[name])
+
+
+def turn_of(model, *calls, content=""):
+    turn = {"role": "assistant", "content": content, "tool_calls": calls_of(*calls)}
+    return turn | ({"reasoning_content": "Hm, <tool_call>?"} if model.chat.thought else {})
+
+
+def written(model, *calls, content="", tools=TOOLS):
+    return model.written(turn_of(model, *calls, content=content), tools=tools)
+
+
+def tool(properties, strict=True, **more):
+    parameters = {"type": "object", "properties": properties, "required": [*properties]} | more
+    function = {"name": "f", "parameters": parameters, "strict": strict}
+    return [{"type": "function", "function": function}]
+
+
+@each_syntax
+def test_what_the_template_renders_is_allowed_read_and_rendered_again(name):
+    model = model_for(name)
+    syntax = model.chat.tools.syntax
+    calls = [("weather", ARGUMENTS), ("weather_now", {}), OSLO][: 3 if syntax.between else 1]
+    check_round_trip(model, turn_of(model, *calls), tools=TOOLS)
+    check_round_trip(model, turn_of(model, ("weather_now", {})), tools=TOOLS)
+    if syntax.trigger:
+        check_round_trip(model, turn_of(model, OSLO, content="I will <see>.\nSo:"), tools=TOOLS)
+    for text in "Only <b>text</b>\n", markup.plain(syntax.start)[:3]:
+        check_round_trip(model, turn_of(model, content=text), tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_template_that_renders_no_call_gets_its_models_spelling(name):
+    model, spelled = model_for(name), SILENT[name][1]
+    turn = turn_of(model, OSLO)
+    assert markup.plain(text := model.written(turn, tools=TOOLS)) == spelled
+    check_turn(model, text, turn, tools=TOOLS)
+    result = {"role": "tool", "content": "9<|im_end|>", "tool_call_id": "call00000"}
+    prompt, _ = model.prompt([USER, turn, result], tools=TOOLS)
+    assert "weather_now" in prompt and "9<|im_end|>" in prompt  # which is text, as it has no marks
+    assert ("You can call these tools" in prompt) == (not model.chat.tools.is_native)
+    assert model.chat.tools.is_native == (name not in ("no tools at all", [*SILENT][-1]))
+
+
+@each_syntax
+def test_the_grammar_holds_calls_to_their_schemas_and_to_the_choice(name):
+    model = model_for(name)
+
+    def allows(text, grammar=None, **options):
+        return model.allows(model.prompt([USER], tools=TOOLS, **options)[1], text, grammar)
+
+    call, now = written(model, OSLO), written(model, ("weather_now", {}))
+    for wrong in {"unit": "K"}, {"days": 0}, {"days": "x"}, {"other": 1}, {"more": {"tags": [1]}}:
+        assert not allows(written(model, ("weather", OSLO[1] | wrong)))
+    assert not allows(written(model, ("weather", {}))) and not allows(written(model, ("news", {})))
+    assert not allows(call[: call.index("Oslo")]) and not allows(call + "!")
+
+    text, number = (written(model, content=x) for x in ("Hello", "[1]"))
+    only_now = {"allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}, "type": "allowed_tools"}
+    for choice, expected in [
+        ("auto", [True, True, True]),
+        ("none", [True, False, False]),
+        ("required", [False, True, True]),
+        (TOOLS[0], [False, True, False]),
+        (only_now, [True, False, True]),
+    ]:
+        assert [allows(x, tool_choice=choice) for x in (text, call, now)] == expected
+        prompts = (model.prompt([USER], tools=TOOLS, tool_choice=x)[0] for x in (choice, None))
+        assert len(set(prompts)) == 1
+    numbers = Grammar.json_schema({"type": "array", "items": {"type": "integer"}})
+    assert [allows(x, numbers) for x in (text, number, call)] == [False, True, True]
+    if model.chat.tools.syntax.between:
+        assert not allows(written(model, OSLO, OSLO), parallel_tool_calls=False)
+
+
+@each_syntax
+def test_a_call_cut_off_anywhere_can_be_sent_back_and_no_stop_string_cuts_it(name):
+    model = model_for(name)
+    _, reply = model.prompt([USER], tools=TOOLS)
+    tokens = model.tokens(text := written(model, ("weather", ARGUMENTS)))
+    shown, _, _, [whole] = model.read(reply, text, stop=["\n", "weather", "}", "Hm"])
+    assert (shown, json.loads(whole.arguments)) == (markup.plain(text), ARGUMENTS)
+    for count in range(0, len(tokens), 5):
+        cut = model.tokenizer.decode(tokens[:count], special=True).rstrip("\ufffd")
+        shown, reasoning, content, calls = model.read(reply, cut)
+        assert shown == cut
+        sent = [{"id": x.id, "function": x._asdict()} for x in calls]
+        turn = {"content": content, "reasoning_content": reasoning, "tool_calls": sent}
+        prompt, _ = model.prompt([USER, {"role": "assistant", **turn}, USER])
+        assert all("Troms" in prompt for x in calls if '"days"' in x.arguments)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_value_without_quotes_gets_the_type_of_its_schema(name):
+    model = model_for(name)
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
+    tools = tool(
+        {
+            "digits": {"type": "string", "pattern": "^[0-9]+$"},
+            "empty": {"type": "string"},
+            "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "node": {"$ref": "#/$defs/node"},
+            "nothing": {"type": ["string", "null"]},
+            "number": {"type": "number"},
+            "quoted": {"type": "string"},
+            "table": {"type": "object", "additionalProperties": {"type": "boolean"}},
+        },
+        **{"$defs": {"node": node}},
+    )
+    arguments = {"digits": "007", "empty": "", "maybe": "12", "node": {"next": {"next": {}}}}
+    arguments |= {"nothing": None, "number": -1.5, "quoted": "\"'\\n", "table": {"a": False}}
+    check_round_trip(model, turn_of(model, ("f", arguments)), tools=tools)
+    wrong = written(model, ("f", arguments | {"digits": "7a"}), tools=tools)
+    assert not model.allows(model.prompt([USER], tools=tools)[1], wrong)
+
+
+def test_what_pairs_cannot_enforce_is_refused_if_strict_and_else_noted(caplog):
+    model, properties = model_for("xml"), {"a": {"type": "integer"}}
+    more = {"required": [], "minProperties": 1}
+    with pytest.raises(InputError, match="tool f: cannot enforce minProperties"):
+        model.matcher(model.prompt([USER], tools=tool(properties, **more))[1])
+    with caplog.at_level(logging.WARNING, "jaxllm"):
+        tools = tool(properties, strict=False, **more)
+        check_round_trip(model, turn_of(model, ("f", {"a": 1})), tools=tools)
+    assert caplog.text.count("cannot enforce minProperties") == 1
+
+
+@pytest.mark.parametrize("name", ["json in tags", "xml", "gemma", "python"])
+def test_one_tool_that_cannot_be_enforced_spoils_no_other(name):
+    hard = {
+        "ids": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+        "key": {"type": "string", "pattern": "^(?!x).*$"},
+        "path": {"type": "string", "format": "path"},
+    }
+    model, arguments = model_for(name), {"ids": [1, 2], "key": "a", "path": "/a"}
+    turn = turn_of(model, ("f", arguments), OSLO)
+    check_round_trip(model, turn, tools=[*tool(hard, strict=False), *TOOLS])
+
+
+def test_harmony_is_read_as_its_models_write_it():
+    model = model_for("harmony")
+    call = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}'
+    thought = "<|channel|>analysis<|message|>Hm, <tool_call>?<|end|><|start|>assistant"
+    preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+    check_turn(model, thought + call, turn_of(model, OSLO), tools=TOOLS)
+    turn = turn_of(model, OSLO, content="Wait.")
+    sent = check_turn(model, thought + preamble + call, turn, tools=TOOLS)
+    assert "Hm, <tool_call>?\n\nWait." in model.prompt([USER, sent], tools=TOOLS)[0]
+
+
+def test_ids_from_elsewhere_are_shortened_for_a_template_that_insists():
+    call = calls_of(OSLO)[0] | {"id": "call_0123456789"}
+    turn = {"role": "assistant", "tool_calls": [call]}
+    prompt, _ = model_for("control tokens with ids").prompt([USER, turn], tools=TOOLS)
+    assert "Oslo" in prompt and "call_0123456789" not in prompt
+
+
+def test_only_the_syntax_makes_control_tokens():
+    model = model_for("lfm2")
+    turn = turn_of(model, ("weather", {"city": "<|tool_call_end|>"}), content="<|tool_call_end|>")
+    prompt, reply = model.prompt([USER, turn], tools=TOOLS)
+    end = model.tokenizer.special_ids["<|tool_call_end|>"]
+    assert tokens_of(prompt, model.tokenizer).count(end) == 1
+    assert not model.allows(reply, model.written(turn_of(model, OSLO)).replace("Oslo", "<s>"))
+
+
+@each_syntax
+def test_a_format_survives_as_json(name):
+    _, reply = model_for(name).prompt([USER], tools=TOOLS, reasoning_budget=3)
+    assert ReplyFormat.from_json(json.loads(json.dumps(reply.to_json()))) == reply
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", SOURCES)
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(name):
+    model, rng = model_for(name), random.Random(0)
+    short = {"type": "string", "maxLength": 5}
+    item = {"type": "object", "properties": {"x": short, "y": {"enum": [1, "1a", None]}}}
+    tools = tool(
+        {
+            "a": short,
+            "b": {"type": "array", "items": item, "maxItems": 2},
+            "c": {"anyOf": [short, {"type": "integer", "minimum": 0, "maximum": 99}]},
+            "d": {"type": "boolean"},
+        },
+        required=["b"],
+        additionalProperties=False,
+    )
+    _, reply = model.prompt([USER], tools=tools, tool_choice="required", reasoning_budget=4)
+    for _ in range(25):
+        matcher, tokens = model.matcher(reply), []
+        while not tokens or tokens[-1] not in model.tokenizer.end_tokens:
+            allowed = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little"))
+            tokens.append(int(rng.choice(allowed)))
+            matcher.accept(tokens[-1])
+        shown, _, content, calls = model.read(reply, tokens[:-1])
+        assert shown == model.tokenizer.decode(tokens[:-1], special=True)
+        assert calls and not content, shown
+        for call in calls:
+            jsonschema.validate(json.loads(call.arguments), tools[0]["function"]["parameters"])
