@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxllm.api.stream import Stream
 from jaxllm.display import brief
 from jaxllm.engine import saving
 from jaxllm.engine.engine import Engine
+from jaxllm.engine.inputs import MAX_PROMPT_TOKENS
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion
 from jaxllm.engine.scheduler.shifts import ContextShift
@@ -23,7 +25,10 @@ from jaxllm.errors import CacheFileError, InputError
 from jaxllm.files import prompt_cache
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.options import Options, merge, variant_settings
+from jaxllm.text.chat import continues
+from jaxllm.text.messages import checked_messages
 from jaxllm.text.prefix import common_prefix
+from jaxllm.text.reply import ChatPrompt
 from jaxllm.text.template import Message
 
 WORTH_MOVING = 8  # tokens; a shorter match may be chance
@@ -47,7 +52,7 @@ class Conversation:
         defaults: Mapping[str, Any],
     ) -> None:
         self._engine = engine
-        self._template = engine.inputs.template
+        engine.inputs.template  # noqa: B018  A model without one is refused now.
         self._given = merge(settings)
         self._settings = merge(defaults, self._given)
         self._settings["seed"] = Options.parse(self._settings).seed
@@ -65,7 +70,7 @@ class Conversation:
 
     @takes_options()
     def send(self, text: str | None = None, **options: Any) -> Completion:
-        """Adds a user's turn and the reply. Without text, replies to `messages` as they stand."""
+        """Adds a user's turn and the reply. Without text, goes on from `messages` as they are."""
         return self.stream(text, **options).completion()
 
     @takes_options()
@@ -116,7 +121,7 @@ class Conversation:
         inputs, variant = self._engine.inputs, variant_settings(self._settings)
         if state is None or state.identity != inputs.identity_for(variant):
             # The last turn's prompt is known to fit, and its cells are usually still there.
-            tokens = self._template.encode(self.messages[: turns[-1] + 1])
+            tokens = self._prompt(self.messages[: turns[-1] + 1], options, True).tokens
             request = inputs.prefill(tokens[: inputs.context], **variant)
             if options.context_shift:  # so that it has every cell that a move can need
                 request = replace(request, policy=ContextShift(inputs.context, keep=1, discard=1))
@@ -127,7 +132,7 @@ class Conversation:
             state,
             messages=self.messages,
             settings=options.stored_settings(),
-            text=self._template.render(self.messages, add_generation_prompt=False),
+            text=self._prompt(self.messages, options, False).text,
         )
         prompt_cache.write(path, state)
 
@@ -145,11 +150,13 @@ class Conversation:
     def _reply(self, messages: list[dict[str, Any]], settings: Mapping[str, Any]) -> Stream:
         inputs = self._engine.inputs
         options = Options.parse(merge(self._settings, settings))
-        kept, tokens = self._fit(messages, options)
+        kept, prompt = self._fit(messages, options)
         if options.context_shift and not options.keep:
-            options = replace(options, keep=self._system_length(kept))
+            options = replace(options, keep=self._system_length(kept, options))
         moves = options.context_shift and not inputs.config.has_sequence_state
-        request = replace(inputs.request(tokens, options), save_end=moves)
+        request = replace(
+            inputs.request(prompt.tokens, options, reply=prompt.reply), save_end=moves
+        )
         identity = inputs.identity.with_adapter(request.variant)
         if moves and self._saved and self._saved.identity == identity:
             request = self._move_cells(request, self._saved, dropped=len(kept) < len(messages))
@@ -162,36 +169,46 @@ class Conversation:
 
         def record(completion: Completion) -> None:
             if not completion.error:
-                reply = {"role": "assistant", "content": completion.text}
-                self.messages, self._sample = [*kept, reply], options.sample
+                self.messages = _with_reply(kept, completion, options)
+                self._sample = options.sample
                 self._saved = states.pop() if states else None
 
         return Stream(self._engine, request, on_saved=states.append, on_end=record)
 
     def _fit(
         self, messages: list[dict[str, Any]], options: Options
-    ) -> tuple[list[dict[str, Any]], list[int]]:
+    ) -> tuple[list[dict[str, Any]], ChatPrompt]:
         """Leaves room for a reply. It frees half the context at once, so it is seldom needed."""
         context, turns = self._engine.inputs.context, _turns(messages)
         room = self._engine.inputs.room(options.context_shift)
-        self._engine.inputs.check_size(messages[-1]["content"], room)  # That turn always stays.
-        tokens = self._template.encode(messages)
-        if len(tokens) + min(options.max_tokens or context, context // 4) <= context or not turns:
-            return messages, tokens
+        if messages and isinstance(last := messages[-1].get("content"), str):
+            self._engine.inputs.check_size(last, room)  # That turn always stays.
+        prompt_for = partial(
+            self._engine.inputs.chat_prompt, options=options, room=MAX_PROMPT_TOKENS
+        )
+        prompt, for_reply = prompt_for(messages), min(options.max_tokens or context, context // 4)
+        if len(prompt.tokens) + for_reply <= context or not turns:
+            return messages, prompt
 
         def leaves_half(start: int) -> bool:
-            return (
-                len(self._template.encode(messages[: turns[0]] + messages[start:])) <= context // 2
-            )
+            return len(prompt_for(messages[: turns[0]] + messages[start:]).tokens) <= context // 2
 
         first = bisect.bisect_left(turns, True, hi=len(turns) - 1, key=leaves_half)
         kept = messages[: turns[0]] + messages[turns[first] :]
-        return kept, self._template.encode(kept)
+        return kept, prompt_for(kept)
 
-    def _system_length(self, messages: list[dict[str, Any]]) -> int:
+    def _prompt(self, messages: list[dict[str, Any]], options: Options, opens: bool) -> ChatPrompt:
+        """With every turn closed, and a new one opened or not."""
+        options = replace(options, add_generation_prompt=opens, continue_final_message=False)
+        return self._engine.inputs.chat_prompt(messages, options, MAX_PROMPT_TOKENS)
+
+    def _system_length(self, messages: list[dict[str, Any]], options: Options) -> int:
         """How many tokens come before the text of the first turn."""
         head = messages[: min(_turns(messages), default=0)]
-        a, b = (self._template.encode([*head, {"role": "user", "content": x}]) for x in "a1")
+        a, b = (
+            self._prompt([*head, {"role": "user", "content": x}], options, True).tokens
+            for x in "a1"
+        )
         return min(common_prefix(a, b), self._engine.inputs.context // 2)
 
     def _move_cells(self, request: Request, saved: SavedState, dropped: bool) -> Request:
@@ -205,6 +222,20 @@ class Conversation:
                 snapshot = snapshot.without(same, starts[np.argmax(runs)])
                 same += max(runs)
         return saving.with_cells(self._engine.inputs, request, snapshot.head(same), same)
+
+
+def _with_reply(
+    messages: list[dict[str, Any]], completion: Completion, options: Options
+) -> list[dict[str, Any]]:
+    """A reply that continued the last message becomes part of it."""
+    [last], reply = checked_messages(messages[-1:]), completion.message
+    if not continues(last, options.chat):
+        return [*messages, reply]
+    if completion.reasoning and last["content"]:  # The thought was begun in the content.
+        reply |= {"reasoning_content": "", "content": completion.text}
+    parts = {x: last.get(x, "") + reply.get(x, "") for x in ("reasoning_content", "content")}
+    joined = reply | last | {name: text for name, text in parts.items() if text}
+    return [*messages[:-1], joined]
 
 
 def _turns(messages: list[dict[str, Any]]) -> list[int]:

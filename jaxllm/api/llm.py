@@ -36,7 +36,7 @@ from jaxllm.engine.weights import Update
 from jaxllm.errors import InputError
 from jaxllm.models.model import Model
 from jaxllm.models.points import FINAL_NORM
-from jaxllm.options import Options, merge, variant_settings
+from jaxllm.options import CHAT_OPTIONS, Options, merge, variant_settings
 from jaxllm.sampling import SamplerParams
 from jaxllm.text.template import Message
 
@@ -255,15 +255,19 @@ class LLM:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> list[int]:
-        """A conversation, or a user's one turn, as token ids. `variables` go to the chat template.
+        """A conversation, or a user's one turn, as token ids.
+
+        `variables` are a chat's options, such as `tools`. Any others go to the chat template.
 
         >>> llm.encode_chat("Hi") == llm.generate("Hi", chat=True, max_tokens=1)[0].prompt_ids
         True
         """
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return self.engine.inputs.template.encode(
-            list(turns), add_generation_prompt=add_generation_prompt, **variables
-        )
+        options = {name: variables.pop(name) for name in CHAT_OPTIONS if name in variables}
+        options["chat_template_kwargs"] = variables | (options.get("chat_template_kwargs") or {})
+        if not options.get("continue_final_message"):
+            options["add_generation_prompt"] = add_generation_prompt
+        return self.engine.inputs.chat_prompt(list(turns), Options.parse(options)).tokens
 
     def sampler_params(self, **options: Any) -> SamplerParams:
         """For the pure functions: the sampler that `generate` would make of these options.

@@ -23,11 +23,11 @@ from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler.edits import CELL
 from jaxllm.engine.sequence import Sequence
+from jaxllm.engine.texts import Text, text_stream
 from jaxllm.engine.weights import Update, Weights
 from jaxllm.errors import JaxllmError
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.models.model import Model
-from jaxllm.text.stream import TextStream
 
 
 class Stats(NamedTuple):
@@ -70,7 +70,7 @@ class Engine:
 
     def submit(self, requests: Iterable[Request]) -> list[Output]:
         """Queues requests that `inputs` has made, and gives a handle for each."""
-        texts = [(request, self._text(request)) for request in requests]
+        texts = [(request, text_stream(self.inputs.tokenizer, request)) for request in requests]
         self.notice_edits()
         self.weights.release_old()
         self.wake()
@@ -226,11 +226,7 @@ class Engine:
         finally:
             self._callers.pop()
 
-    def _text(self, request: Request) -> TextStream:
-        tokenizer, options = self.inputs.tokenizer, request.options
-        return TextStream(tokenizer, options.stop, special=options.special, held=request.held)
-
-    def _sequence(self, request: Request, text: TextStream) -> Sequence:
+    def _sequence(self, request: Request, text: Text) -> Sequence:
         identity = self.inputs.identity
         if request.snapshot and request.made_for is not identity:  # an update came in between
             request = replace(request, snapshot=None, evaluated=0)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jaxllm.engine.pooling import POOLINGS, Pooling
@@ -19,11 +19,13 @@ from jaxllm.models.adapters import Adapter
 from jaxllm.models.config import ModelConfig
 from jaxllm.options import Options, number, variant_settings
 from jaxllm.sampling.transforms import Traced, Transform, traced
+from jaxllm.text import markup
+from jaxllm.text.chat import ChatFormat
 from jaxllm.text.grammar import GrammarCompiler
-from jaxllm.text.messages import checked_messages
 from jaxllm.text.reply import ChatPrompt, ReplyFormat
+from jaxllm.text.reply_grammar import reply_grammar
 from jaxllm.text.size import SizeBound
-from jaxllm.text.template import ChatTemplate, Message
+from jaxllm.text.template import ChatTemplate, Message, tokens_of
 from jaxllm.text.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 24
@@ -75,14 +77,28 @@ class InputProcessor:
         if may_overflow and (fewest := self.size_bound.fewest(text, room + _SLACK)) > room + _SLACK:
             raise self.too_long(f"at least {fewest - _SLACK}")
 
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self.template)
+
+    @cached_property
+    def _tool_chat(self) -> ChatFormat:
+        """A model may have a second template for tools. One that the user gives replaces both."""
+        tokenizer = self.tokenizer
+        if not tokenizer.tool_template or self.chat_template != tokenizer.chat_template:
+            return self._chat
+        chat = ChatFormat(ChatTemplate(tokenizer.tool_template, tokenizer))
+        return chat if chat.tools.is_native else self._chat
+
     def chat_prompt(
         self, messages: Sequence[Message], options: Options, room: int | None = None
     ) -> ChatPrompt:
         """The prompt for a reply to these messages, and the format that the reply will have."""
-        turns, variables = checked_messages(messages), options.chat_template_kwargs or {}
-        text = self.template.render(turns, **variables)
-        self.check_size(text, room or self.most_counted)
-        return ChatPrompt(text, self.template.encode(turns, **variables), None)
+        chat = self._tool_chat if options.tools else self._chat
+        check_size = partial(self.check_size, room=room or self.most_counted)
+        text, reply = chat.prompt(messages, options.chat, check_size)
+        check_size(markup.plain(text))
+        return ChatPrompt(markup.plain(text), tokens_of(text, self.tokenizer), reply)
 
     def chat(self, messages: Sequence[Message], options: Options) -> Request:
         prompt = self.chat_prompt(messages, options, self.room(options.context_shift))
@@ -112,9 +128,10 @@ class InputProcessor:
             with concerning("stop_token_ids"):
                 self.checked_tokens(options.stop_token_ids, "stop_token_ids")
         check_breakers(options.dry_sequence_breakers)
-        if options.grammar:
-            with concerning("grammar"):
-                self.grammars.matcher(options.grammar)
+        with concerning("tools" if reply and reply.tools else "grammar"):
+            whole = reply and reply_grammar(reply, options.grammar, self.tokenizer)
+            if grammar := whole or options.grammar:
+                self.grammars.matcher(grammar)
         options, variant = self._variant(options)
         return Request(
             variant=variant,
@@ -122,6 +139,7 @@ class InputProcessor:
             options=self.with_bias_ids(options),
             transform=self.traced(options.transform),
             reply=reply,
+            reply_grammar=whole,
             policy=policy,
             end_tokens=self.tokenizer.end_tokens.union(options.stop_token_ids),
             limit=limit,

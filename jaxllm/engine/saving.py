@@ -10,8 +10,10 @@ from jaxllm.errors import InputError, argument
 from jaxllm.files import prompt_cache
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.kv.snapshot import Snapshot
-from jaxllm.options import Options
+from jaxllm.options import CHAT_OPTIONS, Options
 from jaxllm.text.prefix import common_prefix
+from jaxllm.text.reply import ReplyFormat
+from jaxllm.text.reply_stream import ReplyStream
 
 log = logging.getLogger("jaxllm")
 
@@ -29,6 +31,7 @@ def saved_state(inputs: InputProcessor, request: Request, snapshot: Snapshot) ->
         grammar_start=request.grammar_start,
         held=request.held,
         mu=request.mu,
+        reply=request.reply and request.reply.to_json(),
     )
 
 
@@ -73,13 +76,28 @@ def resume(inputs: InputProcessor, state: SavedState, options: Options) -> Reque
     if stored.group_factor > 1 and (options.group_factor, options.group_width) != grouping:
         raise InputError("the saved text uses self-extend, whose settings cannot be changed")
     dropped = evaluated - held
-    request = inputs.request(state.tokens, options, state.prompt_length, dropped)
+    reply = _resumed_reply(inputs, state, stored, options)
+    request = inputs.request(state.tokens, options, state.prompt_length, dropped, reply=reply)
     request = replace(request, held=state.held, made_for=identity)
     if (options.seed, options.sample) == (stored.seed, stored.sample):
         request = replace(request, mu=state.mu)
     if options.grammar == stored.grammar:
         request = replace(request, grammar_start=state.grammar_start)
     return with_cells(inputs, request, snapshot, evaluated)
+
+
+def _resumed_reply(
+    inputs: InputProcessor, state: SavedState, stored: Options, options: Options
+) -> ReplyFormat | None:
+    for name in CHAT_OPTIONS:
+        if getattr(options, name) != getattr(stored, name):
+            raise InputError(f"{name} shapes a prompt, so a saved text cannot take another", name)
+    reply = ReplyFormat.from_json(state.reply) if state.reply else None
+    if reply is None or options.grammar == stored.grammar:
+        return reply
+    stream = ReplyStream(inputs.tokenizer, reply)  # Another grammar starts where this one stands.
+    stream.replay(state.tokens[state.grammar_start :])
+    return replace(reply, place=stream.place)
 
 
 def with_cells(

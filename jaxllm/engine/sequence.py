@@ -10,15 +10,16 @@ from jaxllm.engine.results import Chunk
 from jaxllm.engine.scheduler.reuse import Marks
 from jaxllm.engine.scheduler.shifts import ContextShift
 from jaxllm.text.reply import Delta
+from jaxllm.text.reply_stream import ReplyStream
 
 if TYPE_CHECKING:
-    from jaxllm.text.stream import TextStream
+    from jaxllm.engine.texts import Text
 
 
 class Sequence:
     """Only the scheduler changes it, and it alone adds to its `output`."""
 
-    def __init__(self, request: Request, text: "TextStream", fingerprint: str | Deferred) -> None:
+    def __init__(self, request: Request, text: "Text", fingerprint: str | Deferred) -> None:
         self.request = replace(request, snapshot=None)  # the output may outlive the cells by far
         self.output = Output(self.request, fingerprint, cached=request.evaluated)
         if request.on_demand:
@@ -70,8 +71,11 @@ class Sequence:
         self.mu = chunk.mu
         self.output.stop_string = self._text.stopped
         chunk = chunk._replace(text=text)
-        chunk.deltas = (Delta("content", text),) if text else ()
+        sorts = isinstance(self._text, ReplyStream) and self._text
+        chunk.deltas = sorts.take_deltas() if sorts else (Delta("content", text),) * bool(text)
         self.output.chunks.append(chunk)
+        if ended and sorts and sorts.made_calls:
+            return "tool_calls"
         return "stop" if ended or self._text.stopped is not None else "length" if last else None
 
     def continuation(self) -> Request:
@@ -82,6 +86,7 @@ class Sequence:
             tokens=tuple(self.tokens),
             evaluated=self.evaluated,
             grammar_start=len(self.tokens) if ended else self.request.grammar_start,
+            reply=None if ended else self.request.reply,
             held=self._text.held,
             mu=self.mu,
         )

@@ -81,10 +81,11 @@ class SavedState:
     text: str
     settings: dict[str, Any]
     prompt_length: int
-    grammar_start: int  # the grammar has matched the tokens from here on
+    grammar_start: int  # the reply, and so its grammar, began at this token
     held: bytes  # text not yet shown
     mu: float | None
     messages: list[dict[str, Any]] | None = None  # of a conversation
+    reply: dict[str, Any] | None = None  # the format of an unfinished reply with thoughts or tools
 
 
 def write(path: str | os.PathLike[str], state: SavedState) -> None:
@@ -94,6 +95,7 @@ def write(path: str | os.PathLike[str], state: SavedState) -> None:
     tensors["history"] = np.array(state.tokens, np.int32)
     fields = {name: getattr(state, name) for name in _HEADER_FIELDS}
     fields |= {"identity": state.identity.to_json(), "held": state.held.hex()}
+    fields |= {"reply": state.reply} if state.reply else {}
     header = json.dumps(fields | {"prefix": state.snapshot.prefix})
     metadata = {"format": FORMAT, "version": version, "state": header}
     try:

@@ -22,16 +22,13 @@ from jaxllm.options.steering import Steering
 from jaxllm.sampling.params import SCALARS, SETTINGS, STAGE_NAMES
 from jaxllm.sampling.stage import MOST
 from jaxllm.sampling.transforms import Transform
+from jaxllm.text.chat import ChatOptions
 from jaxllm.text.grammar import Grammar
 
 MAX_ALTERNATIVES = 100
 LLAMA_CPP_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 GRAMMAR_KINDS = {"grammar": "gbnf", "json_schema": "json_schema", "regex": "regex"}
-CHAT_OPTIONS = (
-    *("tools", "tool_choice", "parallel_tool_calls"),
-    *("enable_thinking", "reasoning_effort", "reasoning_budget", "reasoning_format"),
-    *("continue_final_message", "add_generation_prompt", "chat_template_kwargs"),
-)
+CHAT_OPTIONS = ChatOptions._fields
 VARIANT_OPTIONS = ("lora", "steer")  # they change the forward pass, and so what a cache may reuse
 # Left out of records while at their defaults, so that older records and stored runs still match.
 _SPARSE: tuple[str, ...] = (
@@ -178,6 +175,10 @@ class Options:
             values["seed"] = secrets.randbits(31)
         scalars = {name: values.pop(name, default) for name, default in SCALARS.items()}
         return cls(**values, numbers=scalars)
+
+    @property
+    def chat(self) -> ChatOptions:
+        return ChatOptions._make(getattr(self, name) for name in CHAT_OPTIONS)
 
     @property
     def stops_late(self) -> bool:

@@ -2,19 +2,20 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError, concerning
 from jaxllm.text import markup, reasoning
 from jaxllm.text.calls.prompts import ToolPrompts, Turn
 from jaxllm.text.messages import checked_messages
-from jaxllm.text.probes import CONTENT, THOUGHT, USER, Prober, call
+from jaxllm.text.probes import CONTENT, NAMES, THOUGHT, USER, Prober, call
 from jaxllm.text.reply import Place, ReplyFormat
 from jaxllm.text.template import ChatTemplate, Message, plain_data
 from jaxllm.text.tools import Tool, choose
 
 _NOT_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "range"}
+_THINKING = reasoning.thinking(True)
 _CUT = "\udc0f"  # Stands for the text to continue, which the template then cannot trim.
 
 
@@ -47,7 +48,10 @@ class ChatFormat:
         return ToolPrompts(self._probe, self.thought)
 
     def prompt(
-        self, messages: Sequence[Message], options: ChatOptions
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        check_size: Callable[[str], None] = lambda text: None,
     ) -> tuple[str, ReplyFormat | None]:
         """The prompt as marked text, and the reply's format unless that is plain text."""
         with concerning("tool_choice"):
@@ -56,10 +60,12 @@ class ChatFormat:
             variables = self._variables(options)
         with concerning("messages"):
             turns = checked_messages(messages)
-        continues = _continues(turns[-1], options)
+        for turn in turns:  # before the work of rendering; a template may shorten only replies
+            check_size(turn["content"] if turn["role"] != "assistant" else "")
+        goes_on = continues(turns[-1], options)
         tools, thinks = plain_data(options.tools or []), variables.get("enable_thinking")
         with concerning("messages"):
-            if continues:
+            if goes_on:
                 text, place = self._continued(turns, tools, variables)
             else:
                 opens = options.add_generation_prompt is not False
@@ -138,7 +144,7 @@ class ChatFormat:
             text = self._render(history, tools, variables, True)
             return text, self._place(text)
         if marks and history and thought is not None:
-            text = self._render(history, tools, variables | reasoning.thinking(True), True)
+            text = self._render(history, tools, variables | _THINKING, True)
             if self._place(text) != "after":
                 text += ("" if self._place(text) == "thought" else marks.open) + thought
                 if not content and not closed:
@@ -175,39 +181,55 @@ class ChatFormat:
             return render(whole)
 
     def _with_inline_thought(self, turn: Turn) -> Turn:
-        """A template with no key for a thought finds it in the content, where the model put it."""
-        if self._key or not self.thought or "reasoning_content" not in turn:
+        """A template with no key for a thought may keep it in the content, where it was written."""
+        if "reasoning_content" not in turn or not self._keeps_inline["tool_calls" in turn]:
             return turn
-        thought = self.thought.open + turn["reasoning_content"] + self.thought.close
-        return turn | {"content": thought + turn["content"]}
+        return turn | {"content": self._inline(turn["reasoning_content"]) + turn["content"]}
 
     def _with_keyed_thought(self, turn: Turn) -> Turn:
-        if not self._key or (thought := turn.get("reasoning_content")) is None:
-            return turn
-        if turn["content"] and "tool_calls" in turn and not self._takes_both:
-            thought, turn = f"{thought}\n\n{turn['content']}", turn | {"content": ""}
-        return reasoning.with_thought(turn, self._key, thought)
+        thought = turn.get("reasoning_content")
+        if self._key and turn["content"] and "tool_calls" in turn and not self._speaks_before_calls:
+            thought = "\n\n".join(filter(None, [thought, turn["content"]]))
+            turn = turn | {"content": ""}
+        return reasoning.with_thought(turn, self._key, thought) if self._key and thought else turn
+
+    def _inline(self, thought: str) -> str:
+        return self.thought.open + thought + self.thought.close if self.thought else ""
 
     @functools.cached_property
-    def _takes_both(self) -> bool:
-        """Whether a turn with calls may have content beside its thought. Harmony's may not."""
+    def _keeps_inline(self) -> dict[bool, bool]:
+        """For a turn without calls, and one with. Some templates write an empty thought too."""
+        if self._key or not self.thought:
+            return {False: False, True: False}
+        close, keeps = self.thought.close.strip(), {}
+        for calls in {}, {"tool_calls": [call()]}:
+            turn = {"role": "assistant", "content": self._inline(THOUGHT) + CONTENT, **calls}
+            text = self._probe(self.tools.inputs([USER, turn, USER], [])["messages"], **_THINKING)
+            _, _, reply = text.partition(USER["content"])
+            keeps[bool(calls)] = THOUGHT in reply and reply.count(close) == 1
+        return keeps
+
+    @functools.cached_property
+    def _speaks_before_calls(self) -> bool:
+        """Harmony refuses content beside a thought and calls, and Gemma 4 ends its turn with it."""
         turn = {"role": "assistant", "content": CONTENT, "tool_calls": [call()]}
-        return bool(self._probe([USER, reasoning.with_thought(turn, self._key or "", THOUGHT)]))
+        text = self._probe([USER, reasoning.with_thought(turn, self._key or "", THOUGHT)])
+        return bool(text) and CONTENT not in text.partition(NAMES[0])[2]
 
 
-def _continues(last: Turn, options: ChatOptions) -> bool:
-    """As in llama.cpp, unless one of vLLM's two switches is given."""
-    continues, opens = options.continue_final_message, options.add_generation_prompt
-    if continues is None:
+def continues(last: Turn, options: ChatOptions) -> bool:
+    """Whether to go on with the last message: as in llama.cpp, unless vLLM's switches say."""
+    asked, opens = options.continue_final_message, options.add_generation_prompt
+    if asked is None:
         return opens is None and last["role"] == "assistant" and "tool_calls" not in last
-    if continues and opens:
+    if asked and opens:
         raise InputError(
             "continue_final_message and add_generation_prompt cannot both be true",
             "continue_final_message",
         )
-    if continues and "tool_calls" in last:
+    if asked and "tool_calls" in last:
         raise InputError("a message with tool calls cannot be continued", "continue_final_message")
-    return continues
+    return asked
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from jaxllm.text.template import ChatTemplate
 CONTENT, THOUGHT = "probecontent", "probethought"
 NAMES, KEYS = ("probe_tool", "other_tool"), ("probe_key", "second_key")
 IDS = ("probeidaa", "probeidbb")
-USER = {"role": "user", "content": "?"}
+USER = {"role": "user", "content": "probequestion"}
 
 _PARAMETERS = {
     "type": "object",

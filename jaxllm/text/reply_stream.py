@@ -32,7 +32,7 @@ class ReplyStream:
         *,
         special: bool = False,
         formatted: bool = False,
-        seed: str = "",
+        seed: object = None,
     ) -> None:
         self._tokenizer, self._reply, self._seed = tokenizer, reply, seed
         self._special, self._formatted = special, formatted
@@ -107,6 +107,8 @@ class ReplyStream:
 
     def _read(self) -> Parsing[None]:
         reply, scanner, thought = self._reply, self._scanner, self._reply.thought
+        if thought and self.place == "after":  # A prompt may stop short of the mark's white space.
+            yield from scanner.starts_with(markup.edges(thought.close)[2])
         if thought and self.place == "start":
             opening = yield from scanner.starts_with(f"\n{thought.open}")
             self.place = "thought" if opening else "after"

@@ -58,7 +58,8 @@ RENDERING = {
         after="</calls>",
     ),
     "control tokens with ids": chatml(
-        "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id if c.id | length == 9 else raise_exception('id') }}"
+        "[TOOL_CALLS]{{ f.name }}[CALL_ID]"
+        "{{ c.id if c.id | length == 9 else raise_exception('id') }}"
         "[ARGS]{{ f.arguments | tojson }}"
     ),
     "a list with ids last": chatml(

@@ -1,4 +1,4 @@
-"""What the tests of thoughts and tool calls share: a vocabulary for any template, and the checks."""
+"""What the tests of thoughts and tool calls share: a vocabulary for any template, and checks."""
 
 import json
 import re
@@ -110,12 +110,13 @@ class Model:
         return shown + stream.flush(), *gather([*deltas, *stream.take_deltas()])
 
     def written(self, turn, *after, **options):
-        """What the model must write for the template to render this turn, if it can."""
+        """What the model must write for the template to render this turn."""
         prompt, _ = self.prompt([USER], **options)
         whole, _ = self.prompt([USER, turn, *after], add_generation_prompt=False, **options)
-        if not whole.startswith(prompt):
-            return None
-        text = whole[len(prompt) :]
+        assert whole.startswith(prompt)
+        return self.before_end(whole[len(prompt) :])
+
+    def before_end(self, text):
         for spelling, id in self.tokenizer.special_ids.items():
             if id in self.tokenizer.end_tokens:
                 text = text.partition(markup.control(spelling))[0]

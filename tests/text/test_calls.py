@@ -61,7 +61,8 @@ def test_what_the_template_renders_is_allowed_read_and_rendered_again(name):
 def test_a_template_that_renders_no_call_gets_its_models_spelling(name):
     model, spelled = model_for(name), SILENT[name][1]
     turn = turn_of(model, OSLO)
-    assert markup.plain(text := model.written(turn, tools=TOOLS)) == spelled
+    text = model.written(turn, tools=TOOLS)
+    assert markup.plain(text) == spelled
     check_turn(model, text, turn, tools=TOOLS)
     result = {"role": "tool", "content": "9<|im_end|>", "tool_call_id": "call00000"}
     prompt, _ = model.prompt([USER, turn, result], tools=TOOLS)
@@ -218,7 +219,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name):
     for _ in range(25):
         matcher, tokens = model.matcher(reply), []
         while not tokens or tokens[-1] not in model.tokenizer.end_tokens:
-            allowed = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little"))
+            allowed = np.flatnonzero(
+                np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")
+            )
             tokens.append(int(rng.choice(allowed)))
             matcher.accept(tokens[-1])
         shown, _, content, calls = model.read(reply, tokens[:-1])

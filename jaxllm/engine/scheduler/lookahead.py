@@ -90,4 +90,4 @@ class Lookahead:
 
 def can_burst(sequence: Sequence) -> bool:
     """A grammar needs the host for each token, and a text to save must not outrun its reader."""
-    return not (sequence.request.options.grammar or sequence.request.hold_back)
+    return not (sequence.request.grammar or sequence.request.hold_back)
