@@ -27,7 +27,7 @@ def permits(monkeypatch):
 
     monkeypatch.setattr(Matcher, "mask", slow)
     yield permits
-    permits.release(100)
+    permits.release(1000)
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_a_late_mask_sits_steps_out_and_changes_no_bit(engine, alone, permits):
         permits.release()
         while len(slow.chunks) == made:
             engine.step()
-    permits.release(100)
+    permits.release(1000)
     assert outcome(engine.wait(slow).completion()) == outcome(alone([4, 5, 6], **DIGITS))
 
 
@@ -65,9 +65,24 @@ def test_alone_it_sleeps_until_a_request_or_its_mask_comes(engine, permits, monk
         while not steps:
             threading.Event().wait(0.001)
         with engine.submitted([]):  # This needs the lock that the sleeping step holds.
-            permits.release(100)
+            permits.release(1000)
         assert len(done.result(60).chunks) == 6
     assert len(steps) <= 3 * 6
+
+
+@pytest.mark.sweep
+def test_a_draft_is_cut_where_its_masks_come_late(load, alone, permits, monkeypatch):
+    engine = load(draft_ngram=True, draft_min=2).engine
+    options = DIGITS | {"regex": "1{40}", "max_tokens": 24}
+    slow = submit(engine, options)
+    for made in range(6):  # One mask a step is too few for a whole draft.
+        while len(slow.chunks) == made:
+            permits.release()
+            engine.step()
+    monkeypatch.setattr(masks, "CHEAP", 60)
+    permits.release(1000)
+    assert outcome(engine.wait(slow).completion()) == outcome(alone([4, 5, 6], **options))
+    assert slow.accepted > 0
 
 
 def test_the_hosts_of_one_job_all_wait(load, permits, monkeypatch):

@@ -71,8 +71,9 @@ def test_text_that_nobody_reads_yet_comes_in_longer_bursts(load, rounds, stop, d
 @pytest.mark.parametrize(
     ("neighbour", "length"), [({"top_logprobs": 3}, 24), ({"regex": "[a-z ]{300}"}, 2)]
 )
-def test_a_neighbour_does_not_turn_bursts_off(load, rounds, neighbour, length):
+def test_a_neighbour_does_not_turn_bursts_off(load, rounds, monkeypatch, neighbour, length):
     """Nor does a grammar sit out more than every other round."""
+    monkeypatch.setattr("jaxllm.engine.runner.masks.CHEAP", 60)  # however busy the machine is
     llm, plain = load(), {"prompt": [5, 6], "max_tokens": 25, "seed": 0, "ignore_eos": True}
     other = plain | {"prompt": [7, 8], "ignore_eos": "regex" not in neighbour} | neighbour
     together = llm.generate([other, plain])

@@ -18,10 +18,10 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("route", REQUESTS)
-def test_it_is_refused_before_it_is_tokenized(client, route):
-    message = client.refusal(route, **REQUESTS[route])["message"]
+def test_it_is_refused_before_it_is_tokenized(server, route):
+    message = server.refusal(route, **REQUESTS[route])["message"]
     assert "the prompt is too long: it has at least" in message
 
 
-def test_a_text_well_beyond_the_context_can_still_be_counted(client):
-    assert len(client.ask("/tokenize", content=HUGE[:50_000])["tokens"]) > 10_000
+def test_a_text_well_beyond_the_context_can_still_be_counted(server):
+    assert len(server.ask("/tokenize", content=HUGE[:50_000])["tokens"]) > 10_000

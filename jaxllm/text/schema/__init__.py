@@ -14,6 +14,7 @@ from jaxllm.text import parsers
 from jaxllm.text.schema import keywords, strings
 from jaxllm.text.schema.document import (
     Schema,
+    constants,
     fail,
     get,
     load,
@@ -79,7 +80,7 @@ def expression(schema: Schema, part: Any = None, *, close: bool = True) -> str:
 def string_terminal(schema: Schema, part: Any) -> str | None:
     """A Lark terminal for a parameter written without quotes, if it is simply a string."""
     part = resolved(schema, part)
-    if (listed := keywords.constants(part, schema)) is not None:
+    if (listed := constants(part, schema)) is not None:
         texts = [json.dumps(x, ensure_ascii=False) for x in listed if isinstance(x, str)]
         return f"({' | '.join(texts)})" if 0 < len(texts) == len(listed) else None
     branches = [resolved(schema, x) for x in get(part, "allOf", list)]

@@ -84,6 +84,17 @@ def types(schema: Schema) -> set[str]:
     return set(named) if all(x in TYPES for x in named) else set(TYPES)
 
 
+def constants(schema: Schema, root: Schema) -> list[Any] | None:
+    """The values to which a schema is confined, if it lists them."""
+    if "const" in schema or isinstance(schema.get("enum"), list):
+        return [schema["const"]] if "const" in schema else schema["enum"]
+    if types(schema) <= {"boolean", "null"}:
+        return [True, False, None]
+    branches = get(schema, "anyOf", list) or get(schema, "oneOf", list)
+    listed = [constants(resolved(root, x) | {"anyOf": 0, "oneOf": 0}, root) for x in branches]
+    return [x for each in listed for x in each or ()] if listed and None not in listed else None
+
+
 def _target(root: Schema, reference: str) -> Any:
     """What a JSON pointer names, which need not be under `$defs`."""
     target: Any = root

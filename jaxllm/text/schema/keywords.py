@@ -14,6 +14,7 @@ from jaxllm.text.schema import formats, strings
 from jaxllm.text.schema.document import (
     TYPES,
     Schema,
+    constants,
     get,
     required_keys,
     resolved,
@@ -53,17 +54,6 @@ def translate(schema: Schema, root: Schema) -> Translation:
                 result.replaced.append(keyword)
                 result.implied.extend(simpler)
     return result
-
-
-def constants(schema: Schema, root: Schema) -> list[Any] | None:
-    """The values to which a schema is confined, if it lists them."""
-    if "const" in schema or isinstance(schema.get("enum"), list):
-        return [schema["const"]] if "const" in schema else schema["enum"]
-    if types(schema) <= {"boolean", "null"}:
-        return [True, False, None]
-    branches = get(schema, "anyOf", list) or get(schema, "oneOf", list)
-    listed = [constants(resolved(root, x) | {"anyOf": 0, "oneOf": 0}, root) for x in branches]
-    return [x for each in listed for x in each or ()] if listed and None not in listed else None
 
 
 def _type(schema: Schema, root: Schema) -> None:
