@@ -60,8 +60,7 @@ class ChatFormat:
             variables = self._variables(options)
         with concerning("messages"):
             turns = checked_messages(messages)
-        for turn in turns:  # before the work of rendering; a template may shorten only replies
-            check_size(turn["content"] if turn["role"] != "assistant" else "")
+        check_size("".join(map(self._always_shown, turns)))  # before the work of rendering
         goes_on = continues(turns[-1], options)
         tools, thinks = plain_data(options.tools or []), variables.get("enable_thinking")
         with concerning("messages"):
@@ -93,6 +92,14 @@ class ChatFormat:
             required=choice.required,
             parallel=parallel and not choice.single,
         )
+
+    def _always_shown(self, turn: Turn) -> str:
+        """A template may trim a turn, and leave out a reply's thought, or its text beside calls."""
+        text: str = "" if "tool_calls" in turn else turn["content"]
+        if turn["role"] == "assistant":
+            close = markup.plain(self.thought.close).strip() if self.thought else "</think>"
+            text = text.rpartition(close)[2]
+        return text.strip()
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         variables = plain_data(options.chat_template_kwargs or {})

@@ -35,6 +35,22 @@ def test_no_call_of_the_library_tokenizes_it(llm, tokenized):
     assert max(tokenized) < 1000
 
 
+def test_many_short_messages_are_not_rendered(llm, monkeypatch):
+    turns = [{"role": role, "content": HUGE[:100]} for role in ("user", "assistant") * 200]
+    llm.encode_chat("Hi")  # which examines the template
+    monkeypatch.setattr("jaxllm.text.template.render_bounded", None)
+    with pytest.raises(PromptTooLong, match=REFUSAL):
+        llm.generate(turns)
+
+
+def test_what_a_template_leaves_out_does_not_count(llm):
+    source = "{% for m in messages %}{{ m.content.split('</think>')[-1] | trim }}{% endfor %}"
+    inputs = replace(llm.engine.inputs, chat_template=source)
+    texts = {"assistant": HUGE[:20_000] + "</think>a", "user": "b" + "\n" * 20_000}
+    turns = [{"role": role, "content": text} for role, text in texts.items()]
+    assert llm.tokenizer.decode(prompts.encode(inputs, turns)).strip() == "ab"
+
+
 def test_a_context_shift_takes_any_length(llm):
     settings = {"context_shift": True}
     [request] = prompts.for_prompt(llm.engine.inputs, HUGE[:20_000], settings)

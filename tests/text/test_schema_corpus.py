@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
@@ -10,8 +11,11 @@ import pytest
 
 from jaxllm.errors import InputError
 from jaxllm.text import parsers, schema
+from jaxllm.text.chat import ChatFormat, ChatOptions
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.matcher import Matcher, Vocabulary
+from jaxllm.text.reply_grammar import reply_grammar
+from jaxllm.text.template import ChatTemplate
 from tests.text.conftest import CONTROLS, allowed, byte_tokens, follows, matches
 from tests.text.pydantic_types import MODELS
 
@@ -68,8 +72,25 @@ def test_strict_replies_finish_and_validate(compiler, seeds):
                 MODELS[name].model_validate_json(text)
 
 
+def test_the_whole_corpus_is_accepted_as_the_tools_of_one_request(small, compiler):
+    functions = [
+        {"name": name, "parameters": x, "strict": name not in UNENFORCEABLE}
+        for name, x in CORPUS.items()
+    ]
+    tools = [{"type": "function", "function": function} for function in functions]
+    chat = ChatFormat(ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", small))
+    options = ChatOptions(tools, "required", parallel_tool_calls=False)
+    _, form = chat.prompt([{"role": "user", "content": "?"}], options)
+    grammar = reply_grammar(replace(form, thought=None), None, small)
+    for seed in range(10):
+        call = json.loads(re.search("(?s){.*}", reply(compiler, grammar, seed))[0])
+        if call["name"] not in {*UNENFORCEABLE, *BEYOND_PYTHONS_RE}:
+            validate(json.dumps(call["arguments"]), CORPUS[call["name"]])
+
+
 @pytest.mark.parametrize(("name", "keyword"), UNENFORCEABLE.items())
 def test_only_a_strict_tool_is_refused_for_a_keyword(caplog, name, keyword):
+    schema._prepared.cache_clear()
     with pytest.raises(InputError, match=f"^tool {name}: .*cannot enforce {keyword}"):
         schema.prepared(CORPUS[name], tool=name, strict=True)
     for _ in range(2):
