@@ -10,10 +10,11 @@ from jaxllm.api.stream import Stream
 from jaxllm.display import is_watched
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Output
-from jaxllm.engine.prompts import is_chat
+from jaxllm.engine.prompts import for_pairs, for_prompts, is_chat
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion
 from jaxllm.errors import InputError
+from jaxllm.options import merge, variant_settings
 
 T = TypeVar("T")
 
@@ -32,6 +33,25 @@ def only_prompt(prompts: Any) -> Any:
     if len(batch := as_batch(prompts)) != 1 or isinstance(batch[0], Mapping):
         raise InputError("a prompt cache serves one prompt, given as text or token ids")
     return batch[0]
+
+
+def generations(
+    engine: Engine, prompts: Any, errors: str, *options: Mapping[str, Any]
+) -> list[Request]:
+    if errors not in ("raise", "return"):
+        raise InputError(f'errors must be "raise" or "return", not {errors!r}')
+    labelled = {f"prompt {index}": prompt for index, prompt in enumerate(as_batch(prompts))}
+    return for_prompts(engine.inputs, labelled, merge(*options))
+
+
+def scorings(
+    engine: Engine, pairs: Any, top: int, defaults: Mapping[str, Any], lora: Any, steer: Any
+) -> list[Request]:
+    if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
+        raise InputError("score takes a list of (prompt, continuation) pairs")
+    labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
+    variant = variant_settings(defaults, {"lora": lora, "steer": steer})
+    return for_pairs(engine.inputs, labelled, top, **variant)
 
 
 def whole_score(output: Output) -> Any:

@@ -14,7 +14,7 @@ from jaxllm.api import cache_file, export
 from jaxllm.api.async_stream import AsyncStream
 from jaxllm.api.awaiting import Dispatcher
 from jaxllm.api.cache_file import PromptCache
-from jaxllm.api.calls import Calls, as_batch, only_prompt, whole_score
+from jaxllm.api.calls import Calls, as_batch, generations, only_prompt, scorings, whole_score
 from jaxllm.api.conversation import Conversation
 from jaxllm.api.signatures import takes_options
 from jaxllm.api.stream import Stream
@@ -24,12 +24,9 @@ from jaxllm.engine.output import Output
 from jaxllm.engine.prompts import (
     PROMPT_OPTIONS,
     for_embeddings,
-    for_pairs,
     for_prompt,
-    for_prompts,
     system,
 )
-from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion, Score
 from jaxllm.engine.runner.samplers import sampler_params
 from jaxllm.engine.weights import Update
@@ -110,7 +107,7 @@ class LLM:
         if prompt_cache is not None:
             stream = self.stream(only_prompt(prompts), prompt_cache=prompt_cache, **options)
             return self._calls.finish(stream, progress)
-        requests = self._generations(prompts, errors, options)
+        requests = generations(self.engine, prompts, errors, self.defaults, options)
         return self._calls.run(requests, Output.completion, errors == "raise", progress)
 
     @takes_options(PROMPT_OPTIONS)
@@ -126,7 +123,8 @@ class LLM:
         if prompt_cache is not None:
             stream = self.astream(only_prompt(prompts), prompt_cache=prompt_cache, **options)
             return [await stream.completion()]
-        outputs = await self._tasks.run(lambda: self._generations(prompts, errors, options))
+        prepare = partial(generations, self.engine, prompts, errors, self.defaults, options)
+        outputs = await self._tasks.run(prepare)
         return [(x.check() if errors == "raise" else x).completion() for x in outputs]
 
     @takes_options(PROMPT_OPTIONS)
@@ -141,7 +139,7 @@ class LLM:
         if options.get("n") not in (None, 1):
             raise InputError("a stream or a prompt cache serves one sample; leave out n")
         if isinstance(prompt, list | tuple) and any(isinstance(x, str) for x in prompt):
-            raise InputError("a stream serves one prompt, not a list of them")
+            raise InputError("a stream serves one prompt, not a list of them; use generate")
         settings = merge(self.defaults, options)
         if prompt_cache is None:
             return Stream(self.engine, for_prompt(self.engine.inputs, prompt, settings)[0])
@@ -182,7 +180,7 @@ class LLM:
         A pair is `(prompt, continuation)`, each text or token ids, or a dict with those two keys.
         The prompt may be a list of messages.
         """
-        requests = self._scorings(pairs, top_logprobs, lora, steer)
+        requests = scorings(self.engine, pairs, top_logprobs, self.defaults, lora, steer)
         return self._calls.run(requests, whole_score, progress=progress)
 
     async def ascore(
@@ -194,7 +192,8 @@ class LLM:
         steer: Mapping[str, ArrayLike] | None = None,
     ) -> list[Score]:
         """`score` for `await`."""
-        outputs = await self._tasks.run(lambda: self._scorings(pairs, top_logprobs, lora, steer))
+        prepare = partial(scorings, self.engine, pairs, top_logprobs, self.defaults, lora, steer)
+        outputs = await self._tasks.run(prepare)
         return [output.check().score() for output in outputs]
 
     def embed(
@@ -283,16 +282,3 @@ class LLM:
         settings = {name: x for name, x in merge(self.defaults, options).items() if name in known}
         parsed = inputs.with_bias_ids(Options.parse(settings))
         return sampler_params(self.tokenizer, inputs.config.vocab_size, parsed)
-
-    def _generations(self, prompts: Any, errors: str, options: dict[str, Any]) -> list[Request]:
-        if errors not in ("raise", "return"):
-            raise InputError(f'errors must be "raise" or "return", not {errors!r}')
-        labelled = {f"prompt {index}": prompt for index, prompt in enumerate(as_batch(prompts))}
-        return for_prompts(self.engine.inputs, labelled, merge(self.defaults, options))
-
-    def _scorings(self, pairs: Any, top_logprobs: int, lora: Any, steer: Any) -> list[Request]:
-        if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
-            raise InputError("score takes a list of (prompt, continuation) pairs")
-        labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
-        variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
-        return for_pairs(self.engine.inputs, labelled, top_logprobs, **variant)

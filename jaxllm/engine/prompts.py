@@ -70,6 +70,8 @@ def for_prompts(
     requests = []
     for label, prompt in prompts.items():
         with located(label) if len(prompts) > 1 or isinstance(prompt, Mapping) else nullcontext():
+            if is_chat([prompt]):
+                raise InputError("a message must stand in a list of messages")
             settings = merge(shared, prompt if isinstance(prompt, Mapping) else {"prompt": prompt})
             requests += for_prompt(inputs, settings.pop("prompt", None), settings)
     return requests

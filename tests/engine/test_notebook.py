@@ -18,12 +18,13 @@ SETTINGS = {"seed": 1, "ignore_eos": True}
 
 def test_reprs_are_short(load):
     llm = load(chat_template=TEMPLATE)
-    [out] = llm.generate([5] * 20, max_tokens=40, top_logprobs=5, **SETTINGS)
+    [out] = llm.generate([5] * 20, max_tokens=40, **SETTINGS)
     params, cache = llm.sampler_params(top_k=3), llm.model.new_cache()
     things = [
         *(llm, llm.model, llm.model.config, llm.tokenizer, cache, params, sampling.init(params, 0)),
         *(out, *llm.score([([5], out.tokens)]), llm.stream([5] * 60), llm.astream([5])),
         llm.chat([{"role": "user", "content": "word " * 1000}]),
+        llm.model.final_norm,
         jax.tree.map(jax.numpy.shape, llm.model),
     ]
     for thing in things:
@@ -84,6 +85,8 @@ def test_a_list_of_messages_is_one_prompt(load):
     assert [x.prompt_ids for x in llm.generate(chat, **options)] == [ids]
     assert [x.prompt_ids for x in llm.generate([chat, {"prompt": chat}], **options)] == [ids] * 2
     assert len(llm.generate([{"prompt": "a"}, {"prompt": "b"}], **options)) == 2
+    with pytest.raises(InputError, match="a list of messages"):
+        llm.generate(chat[1])
     assert llm.stream(chat, **options).completion().prompt_ids == ids
     ours, theirs = llm.score([(chat, "Hello"), (ids, "Hello")])
     assert (ours.prompt_tokens, ours.logprobs) == (len(ids), theirs.logprobs)

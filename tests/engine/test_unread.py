@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from jaxllm import PromptCache
 from tests.support import outcome, random_tokens, set_burst
 
 OPTIONS = {"seed": 1, "ignore_eos": True, "max_tokens": 40}
@@ -33,6 +34,19 @@ def test_streams_that_are_read_in_turn_share_their_steps(load, monkeypatch):
     monkeypatch.setattr(llm.engine, "step", lambda: steps.append(step()))
     rounds = list(zip(*(llm.stream(prompt, **OPTIONS) for prompt in PROMPTS[:4]), strict=True))
     assert len(rounds) == 40 and len(steps) <= 44
+
+
+@pytest.mark.sweep
+def test_a_stream_that_has_lost_its_slot_still_saves_its_text(load, alone, tmp_path):
+    llm, cache = load(), PromptCache(tmp_path / "text", save_all=True)
+    with llm.stream(PROMPTS[0], prompt_cache=cache, **OPTIONS) as stream:
+        head = [next(stream).token for _ in range(3)]
+        llm.generate(PROMPTS[1:], **OPTIONS)
+        assert llm.engine.stats().preemptions == 1
+    made = cache.describe()["tokens"] - len(PROMPTS[0])
+    [rest] = load().generate(None, prompt_cache=cache, max_tokens=40 - made)
+    whole = alone(PROMPTS[0], **OPTIONS)
+    assert (head, rest.logprobs) == (whole.tokens[:3], whole.logprobs[made:]) and made >= 3
 
 
 @pytest.mark.sweep

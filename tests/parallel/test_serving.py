@@ -1,5 +1,6 @@
 """A server with several copies of the model."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +30,9 @@ def test_a_request_follows_its_prefix_unless_that_copy_is_a_batch_ahead():
 
 def serve_two_copies(folder, slot_folder):
     llm = jobs.load(folder, data_parallel=2)
-    expected = [x.tokens for x in llm.generate([A, B], seed=3, temperature=0, max_tokens=6)]
+    expected = [x.tokens for x in asyncio.run(llm.agenerate([A, B], temperature=0, max_tokens=6))]
+    assert all(engine.rows() for engine in llm.engine.engines.values())
+    assert expected == [x.tokens for x in llm.generate([B, A], temperature=0, max_tokens=6)][::-1]
     for engine in llm.engine.engines.values():
         engine.evict()
     running.warm_up = lambda *_, **__: None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm.display import brief
 from jaxllm.kernels.interface import AttentionParams, Count, Function, Placement
 from jaxllm.kernels.interface.layers import Inputs, Normed
 from jaxllm.kernels.interface.recurrent import RecurrentKernels
@@ -24,6 +25,9 @@ class Weights(NamedTuple):
     adapter: tuple[Any, Any] | None = None  # LoRA's two small matrices, down and up
     adapter_scale: Float[Array, " size"] | None = None  # DoRA's, of each output before the bias
     stacks: tuple[AdapterStack, ...] = ()  # in place of those two, if each token has its own
+
+    def __repr__(self) -> str:
+        return brief(self, **self._asdict() | {"stacks": len(self.stacks) or None})
 
     @property
     def is_adapted(self) -> bool:

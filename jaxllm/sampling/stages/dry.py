@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from jaxllm.display import brief
 from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.stage import MOST, Logits, Setting, Stage
 from jaxllm.sampling.state import Params, SamplerState
@@ -25,6 +26,9 @@ class Breakers(NamedTuple):
 
     heads: UInt32[Array, " vocab"]  # bit i: this token, followed by tail i, is a breaker
     tails: Int[Array, "32 longest"]  # padded with -1; tail 0 is empty
+
+    def __repr__(self) -> str:
+        return brief(self, **self._asdict())
 
 
 def active(params: Params) -> Bool[Array, ""]:

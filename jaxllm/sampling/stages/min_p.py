@@ -6,7 +6,7 @@ from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.stage import Logits, Setting, Stage, at_least, highest, only
 from jaxllm.sampling.state import Params, SamplerState
 
-SETTINGS = [Setting("min_p", 0.0, 0.0, 1.0, "0 is off.")]
+SETTINGS = [Setting("min_p", 0.0, 0.0, 1.0, "Keeps tokens this likely beside the best; 0 is off.")]
 
 
 def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:

@@ -10,7 +10,15 @@ from jaxllm.sampling.stage import Logits, Setting, Stage, entropy, highest, only
 from jaxllm.sampling.state import Params, SamplerState
 
 SETTINGS = [
-    Setting("temperature", 1.0, 0.0, 1e6, "0 is greedy.", "--temp --temperature", ("temp",)),
+    Setting(
+        "temperature",
+        1.0,
+        0.0,
+        1e6,
+        "Divides the logits; 0 is greedy.",
+        "--temp --temperature",
+        ("temp",),
+    ),
     Setting("dynatemp_range", 0.0, 0.0, 1e6, "How far entropy moves the temperature; 0 is off."),
     Setting("dynatemp_exponent", 1.0, 0.0, 1e6, "The power of that entropy.", "--dynatemp-exp"),
 ]

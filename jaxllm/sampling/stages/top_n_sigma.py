@@ -7,7 +7,16 @@ from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.stage import Logits, Setting, Stage, highest, only
 from jaxllm.sampling.state import Params, SamplerState
 
-SETTINGS = [Setting("top_n_sigma", -1.0, -1.0, 1e6, "-1 is off.", "--top-nsigma --top-n-sigma")]
+SETTINGS = [
+    Setting(
+        "top_n_sigma",
+        -1.0,
+        -1.0,
+        1e6,
+        "Keeps logits so many deviations from the best; -1 is off.",
+        "--top-nsigma --top-n-sigma",
+    )
+]
 
 
 def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:

@@ -8,7 +8,9 @@ from jaxllm.sampling.state import Params, SamplerState
 
 _SLACK = 512  # a few float32 roundings, so that 0.4 and 0.3 reach 0.7
 
-SETTINGS = [Setting("top_p", 1.0, 0.0, 1.0, "1 is off.")]
+SETTINGS = [
+    Setting("top_p", 1.0, 0.0, 1.0, "Keeps the best tokens up to this probability; 1 is off.")
+]
 
 
 def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:

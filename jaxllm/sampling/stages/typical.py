@@ -6,7 +6,16 @@ from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling.stage import Logits, Setting, Stage, at_least, entropy, masses, only
 from jaxllm.sampling.state import Params, SamplerState
 
-SETTINGS = [Setting("typical_p", 1.0, 0.0, 1.0, "1 is off.", "--typical")]
+SETTINGS = [
+    Setting(
+        "typical_p",
+        1.0,
+        0.0,
+        1.0,
+        "Keeps the most typical tokens up to this probability; 1 is off.",
+        "--typical",
+    )
+]
 
 
 def apply(logits: Logits, params: Params, state: SamplerState, kernels: SamplerKernels) -> Logits:
