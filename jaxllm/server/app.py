@@ -13,10 +13,7 @@ from starlette.routing import Route
 from jaxllm.server import state
 from jaxllm.server.guard import Guard, refusal_response
 from jaxllm.server.metrics import Metrics
-from jaxllm.server.protocols import native
-from jaxllm.server.protocols.chat import ChatAnswer
-from jaxllm.server.protocols.completions import TextAnswer
-from jaxllm.server.protocols.embeddings import EmbeddingAnswer
+from jaxllm.server.protocols import anthropic, chat, completions, embeddings, native, responses
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import Handler, endpoint, lookup
 from jaxllm.server.settings import ServerSettings
@@ -46,10 +43,15 @@ def make_app(settings: ServerSettings, metrics: Metrics) -> Starlette:
         **_page(),
     }
     posts = {
-        "/v1/chat/completions": endpoint(ChatAnswer),
-        "/v1/completions": endpoint(TextAnswer),
-        "/v1/embeddings": endpoint(EmbeddingAnswer),
+        "/v1/chat/completions": endpoint(chat.ChatAnswer),
+        "/v1/responses": endpoint(responses.ResponseAnswer),
+        "/v1/responses/input_tokens": lookup(responses.count_tokens),
+        "/v1/messages": endpoint(anthropic.MessageAnswer),
+        "/v1/messages/count_tokens": lookup(anthropic.count_tokens),
+        "/v1/completions": endpoint(completions.TextAnswer),
+        "/v1/embeddings": endpoint(embeddings.EmbeddingAnswer),
         "/completion": endpoint(native.NativeAnswer),
+        "/apply-template": lookup(chat.apply_template),
         "/tokenize": lookup(native.tokenize),
         "/detokenize": lookup(native.detokenize),
         "/slots/{id}": state.slot_action,

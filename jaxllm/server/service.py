@@ -30,7 +30,6 @@ from jaxllm.server.settings import (
     ServerSettings,
 )
 from jaxllm.server.worker import Worker
-from jaxllm.text.tool_prompts import ToolTemplate
 
 T = TypeVar("T")
 
@@ -62,6 +61,7 @@ class Service:
         parts = [
             *(__version__, llm.context, self.inputs.chat_template, llm.recommended),
             *(sorted(tokenizer.end_tokens), tokenizer.special_tokens, self.settings.defaults),
+            *filter(None, [tokenizer.tool_template]),
         ]
         return xxhash.xxh32_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
@@ -71,7 +71,7 @@ class Service:
             raise InputError(f"an adapter cannot have the model's own name, {self.name}")
         self.options(Fields({}), [])
         if self.inputs.chat_template is not None:
-            ToolTemplate.of(self.inputs.template)
+            self.inputs.template  # noqa: B018 (it is compiled when first read)
 
     def read(self, route: str, body: bytes, reader: Callable[["Service", Fields], T]) -> T:
         """Has a route read a request, and logs what it left unread."""

@@ -10,7 +10,6 @@ MAX_NESTING = 100
 MAX_COMPLETIONS = 128  # of one request: its prompts times `n`
 MAX_PROMPT_VALUES = 1 << 22  # tokens in all its prompts, and the alternatives echoed with them
 MAX_ROLLING_TOKENS = 1 << 16  # of a reply that no context ends, since nobody may be reading it
-MAX_TOOLS = 128
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from jaxllm.errors import InputError
-from jaxllm.text import gbnf, lark, parsers, schema, tool_calls
+from jaxllm.text import gbnf, lark, parsers, schema
 from jaxllm.text.matcher import Matcher, Vocabulary
 from jaxllm.text.reply_matcher import ReplyMatcher
 from jaxllm.text.schema import source_of
@@ -25,7 +25,6 @@ _NOUNS = {
     "gbnf": "grammar",
     "json_schema": "JSON schema",
     "regex": "regular expression",
-    "tool_calls": "tools",
     "reply": "tools or response format",
 }
 
@@ -74,9 +73,7 @@ class GrammarCompiler:
         """A new matcher at the start of `grammar`."""
         if grammar.kind == "reply":
             return ReplyMatcher(self._compiled(grammar), self._vocabulary, grammar.source)
-        is_json = grammar.kind == "json_schema" or (
-            grammar.kind == "tool_calls" and json.loads(grammar.source)["required"]
-        )
+        is_json = grammar.kind == "json_schema"
         return Matcher(self._compiled(grammar), self._vocabulary, is_json=is_json)
 
     @cached_property
@@ -99,10 +96,9 @@ def to_lark(grammar: Grammar) -> str:
     elif grammar.kind == "regex":
         text = _regex_to_lark(grammar.source)
     else:
-        to_lark = tool_calls.to_lark if grammar.kind == "tool_calls" else schema.to_lark
-        text = to_lark(grammar.source)
+        text = schema.to_lark(grammar.source)
         if "oneOf" in text:  # Closing objects can make branches that overlap look exclusive.
-            _refuse(grammar, parsers.fault(to_lark(grammar.source, close=False)))
+            _refuse(grammar, parsers.fault(schema.to_lark(grammar.source, close=False)))
     _refuse(grammar, parsers.fault(text))
     return text
 

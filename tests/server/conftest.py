@@ -5,6 +5,8 @@ import re
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
@@ -12,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jaxllm.server.running import Server
 from jaxllm.server.settings import ServerSettings
+from jaxllm.server.worker import Worker
+from tests.scripted import THINKING
 from tests.support import command
 
 # One shape everywhere, so that it is compiled once. A prompt with tools needs this context.
@@ -41,7 +45,8 @@ class Client(httpx.Client):
         with self.stream("POST", path, json=fields | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
             assert response.headers["content-type"] == "text/event-stream"
-            lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+            data = (line for line in response.iter_lines() if line.startswith("data: "))
+            lines = (line.removeprefix("data: ") for line in data)
             yield (line if line == "[DONE]" else json.loads(line) for line in lines)
 
     def all_events(self, path, **fields):
@@ -59,6 +64,14 @@ class Client(httpx.Client):
     def wait_until_idle(self):
         gauges = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
         eventually(lambda: not any(map(self.metric, gauges)))
+
+
+def thinking(thought):
+    return f"<think>\n{thought}\n</think>\n\n"
+
+
+def calling(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def eventually(condition):
@@ -125,6 +138,32 @@ def load_alike(load):
 def llm(load_alike):
     """The same model in this process: what every reply is compared with."""
     return load_alike()
+
+
+@pytest.fixture(scope="session")
+def thinker(load_alike):
+    """A server in this process, so that it can be scripted, whose template thinks and calls."""
+    llm, key = load_alike(chat_template=THINKING), "sesame"
+    with contextlib.ExitStack() as stack:
+        with mock.patch("jaxllm.server.running.warm_up"):
+            client = stack.enter_context(server_thread(lambda: llm, api_key=key))
+        client.llm, client.key, client.headers["x-api-key"] = llm, key, key
+        yield client
+
+
+@pytest.fixture
+def submitted(thinker, monkeypatch):
+    """What that server has asked of its engine."""
+    records, submit = [], Worker.submit
+
+    def recording(worker, requests, stream, slot):
+        job, prompt = submit(worker, requests, stream, slot), requests[0].tokens
+        prompt = thinker.llm.tokenizer.decode(prompt, special=True)
+        records.append(SimpleNamespace(job=job, request=requests[0], prompt=prompt))
+        return job
+
+    monkeypatch.setattr(Worker, "submit", recording)
+    return records
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from jaxllm.server.settings import MAX_BODY_BYTES
 from tests.server.conftest import CONTEXT, HELLO, QUEUE, SLOTS, server_thread
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def tool(name="f", **function):
@@ -37,7 +38,7 @@ BAD = [
     (TEXT, {"max_tokens": 1.5}, "max_tokens"),
     (TEXT, {"stream": "yes"}, "stream"),
     (TEXT, {"stop": [1]}, "stop"),
-    (TEXT, {"logprobs": 21}, "logprobs"),
+    (TEXT, {"logprobs": 101}, "logprobs"),
     (TEXT, {"logit_bias": {"320": 1}}, "logit_bias"),
     (TEXT, {"suffix": "x"}, "suffix"),
     (TEXT, {"best_of": 2}, "best_of"),
@@ -47,6 +48,10 @@ BAD = [
     (NATIVE, {"context_shift": True, "n_keep": CONTEXT}, "n_keep"),
     (NATIVE, {"samplers": ["top_k", "top_k"]}, "samplers"),
     (NATIVE, {"id_slot": SLOTS}, "id_slot"),
+    (NATIVE, {"n_probs": 101}, "n_probs"),
+    (NATIVE, {"guided_json": {}, "json_schema": {}}, "guided_json"),
+    (NATIVE, {"guided_choice": []}, "guided_choice"),
+    (NATIVE, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["Hello"]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
@@ -63,11 +68,27 @@ BAD = [
     (CHAT, {"response_format": {"type": "json_object", "schema": {"not": {}}}}, "response_format"),
     (CHAT, {"tools": [tool('a"b')]}, "tools[0].function.name"),
     (CHAT, {"tools": [tool(), tool()]}, "tools[1].function.name"),
-    (CHAT, {"tools": [tool(parameters={"required": 1})]}, "tools"),
-    (CHAT, {"tools": [tool()], "response_format": {"type": "json_object"}}, "tools"),
+    (CHAT, {"tools": [tool(parameters={"required": 1}, strict=True)]}, "tools"),
     (CHAT, {"tools": [tool()], "tool_choice": tool("g")}, "tool_choice"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"chat_template_kwargs": {"bos_token": "<|im_end|>"}}, "chat_template_kwargs.bos_token"),
+    (CHAT, {"chat_template_kwargs": {"bos_token": "<|im_end|>"}}, "chat_template_kwargs"),
+    (CHAT, {"reasoning_effort": "great"}, "reasoning_effort"),
+    (RESPONSES, {}, "input"),
+    (RESPONSES, {"input": "a", "previous_response_id": "1"}, "previous_response_id"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
+    (RESPONSES, {"input": [{"type": "web_search_call"}]}, "input"),
+    (RESPONSES, {"input": "a", "max_output_tokens": 0.5}, "max_output_tokens"),
+    (RESPONSES, {"input": "a", "reasoning": {"effort": "great"}}, "reasoning.effort"),
+    (RESPONSES, {"input": "a", "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+    (RESPONSES, {"input": "a", "n": 2}, "n"),
+    (MESSAGES, {"stop_sequences": [1]}, "stop_sequences"),
+    (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens"),
+    (MESSAGES, {"tools": [{"name": "a b", "input_schema": {}}]}, "tools[0].name"),
+    (
+        MESSAGES,
+        {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+        "messages[0].content[0].type",
+    ),
     ("/tokenize", {"content": 1}, "content"),
     ("/detokenize", {"tokens": [320]}, "tokens"),
 ]
@@ -75,7 +96,8 @@ BAD = [
 
 @pytest.mark.parametrize(("path", "fields", "named"), BAD, ids=[x[2] for x in BAD])
 def test_a_refusal_names_the_field(server, path, fields, named):
-    error = server.refusal(path, **{"prompt": "a", "messages": HELLO} | fields)
+    usual = {} if path == RESPONSES else {"prompt": "a", "messages": HELLO}
+    error = server.refusal(path, **usual | fields)
     assert error["param"] == named
     assert named in error["message"]
     assert "\n" not in error["message"]

@@ -1,18 +1,12 @@
-"""Tool calls, with templates that know them and one that does not."""
+"""Tool calls that a model draws itself, with a template that knows tools and one that does not."""
 
 import json
-import random
 
 import jsonschema
 import pytest
 
-from jaxllm.errors import InputError
-from jaxllm.text.grammar import Grammar
-from jaxllm.text.template import ChatTemplate
-from jaxllm.text.tool_calls import CallReader, CallSyntax
-from jaxllm.text.tool_prompts import ToolTemplate
-from tests.server.conftest import HELLO, server_thread
-from tests.tiny_models import CHAT_TEMPLATE, EOS, IM_END
+from tests.server.conftest import HELLO
+from tests.tiny_models import EOS
 
 SCHEMAS = {
     "weather": {
@@ -24,124 +18,11 @@ SCHEMAS = {
     "weather_now": {"type": "object", "properties": {}, "additionalProperties": False},
 }
 TOOLS = [{"type": "function", "function": {"name": x, "parameters": SCHEMAS[x]}} for x in SCHEMAS]
-CALL = {"name": "weather", "arguments": {"city": "Oslo", "unit": "C"}}
-HISTORY = [
-    *HELLO,
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": "1", "type": "function", "function": CALL}],
-    },
-    {"role": "tool", "content": "9<|im_end|>", "tool_call_id": "1"},
-]
 
 
-def template_with(calls):
-    return (
-        "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join(' ') }}\n{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{% set f = call.function %}" + calls + "{% endfor %}"
-        "<|im_end|>{% endfor %}<|im_start|>assistant\n"
-    )
-
-
-TAGGED = template_with(
-    "{{ '\\n' if not loop.first }}<call>{{ f.name }}({{ f.arguments | tojson }})</call>"
-)
-BARE = template_with(
-    "{{ raise_exception('one call') if not loop.first }}"
-    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
-)
-LISTED = template_with("{{ '[' if loop.first else ', ' }}{{ f | tojson }}{{ ']' if loop.last }}")
-NO_JSON = template_with(
-    "{{ f.name }}{% for k, v in f.arguments.items() %} {{ k }}={{ v }}{% endfor %}"
-)
-CONTROLLED = TAGGED.replace("<call>", "<s>")
-NO_SYSTEM = "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHAT_TEMPLATE
-OWN = CallSyntax('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n")
-SYNTAXES = {
-    CHAT_TEMPLATE: OWN,
-    NO_JSON: OWN,
-    CONTROLLED: OWN,
-    NO_SYSTEM: OWN,
-    TAGGED: CallSyntax("<call>", "(", ")</call>", "\n"),
-    BARE: CallSyntax('{"name": "', '", "parameters": ', "}", None),
-    LISTED: CallSyntax('[{"name": "', '", "arguments": ', "}]", None),
-}
-each_template = pytest.mark.parametrize("source", SYNTAXES, ids=range(len(SYNTAXES)))
-
-
-@each_template
-def test_calls_are_spelled_as_the_template_spells_them(llm, source):
-    template = ToolTemplate(ChatTemplate(source, llm.tokenizer))
-    assert template.syntax == SYNTAXES[source]
-    tokens = template.encode(HISTORY, TOOLS)
-    prompt = llm.tokenizer.decode(tokens)
-    assert template.syntax.write(**CALL) in prompt
-    assert "weather_now" in prompt
-    assert "9<|im_end|>" in prompt
-    adds_system_turn = template.syntax == OWN and source != NO_SYSTEM
-    assert tokens.count(IM_END) == 3 + adds_system_turn
-
-
-@each_template
-def test_the_grammar_allows_text_or_valid_calls(llm, source):
-    syntax = SYNTAXES[source]
-    call = syntax.write(**CALL)
-
-    def allows(text, required=False, parallel=True):
-        grammar = Grammar("tool_calls", syntax.grammar(SCHEMAS, required, parallel))
-        matcher = llm.engine.inputs.grammars.matcher(grammar)
-        try:
-            for token in [*llm.tokenizer.encode(text, add_special=False), EOS]:
-                if not matcher.mask()[token // 32] >> token % 32 & 1:
-                    return False
-                matcher.accept(token)
-        except InputError:
-            return False
-        return True
-
-    assert allows(call) and allows(call, required=True)
-    assert allows(syntax.write("weather_now", {}))
-    for text in 'Plain <b> {"text": 1}\n', syntax.head[:3], "1" * 40:
-        assert allows(text) and not allows(text, required=True)
-    for wrong in call.replace('"C"', '"K"'), call.replace("weather", "news"), call[:-1], call + "!":
-        assert not allows(wrong)
-    assert allows(f"{call}\n{call}") == (syntax.separator is not None)
-    assert not allows(f"{call}\n{call}", parallel=False)
-    if syntax.tag:
-        assert allows(f"Let me see. {call}")
-        assert not allows(f"Let me see. {call[:-1]}")
-
-
-@each_template
-def test_output_reads_the_same_however_it_is_cut(source):
-    syntax, rng = SYNTAXES[source], random.Random(0)
-    arguments = {"a": '}"\\', "b": {"c": syntax.write("x", {})}}
-    call, written = syntax.write("f.1", arguments), json.dumps(arguments)
-    cases = {
-        call: ("", [("f.1", written)]),
-        f"a <{syntax.head[:3]}": (f"a <{syntax.head[:3]}", []),
-        syntax.head[:3]: (syntax.head[:3], []),
-    }
-    if syntax.tag:
-        cases[f"a <b <{call}\n{call}"] = ("a <b <", [("f.1", written)] * 2)
-    for text, expected in list(cases.items()) * 20:
-        cuts = sorted(rng.choices(range(len(text)), k=rng.choice([0, 3, 60])))
-        reader = CallReader(syntax)
-        parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        pieces = [piece for part in parts for piece in reader.push(part)] + reader.flush()
-
-        def joined(call, pieces=pieces):
-            return "".join(piece.text for piece in pieces if piece.call == call)
-
-        assert (joined(None), [(x.name, joined(x.call)) for x in pieces if x.name]) == expected
-        assert reader.made_calls == bool(expected[1])
-
-
-def check_calls(client):
+def check_calls(client, **extra):
     request = {"model": "x", "messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
-    request |= {"seed": 1, "n": 4, "logit_bias": {EOS: 1}}
+    request |= {"seed": 1, "n": 4, "logit_bias": {EOS: 1}, "extra_body": extra}
     request["parallel_tool_calls"] = True
     whole = client.chat.completions.create(**request)
     with client.chat.completions.stream(**request) as stream:
@@ -173,6 +54,24 @@ def test_calls_with_a_template_that_knows_no_tools(client):
 
 
 @pytest.mark.sweep
-def test_calls_with_a_template_that_knows_tools(client, load_alike):
-    with server_thread(lambda: load_alike(chat_template=TAGGED)) as server:
-        check_calls(client.with_options(base_url=f"{server.url}/v1"))
+def test_calls_with_a_template_that_knows_tools(client, thinker):
+    client = client.with_options(base_url=f"{thinker.url}/v1", api_key=thinker.key)
+    check_calls(client, enable_thinking=False)
+
+
+def test_a_keyword_that_cannot_be_enforced_spoils_only_a_strict_tool(server):
+    twice = {"type": "string", "pattern": r"(.)\1", "maxLength": 3}
+    schema = {"type": "object", "properties": {"word": twice}, "required": ["word"]}
+    odd = {"type": "function", "function": {"name": "odd", "parameters": schema}}
+    request = {"messages": HELLO, "tools": [*TOOLS, odd], "seed": 1, "stop": "\n"}
+    for tool in TOOLS[0], odd:
+        choice = {"type": "function", "function": {"name": tool["function"]["name"]}}
+        [reply] = server.ask("/v1/chat/completions", **request, tool_choice=choice)["choices"]
+        assert reply["finish_reason"] == "tool_calls"
+    [notice] = [line for line in server.log.read_text().splitlines() if "odd" in line]
+    assert "pattern" in notice
+
+    odd["function"]["strict"] = True
+    error = server.refusal("/v1/chat/completions", **request)
+    assert error["param"] == "tools"
+    assert "odd" in error["message"] and "pattern" in error["message"]

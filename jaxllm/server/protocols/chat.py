@@ -1,23 +1,66 @@
-"""POST /v1/chat/completions"""
+"""OpenAI's Chat Completions: POST /v1/chat/completions, and llama.cpp's /apply-template."""
 
-import secrets
 from collections.abc import Iterator
-from typing import Any
 
 from jaxllm.engine.results import Chunk
-from jaxllm.options import GRAMMAR_KINDS, MAX_ALTERNATIVES
-from jaxllm.server.fields import Fields
-from jaxllm.server.options import Given
-from jaxllm.server.protocols import logprobs
-from jaxllm.server.protocols.messages import read_messages, read_tools, template_variables
+from jaxllm.options import MAX_ALTERNATIVES
+from jaxllm.server.chat import Chat
+from jaxllm.server.fields import REQUIRED, Fields
+from jaxllm.server.options import Given, given
+from jaxllm.server.protocols import conversation, logprobs
 from jaxllm.server.protocols.openai import OpenAIAnswer, output_format
-from jaxllm.server.refusal import blaming
 from jaxllm.server.replies import Json
 from jaxllm.server.service import Service
 from jaxllm.server.worker import Update
-from jaxllm.text.grammar import Grammar
-from jaxllm.text.tool_calls import CallReader, Piece
-from jaxllm.text.tool_prompts import ToolTemplate
+
+_TEXT_FIELDS = {"reasoning": "reasoning_content", "content": "content"}
+
+
+def read_chat(body: Fields) -> Chat:
+    body.refuse_any("functions", "audio")
+    messages = list(map(_message, conversation.turns(body, "messages")))
+    alternatives = body.whole("top_logprobs", 0, MAX_ALTERNATIVES, 0)
+    if alternatives and not body.get("logprobs", bool):
+        body.refuse("top_logprobs", "needs logprobs to be true")
+    options = [
+        Given("top_logprobs", "top_logprobs", alternatives),
+        *given(body, tool_choice="tool_choice", parallel_tool_calls="parallel_tool_calls"),
+        *output_format(body),
+    ]
+    if conversation.tools(map(_function, body.each("tools"))):
+        options += given(body, tools="tools")  # as they came, since a template prints them
+    return Chat("messages", messages, options)
+
+
+def apply_template(service: Service, body: Fields) -> Json:
+    return {"prompt": read_chat(body).prompt(service, body).text}
+
+
+def _message(fields: Fields) -> Json:
+    role = fields.one_of("role", (*conversation.ROLES, "tool"))
+    absent = "" if role == "assistant" else REQUIRED
+    content = conversation.text(fields, "content", "text", default=absent)
+    details = {
+        "name": fields.get("name", str),
+        "tool_call_id": fields.get("tool_call_id", str),
+        "reasoning_content": fields.get("reasoning_content", str, fields.get("reasoning", str)),
+        "tool_calls": list(map(_call, fields.each("tool_calls"))),
+    }
+    return {"role": role, "content": content} | {key: x for key, x in details.items() if x}
+
+
+def _call(call: Fields) -> Json:
+    function = call.inner("function")
+    name, arguments = (
+        function.get("name", str, REQUIRED),
+        function.get("arguments", (str, dict), {}),
+    )
+    return conversation.call(call.get("id", str, ""), name, arguments)
+
+
+def _function(tool: Fields) -> Fields:
+    tool.one_of("type", ("function",))
+    return tool.inner("function")
 
 
 class ChatAnswer(OpenAIAnswer):
@@ -27,48 +70,25 @@ class ChatAnswer(OpenAIAnswer):
 
     def __init__(self, service: Service, body: Fields) -> None:
         super().__init__(service, body)
-        body.refuse_any("functions", "audio")
         self._scored = body.get("logprobs", bool, False)
-        alternatives = body.whole("top_logprobs", 0, MAX_ALTERNATIVES, 0)
-        if alternatives and not self._scored:
-            body.refuse("top_logprobs", "needs logprobs to be true")
-        extra = [Given("top_logprobs", "top_logprobs", alternatives), *output_format(body)]
-
-        messages, tools = read_messages(body), read_tools(body)
-        variables = template_variables(body, service.tokenizer)
-        with blaming("messages"):
-            template = ToolTemplate.of(service.inputs.template)
-            prompt = template.encode(messages, tools.offered, **variables)
-        if tools.allowed:
-            if len(extra) > 1 or any(body.values.get(kind) for kind in GRAMMAR_KINDS):
-                body.refuse("tools", "cannot be used together with response_format or a grammar")
-            # A model that never learned tools tends to repeat its call for as long as it may.
-            parallel = template.is_native if tools.parallel is None else tools.parallel
-            source = template.syntax.grammar(tools.allowed, tools.required, parallel)
-            with blaming("tools"):
-                extra.append(Given("tools", "grammar", Grammar("tool_calls", source)))
-        self.requests = service.requests(body, [prompt], "messages", extra=extra)
-        syntax = template.syntax if tools.allowed else None
-        self._readers = [CallReader(syntax) for _ in self.requests]
+        self.requests = read_chat(body).requests(service, body)
         self._begun: set[int] = set()
 
     def choice(self, index: int) -> Json:
-        output, reader = self.outputs[index], self._readers[index]
-        pieces = [x for chunk in output.chunks for x in reader.push(chunk.text)]
-        content, calls = _gather([*pieces, *reader.flush()])
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if calls:
-            whole = [{name: x for name, x in call.items() if name != "index"} for call in calls]
-            message |= {"content": content or None, "tool_calls": whole}
+        output = self.outputs[index]
+        message = _gathered(output.chunks)
+        for call in (calls := message.get("tool_calls", [])):
+            del call["index"]
+        usual = {"role": "assistant", "content": None if calls else "", "refusal": None}
         return {
             "index": index,
-            "message": message,
+            "message": usual | message,
             "logprobs": self._logprobs(output.chunks),
-            "finish_reason": self._finish_reason(index),
+            "finish_reason": output.finish_reason,
         }
 
     def events(self, update: Update) -> Iterator[Json]:
-        index, reader = update.choice, self._readers[update.choice]
+        index = update.choice
 
         def event(delta: Json, scores: Json | None = None, reason: str | None = None) -> Json:
             choice = {"index": index, "delta": delta, "logprobs": scores, "finish_reason": reason}
@@ -78,40 +98,28 @@ class ChatAnswer(OpenAIAnswer):
             self._begun.add(index)
             yield event({"role": "assistant", "content": ""})
         for chunk in update.chunks:
-            delta, scores = _delta(reader.push(chunk.text)), self._logprobs([chunk])
+            delta, scores = _gathered([chunk]), self._logprobs([chunk])
             if delta or (scores and scores["content"]):
                 yield event(delta, scores)
         if update.finished:
-            if delta := _delta(reader.flush()):
-                yield event(delta)
-            yield event({}, reason=self._finish_reason(index))
+            yield event({}, reason=self.outputs[index].finish_reason)
 
     def _logprobs(self, chunks: list[Chunk]) -> Json | None:
         if not self._scored:
             return None
-        tokenizer = self.service.tokenizer
-        shown = (chunk for chunk in chunks if chunk.token not in tokenizer.end_tokens)
-        return {"content": [logprobs.entry(tokenizer, chunk) for chunk in shown], "refusal": None}
-
-    def _finish_reason(self, index: int) -> str | None:
-        reason = self.outputs[index].finish_reason
-        return "tool_calls" if reason == "stop" and self._readers[index].made_calls else reason
+        return {"content": logprobs.entries(self.service.tokenizer, chunks), "refusal": None}
 
 
-def _delta(pieces: list[Piece]) -> Json:
-    content, calls = _gather(pieces)
-    return {name: x for name, x in (("content", content), ("tool_calls", calls)) if x}
-
-
-def _gather(pieces: list[Piece]) -> tuple[str, list[Json]]:
-    """The text, and each call with as much of its arguments as these pieces hold."""
-    calls: dict[int, dict[str, Any]] = {}
-    for call, name, text in pieces:
-        if call is not None:
-            entry = calls.setdefault(call, {"index": call, "function": {"arguments": ""}})
-            entry["function"]["arguments"] += text
-            if name:
-                entry["function"]["name"] = name
-                # Nine letters and digits: Mistral's templates accept no other id back.
-                entry |= {"id": secrets.token_hex(5)[:9], "type": "function"}
-    return "".join(piece.text for piece in pieces if piece.call is None), list(calls.values())
+def _gathered(chunks: list[Chunk]) -> Json:
+    """What these tokens add to a message: thought, text, and calls or more of their arguments."""
+    message: Json = {}
+    calls: dict[int | None, Json] = {}
+    for kind, text, index, id in (delta for chunk in chunks for delta in chunk.deltas):
+        if key := _TEXT_FIELDS.get(kind):
+            message[key] = message.get(key, "") + text
+        elif kind == "call":
+            calls[index] = {"index": index, **conversation.call(id, text, "")}
+        else:
+            call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += text
+    return message | {"tool_calls": list(calls.values())} if calls else message
