@@ -54,7 +54,7 @@ def test_a_stream_that_has_lost_its_slot_still_saves_its_text(load, alone, tmp_p
 def test_any_order_of_reading_gives_the_same_bits(load, stateful, model):
     llm = load(cells=64) if model == "llama" else stateful(bursts=True)
     prompts, rng = [PROMPTS[0] + random_tokens(2, seed) for seed in range(12)], random.Random(0)
-    settings = [OPTIONS | ({"regex": "[a-z]{40}"} if n % 4 == 0 else {}) for n in range(12)]
+    settings = [OPTIONS | ({"regex": "[a-z]+"} if n % 4 == 0 else {}) for n in range(12)]
     expected = [outcome(*llm.generate(x, **own)) for x, own in zip(prompts, settings, strict=True)]
     streams = [llm.stream(x, **own) for x, own in zip(prompts, settings, strict=True)]
     for _ in range(300):
