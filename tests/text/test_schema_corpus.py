@@ -81,7 +81,7 @@ def test_the_whole_corpus_is_accepted_as_the_tools_of_one_request(small, compile
     chat = ChatFormat(ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", small))
     options = ChatOptions(tools, "required", parallel_tool_calls=False)
     _, form = chat.prompt([{"role": "user", "content": "?"}], options)
-    grammar = reply_grammar(replace(form, thought=None), None, small)
+    grammar = reply_grammar(replace(form, thought=None, place="content"), None, small)
     for seed in range(10):
         call = json.loads(re.search("(?s){.*}", reply(compiler, grammar, seed))[0])
         if call["name"] not in {*UNENFORCEABLE, *BEYOND_PYTHONS_RE}:
