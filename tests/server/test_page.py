@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from jaxllm.options import LLAMA_CPP_DEFAULTS
 from tests.browser import HTML
+from tests.scripted import THINKING, scripted
 from tests.server.conftest import CONTEXT, server_thread
 
 STORED = Path(__file__).parent / "data" / "page-v1.json"
@@ -46,7 +47,8 @@ class Tab:
         expect(self.find("#status")).to_have_text("ready")
         for name, value in settings.items():
             field = self.find(f"[name={name}]")
-            (field.select_option if name in ("mode", "mirostat") else field.fill)(str(value))
+            is_menu = name in ("mode", "mirostat", "thinking")
+            (field.select_option if is_menu else field.fill)(str(value))
 
     def send(self, text, **settings):
         self.set(**settings)
@@ -342,6 +344,27 @@ def test_code_is_monospaced_and_nothing_overlaps_at_320_pixels(tab):
     for a, b in itertools.combinations(boxes, 2):
         beside = a["right"] <= b["left"] or b["right"] <= a["left"]
         assert beside or a["bottom"] <= b["top"] or b["bottom"] <= a["top"], (a, b)
+
+
+def test_a_thought_is_folded_continued_and_sent_back(visit, load_alike):
+    llm = load_alike(chat_template=THINKING)
+    replies = "<think>\nLet me see", " now\n</think>\n\nIt is", " so", "Yes"
+    with scripted(llm, *replies), server_thread(lambda: llm) as server:
+        tab = visit(server)
+        lengths = [len(llm.tokenizer.encode(x, add_special=False)) for x in replies]
+        tab.extra, thought = {}, tab.find(".thought").first
+        assert tab.ask("Hello", max_tokens=lengths[0]) == ""
+        tab.set(max_tokens=lengths[1])
+        assert tab.press("Continue") == ["Hello", "It is"]
+        tab.set(max_tokens=99)
+        assert tab.press("Continue") == ["Hello", "It is so"]
+        expect(thought).to_be_hidden()
+        tab.page.get_by_text("Thought").click()
+        expect(thought).to_be_visible()
+        assert tab.ask("Sure?", thinking="false") == "Yes"
+    said = {"role": "assistant", "content": "It is so", "reasoning_content": "Let me see now"}
+    assert tab.requests[-1]["messages"][1] == said and thought.text_content() == "Let me see now"
+    assert tab.requests[-1]["chat_template_kwargs"] == {"enable_thinking": False}
 
 
 def test_a_key_a_cap_html_and_a_server_that_dies(visit, llm):

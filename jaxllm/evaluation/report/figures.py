@@ -12,6 +12,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
+from matplotlib.transforms import offset_copy
 
 from jaxllm.evaluation.report.results import Estimate
 from jaxllm.evaluation.report.tables import one_line
@@ -34,6 +35,7 @@ _STYLE = {
     "axes.edgecolor": "#888888",
     "axes.axisbelow": True,
     "grid.color": "#e6e6e6",
+    "figure.constrained_layout.wspace": 0.07,
     "legend.frameon": False,
     "lines.markersize": 5,
     "lines.linewidth": 1.4,
@@ -42,7 +44,7 @@ _STYLE = {
 
 @contextlib.contextmanager
 def _styled() -> Iterator[None]:
-    """Apart from the user's own settings. The reader's fonts draw the text, so ours may lack some."""
+    """Whatever the user's settings. The reader's fonts draw the text, so ours may lack glyphs."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         yield
@@ -53,12 +55,15 @@ def intervals(
     labels: Sequence[str],
     panels: Mapping[str, Estimates],
     ticks: Mapping[str, Sequence[Sequence[float]]] = {},
-    differences: bool = False,
+    baseline: str | None = None,
 ) -> str:
-    """A row for each label and a panel for each metric. Differences start from the second run."""
+    """A row for each label and a panel for each metric. Differences have a `baseline`."""
+    differences = baseline is not None  # which is the first run, and keeps its colour to itself
     across = min(len(panels), _PANELS)
     down = math.ceil(len(panels) / across)
-    figure = _figure(down * (0.6 + 0.3 * len(labels)))
+    figure = _figure(down * (0.8 + 0.28 * len(labels)) + 0.2 * differences)
+    if baseline is not None:
+        figure.suptitle(f"Against {one_line(baseline, 72)}", x=0.99, ha="right", size="medium")
     grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
     for unused in grid[len(panels) :]:
         unused.remove()
@@ -76,7 +81,7 @@ def intervals(
 @_styled()
 def grouped(groups: Sequence[str], series: Mapping[str, Estimates], heading: str) -> str:
     """A band for each group, with a point for each run."""
-    figure = _figure(0.6 + len(groups) * (0.14 + 0.11 * len(series)) + 0.1 * len(series))
+    figure = _figure(1 + len(groups) * (0.18 + 0.1 * len(series)) + 0.12 * len(series))
     axes = figure.subplots()
     for run, values in enumerate(series.values()):
         for row, value in enumerate(values):
@@ -92,13 +97,18 @@ def grouped(groups: Sequence[str], series: Mapping[str, Estimates], heading: str
 def curves(series: Mapping[str, Mapping[int, Estimate | None]], heading: str) -> str:
     figure = _figure(2.7 + 0.1 * len(series))
     axes = figure.subplots()
+    ks = sorted({k for curve in series.values() for k in curve})
+    axes.set(xscale="log" if ks[-1] > 8 else "linear", xlabel="k", ylabel=_label(heading))
     for run, curve in enumerate(series.values()):
         if points := {k: value for k, value in curve.items() if value}:
             mean, low, high = zip(*points.values(), strict=True)
-            axes.plot([*points], mean, **_look(run))
-            axes.fill_between([*points], low, high, color=_look(run)["color"], alpha=0.08, lw=0)
-    ks = sorted({k for curve in series.values() for k in curve})
-    axes.set(xscale="log" if ks[-1] > 8 else "linear", xlabel="k", ylabel=_label(heading))
+            # Side by side, so that no interval hides another.
+            shift = (run - (len(series) - 1) / 2) * min(5, 24 / len(series))
+            beside = offset_copy(axes.transData, figure, x=shift, units="points")
+            axes.plot([*points], mean, **_look(run), transform=beside)
+            axes.vlines([*points], low, high, _look(run)["color"], alpha=0.45, transform=beside)
+            axes.update_datalim([*zip(points, low, strict=True), *zip(points, high, strict=True)])
+    axes.autoscale()
     axes.set_xticks(ks, map(str, ks))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.grid(axis="y")
@@ -114,8 +124,8 @@ def _look(run: int) -> dict[str, Any]:
     return {"color": _COLOURS[run % len(_COLOURS)], "marker": _MARKERS[run % len(_MARKERS)]}
 
 
-def _label(text: str) -> str:
-    return textwrap.fill(one_line(text, 72), 40)
+def _label(text: str, width: int = 36) -> str:
+    return textwrap.fill(one_line(text, 2 * width - 10), width)
 
 
 def _point(axes: Axes, place: float, value: Estimate | None, run: int) -> None:
@@ -126,7 +136,7 @@ def _point(axes: Axes, place: float, value: Estimate | None, run: int) -> None:
 
 def _rows(axes: Axes, labels: Sequence[str], heading: str) -> None:
     axes.set_yticks(range(len(labels)), map(_label, labels))
-    axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel=_label(heading))
+    axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel=_label(heading, 24))
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")

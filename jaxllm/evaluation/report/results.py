@@ -35,6 +35,10 @@ class Metric:
         return f"{self.name} (%)" if self.is_share else self.name
 
     @property
+    def difference(self) -> str:
+        return f"\u0394 {self.name}{' (points)' * self.is_share}"
+
+    @property
     def scale(self) -> int:
         return 100 if self.is_share else 1
 

@@ -60,17 +60,17 @@ def differences(results: Results) -> Iterator[Section]:
         difference = metric.shown(metric.estimate(gaps, paired=True), "+")
         rows.append([later.label, earlier.label, *map(str, counts), difference])
     panels = {
-        f"\u0394 {x.heading}": [x.estimate(y.gaps(first, x), paired=True) for y in others]
+        x.difference: [x.estimate(y.gaps(first, x), paired=True) for y in others]
         for x in results.metrics
     }
     if rows:
         caption = (
-            f"The figure shows each run less \u201c{first.label}\u201d, and the table has every "
-            "pair. A difference is taken item by item, on the items that both runs have. The 95% "
+            "Differences are taken item by item, on the items that both runs have. The table has "
+            "every pair of runs, and counts the items that score higher and lower. The 95% "
             "intervals are not corrected for the number of comparisons."
         )
-        header = ["Run", "Against", "Items", "Higher", "Lower", f"\u0394 {metric.heading}"]
-        svg = figures.intervals(results.labels[1:], panels, differences=True)
+        header = ["Run", "Against", "Items", "Higher", "Lower", metric.difference]
+        svg = figures.intervals(results.labels[1:], panels, baseline=first.label)
         yield Section("differences", "Paired differences", caption, svg, Table(header, rows, 2))
 
 
@@ -113,7 +113,7 @@ def by_columns(results: Results, groupings: Mapping[str, Groups]) -> Iterator[Se
                 for (label, ids), *values in zip(groups.items(), *series.values(), strict=True)
             ],
         )
-        caption = f"The mean {metric.name} of the items with each {column}, with 95% intervals."
+        caption = "Means over the items that have each value in this column, with 95% intervals."
         svg = figures.grouped(list(groups), series, metric.heading)
         yield Section(name, f"By {column}", caption, svg, table)
 
@@ -129,9 +129,9 @@ def settings(results: Results) -> tuple[Table, dict[str, str]]:
 
 def _settings(result: Result) -> dict[str, str]:
     manifest = result.run.manifest
-    task = dict(manifest["task"])
+    task = manifest["task"]
     values = {
-        "model": manifest["load"].get("model"),
+        **manifest["load"],
         "fingerprint": manifest["fingerprint"],
         "data (SHA-256)": manifest["data"]["items"][:16],
         "part": None if manifest["split"] == [1, 1] else "{} of {}".format(*manifest["split"]),

@@ -16,6 +16,7 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
         '"': r"\texttt{\char34}",
         "\N{MINUS SIGN}": "$-$",
+        "\N{GREEK CAPITAL LETTER DELTA}": r"$\Delta$",
     }
 )
 
@@ -46,4 +47,6 @@ class Table(NamedTuple):
 def one_line(text: str, most: int | None = None) -> str:
     """Without line ends, or the control characters that XML and TeX refuse."""
     text = " ".join("".join(x if x.isprintable() else " " for x in text).split())
-    return text if most is None or len(text) <= most else f"{text[: most - 1]}\u2026"
+    if most is None or len(text) <= most:
+        return text
+    return f"{text[: most // 2]}\u2026{text[-most // 2 :]}"  # labels often differ only at the end
