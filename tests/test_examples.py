@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxllm
+from tests.server.conftest import BATCH, CELLS, CONTEXT, SLOTS
 from tests.tiers import tiered
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -53,7 +54,9 @@ def compare_models(example, tiny, tmp_path):
     grade, row = example["grade"], {"answer": "8|eight"}
     verdicts = [grade(x, row)["correct"] for x in ("It has Eight.", "18", "Six. Or 8.", "8")]
     assert verdicts == [True, False, False, True]
-    runs = example["main"]({"a": tiny(), "b": tiny("qwen2")}, max_tokens=6, limit=14)
+    shape = {"context": CONTEXT, "slots": SLOTS, "batch_size": BATCH, "cells": CELLS}
+    models = {"a": jaxllm.load(tiny(), **shape), "b": jaxllm.load(tiny(seed=1), **shape)}
+    runs = example["main"](models, max_tokens=6, limit=14)
     table = Path("runs/quiz/report_files/scores.md").read_text().splitlines()[2:]
     labels = [f"{model}, temperature {value}" for model in "ab" for value in (0.3, 1.0)]
     for label, run, line in zip(labels, runs, table, strict=True):
