@@ -170,7 +170,7 @@ class ChatFormat:
     def _render(
         self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any], opens_turn: bool
     ) -> str:
-        turns = list(map(self._with_inline_thought, turns))
+        turns = [self._with_inline_thought(x, x is turns[-1] and not opens_turn) for x in turns]
         uses_tools = tools or any("tool_calls" in x or x["role"] == "tool" for x in turns)
 
         def render(tools: list[Tool]) -> str:
@@ -187,9 +187,9 @@ class ChatFormat:
                 raise
             return render(whole)
 
-    def _with_inline_thought(self, turn: Turn) -> Turn:
+    def _with_inline_thought(self, turn: Turn, is_last: bool) -> Turn:
         """A template with no key for a thought may keep it in the content, where it was written."""
-        if "reasoning_content" not in turn or not self._keeps_inline["tool_calls" in turn]:
+        if "reasoning_content" not in turn or not self._keeps_inline("tool_calls" in turn, is_last):
             return turn
         return turn | {"content": self._inline(turn["reasoning_content"]) + turn["content"]}
 
@@ -203,20 +203,17 @@ class ChatFormat:
     def _inline(self, thought: str) -> str:
         return self.thought.open + thought + self.thought.close if self.thought else ""
 
-    @functools.cached_property
-    def _keeps_inline(self) -> dict[bool, bool]:
-        """For a turn without calls, and one with. Some templates write an empty thought too."""
+    def _keeps_inline(self, with_calls: bool, is_last: bool) -> bool:
+        """Not if it drops the thought, or writes an empty one beside it."""
         if self._key or not self.thought:
-            return {False: False, True: False}
-        close, keeps = self.thought.close.strip(), {}
-        for calls in {}, {"tool_calls": [call()]}:
-            turn = {"role": "assistant", "content": self._inline(THOUGHT) + CONTENT, **calls}
-            text = self._probe(self.tools.inputs([USER, turn, USER], [])["messages"], **_THINKING)
-            _, _, reply = text.partition(USER["content"])
-            keeps[bool(calls)] = THOUGHT in reply and reply.count(close) == 1
-        return keeps
+            return False
+        turn: Turn = {"role": "assistant", "content": self._inline(THOUGHT) + CONTENT}
+        turn |= {"tool_calls": [call()]} if with_calls else {}
+        turns = self.tools.inputs([USER, turn] + [USER] * (not is_last), [])["messages"]
+        _, _, reply = self._probe(turns, **_THINKING).partition(USER["content"])
+        return THOUGHT in reply and reply.count(self.thought.close.strip()) == 1
 
-    @functools.cached_property
+    @property
     def _speaks_before_calls(self) -> bool:
         """Harmony refuses content beside a thought and calls, and Gemma 4 ends its turn with it."""
         turn = {"role": "assistant", "content": CONTENT, "tool_calls": [call()]}

@@ -31,12 +31,15 @@ class Prober:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
+        self._rendered: dict[str, str] = {}
 
     def __call__(
         self, messages: list[Any], add_generation_prompt: bool = False, **variables: Any
     ) -> str:
-        inputs = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        try:
-            return self.template.marked(inputs | variables)
-        except InputError:
-            return ""
+        inputs = {"messages": messages, "add_generation_prompt": add_generation_prompt, **variables}
+        if (key := repr(inputs)) not in self._rendered:
+            try:
+                self._rendered[key] = self.template.marked(inputs)
+            except InputError:
+                self._rendered[key] = ""
+        return self._rendered[key]

@@ -136,6 +136,6 @@ def check_turn(model, text, turn, **options):
     return turn | {"tool_calls": sent}
 
 
-def check_round_trip(model, turn, **options):
+def check_round_trip(model, turn, *after, **options):
     text = model.written(turn, **options)
-    assert model.written(check_turn(model, text, turn, **options), **options) == text
+    assert model.written(check_turn(model, text, turn, **options), *after, **options) == text

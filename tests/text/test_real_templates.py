@@ -28,7 +28,7 @@ FOLDER = Path(os.environ.get("LLAMA_CPP_SOURCE", ""), "models", "templates")
 # Those of the supported families, and whether they keep a turn with calls as it was generated.
 SUPPORTED = {
     **dict.fromkeys(["GLM-4.7-Flash", "LFM2-8B-A1B", "LFM2.5-8B-A1B", "LFM2.5-Instruct"], True),
-    **dict.fromkeys(["Qwen-QwQ-32B", "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B"], True),
+    **dict.fromkeys(["Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B"], True),
     **dict.fromkeys(["Qwen3-Coder", "Qwen3.5-4B", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"], True),
     **dict.fromkeys(["google-gemma-4-31B-it", "openai-gpt-oss-120b"], True),
     **dict.fromkeys(["ibm-granite-granite-3.3-2B-Instruct", "ibm-granite-granite-4.0"], True),
@@ -37,7 +37,7 @@ SUPPORTED = {
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": True,
     "mistralai-Ministral-3-14B-Reasoning-2512": True,
     "mistralai-Mistral-Nemo-Instruct-2407": True,
-    **dict.fromkeys(["NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-V3.1"], False),
+    **dict.fromkeys(["NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-V3.1", "Qwen-QwQ-32B"], False),
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": False,
 }
 # These render no call that the reader could follow, or do not render at all. They get our prompt.
@@ -48,6 +48,22 @@ GENERIC = {
     *("meetkai-functionary-medium-v3.2", "thinkingmachines-Inkling"),
     "thinkingmachines-Inkling-2-Small",
 }
+MORE_ENDS = (
+    *("<|end_of_text|>", "<|eom_id|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<seed:eos>"),
+    *("<|END_OF_TURN_TOKEN|>", "<|observation|>", "<|role_end|>", "<|end_of_msg|>", "<|calls|>"),
+    *("<SPECIAL_12>", "<end_of_sentence>", "[e~[", "<sep>", "</assistant>"),
+)
+# What follows the calls, where that is no end token, or one that is also part of a call.
+UNENDED = {
+    "Apertus-8B-Instruct": "[9]",
+    "tencent-Hy3": "<\uff5chy_eos",
+    **dict.fromkeys(["Apriel-1.6-15b-Thinker-fixed", "unsloth-Apriel-1.5"], markup.control("<|end|>")),
+    **dict.fromkeys(
+        ["GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B"],
+        markup.control("<|message_sep|>") + "\n\nfunction result",
+    ),
+}
+RESULT = {"role": "tool", "content": "9", "tool_call_id": "call00000"}
 WITH_TOOLS = sorted(x.stem for x in FOLDER.glob("*.jinja") if "tool" in x.read_text("utf-8"))
 ARGUMENTS = ARGUMENTS | {"city": "12 b{Tromsø}, 🚲"}  # One template would wrap "<" in CDATA.
 
@@ -59,17 +75,11 @@ def source_of(name):
 
 
 def model_for(name):
-    """Its end token is whatever the template ends a reply with."""
     source = source_of(name)
-    text = Model(source).chat.template.render([USER, {"role": "assistant", "content": "§"}, USER])
-    after = re.findall(r"<[^<>]+>|\[e~\[", text.partition("§")[2])
-    ends = [x for x in after if not re.search("END_TEXT|END_RESPONSE|close|sep\\||<\\|end\\|>", x)][
-        :1
-    ]
-    ends += ["<|end|>"] * ("Apriel" in name)
+    ends = [end for end in (*ENDS, *MORE_ENDS) if end in source]
     python = ["<|tool_call_start|>", "<|tool_call_end|>"] * ("LFM2" in name)  # in their vocabulary
     controls = [*re.findall(CONTROLS, source), *ends, *python]
-    return Model(source, byte_tokenizer(controls, [*ENDS, *ends]))
+    return Model(source, byte_tokenizer(controls, ["</s>", *ends]))
 
 
 def calling(model):
@@ -81,7 +91,7 @@ def calling(model):
 def check_thought_and_calls(model):
     thought = {"reasoning_content": "Hm."} if model.chat.thought else {}
     options = {"tools": TOOLS, "enable_thinking": True, "parallel_tool_calls": True}
-    check_round_trip(model, calling(model) | thought, **options)
+    check_round_trip(model, calling(model) | thought, RESULT, **options)
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
@@ -92,13 +102,10 @@ def test_the_calls_that_a_template_renders_are_allowed_and_read(name):
     model = model_for(name)
     assert model.chat.tools.is_native
     turn, syntax = calling(model), model.chat.tools.syntax
-    result = {"role": "tool", "content": "9", "tool_call_id": "call00000"}
-    whole, _ = model.prompt([USER, turn, result], tools=TOOLS)
-    text = whole[whole.index(syntax.trigger or syntax.start, whole.index(USER["content"])) :]
-    text = model.before_end(text)
-    ending = syntax.end.rpartition(markup.ID)[2].strip()
-    text = text[: text.index(ending, text.rindex("weather")) + len(ending)] if ending else text
-    text = model.before_end(whole[whole.index(text) :]) if not syntax.trigger else text
+    whole, _ = model.prompt([USER, turn, RESULT], tools=TOOLS)
+    text = model.before_end(whole[whole.index(syntax.start[:30], whole.index(USER["content"])) :])
+    if name in UNENDED:
+        text = text.partition(UNENDED[name])[0]
     check_turn(model, text, turn, tools=TOOLS, enable_thinking=False)
 
 
@@ -121,6 +128,5 @@ def test_with_the_familys_own_vocabulary(name, words):
 
 def test_gemma_goes_on_after_a_result_although_it_spoke_before_its_call():
     model = model_for("google-gemma-4-31B-it")
-    result = {"role": "tool", "content": "9", "tool_call_id": "call00000"}
-    prompt, _ = model.prompt([USER, calling(model) | {"content": "Wait."}, result], tools=TOOLS)
+    prompt, _ = model.prompt([USER, calling(model) | {"content": "Wait."}, RESULT], tools=TOOLS)
     assert "Wait." in prompt and markup.plain(prompt).endswith("<tool_response|>")

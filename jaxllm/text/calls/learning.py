@@ -107,7 +107,7 @@ def _speller(
         turn = passing.turn({"role": "assistant", "content": "", "tool_calls": calls})
         text = probe([USER, turn, *after], tools=TOOLS)
         text = text.removeprefix(markup.shared_start(before, text))
-        text = text.removesuffix(markup.shared_end(behind, text))
+        text = text.removesuffix(markup.shared_end(behind.lstrip(), text))
         for end in ends:
             text = text.partition(end)[0]
         if thought and thought.close.strip() in text.partition(NAMES[0])[0]:
@@ -164,7 +164,7 @@ def _with_pairs(spell: Spelling) -> CallSyntax | None:
     two = _gaps(spell({}, {}), name + pairs.empty, NAMES[1])
     syntax = CallSyntax(start, middle, two[1] if two else None, end, pairs)
     arguments = {KEYS[0]: _VALUE, KEYS[1]: _NUMBER}
-    is_right = syntax.write([call(arguments)]) == spell(arguments)
+    is_right = syntax.write([call(arguments)]) == spell(arguments) and assign + "{" in nested
     return _usable(syntax) if is_right and (quote or close.strip()) else None
 
 

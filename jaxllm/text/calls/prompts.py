@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
@@ -60,6 +61,7 @@ class ToolPrompts:
         """The template's `messages`, and the variable that holds the tools."""
         turns: list[Turn] = []
         after_result = False
+        messages = list(_with_named_results(messages))
         for turn in map(_with_short_ids, messages) if self._needs_short_ids else messages:
             is_result = turn["role"] == "tool" and not self._result_role
             if is_result:
@@ -96,6 +98,20 @@ class ToolPrompts:
 
 def _adding(turn: Turn, text: str, separator: str = "\n") -> Turn:
     return turn | {"content": separator.join(filter(None, [turn["content"], text]))}
+
+
+def _with_named_results(messages: list[Turn]) -> Iterator[Turn]:
+    """A result whose id is that of no call answers the next one. Templates need its tool's name."""
+    calls: list[Turn] = []
+    answered = 0
+    for turn in messages:
+        if turn["role"] != "tool":
+            calls, answered = turn.get("tool_calls", []), 0
+        elif answered < len(calls):
+            if all(call["id"] != turn.get("tool_call_id") for call in calls):
+                turn = {"name": calls[answered]["function"]["name"]} | turn
+            answered += 1
+        yield turn
 
 
 def _with_short_ids(turn: Turn) -> Turn:
