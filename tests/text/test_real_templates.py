@@ -56,6 +56,7 @@ MORE_ENDS = (
 # What follows the calls, where that is no end token, or one that is also part of a call.
 UNENDED = {
     "Apertus-8B-Instruct": "[9]",
+    "Kimi-K3": f"{markup.control('<|sep|>')}{markup.control('<|close|>')}message",
     "tencent-Hy3": "<\uff5chy_eos",
     **dict.fromkeys(["Apriel-1.6-15b-Thinker-fixed", "unsloth-Apriel-1.5"], markup.control("<|end|>")),
     **dict.fromkeys(

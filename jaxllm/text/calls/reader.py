@@ -1,6 +1,5 @@
 """Reads the arguments of a call, in any syntax, and gives them as JSON text as they arrive."""
 
-import ast
 import contextlib
 import json
 import re
@@ -64,7 +63,7 @@ class ArgumentReader:
             yield from self._raw_string(pairs.close)
         else:
             text = (yield from self._scanner.until(pairs.close)).before
-            self._emit(_dumps(_typed(text, possible)))
+            self._emit(_typed(text, possible))
 
     def _types(self, key: str) -> set[str]:
         root = resolved(self._schema, self._schema)
@@ -119,13 +118,13 @@ class ArgumentReader:
         self._emit(_dumps(text)[1:-1])
 
 
-def _typed(text: str, possible: set[str]) -> Any:
+def _typed(text: str, possible: set[str]) -> str:
     """A value without quotes is a string, unless it reads as another type that is allowed."""
-    for parse in json.loads, ast.literal_eval:
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = json.loads(json.dumps(parse(text), allow_nan=False))
-            return value if _TYPES.get(type(value), set()) & possible else text
-    return text
+    written = PYTHON_WORDS.get(text, text)
+    with contextlib.suppress(ValueError, RecursionError):
+        if _TYPES.get(type(json.loads(written, parse_constant=str)), set()) & possible:
+            return written
+    return _dumps(text)
 
 
 def _dumps(value: Any) -> str:
