@@ -42,11 +42,13 @@ def command(
 ) -> None:
     """Continue a prompt, or many."""
     from jaxllm.api.cache_file import PromptCache
+    from jaxllm.options import CHAT_OPTIONS
 
     prompt = flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
     system_prompt = flags.read_prompt(values["system_prompt"], None, values["no_escape"])
-    chat = values["chat"] or system_prompt is not None
-    options = flags.request_options(values) | {"chat": chat or None, "system_prompt": system_prompt}
+    options = flags.request_options(values)
+    chat = values["chat"] or system_prompt is not None or bool(options.keys() & CHAT_OPTIONS)
+    options |= {"chat": chat or None, "system_prompt": system_prompt}
     cache = PromptCache(**given) if (given := cache_flags.take(values)) else None
     if prompts is not None and prompt is not None:
         raise click.UsageError("give either one prompt or --prompts")
@@ -68,8 +70,7 @@ def command(
     with llm.stream(prompt, prompt_cache=cache, **options) as stream:
         if not (as_json or chat or no_display_prompt):
             output.write(stream.prompt_text if prompt is None else prompt)
-        for chunk in () if as_json else stream:
-            output.write(chunk.text)
+        output.write_reply(() if as_json else stream)
         completion = stream.completion()
     if as_json:
         output.write_json(completion.to_json())

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from jaxllm.errors import InputError
 from jaxllm.finetune.examples import Example, pack, read_examples, run_width
 from tests.checkpoints.helpers import refused
+from tests.scripted import THINKING
 from tests.tiny_models import CHAT_TEMPLATE, EOS, IM_END
 
 
@@ -82,3 +83,16 @@ def test_packing_keeps_every_target_once_after_its_own_tokens(pairs):
         for run in pack(examples, run_width(examples, 512))
         for i in np.flatnonzero(run.learned)
     ]
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, THINKING], ids=["plain", "with tools"])
+def test_a_tool_call_is_rendered_as_for_a_request_and_learned(load, lines, template):
+    llm = load(context=512, chat_template=template)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    calls = [{"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}]
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": calls}]
+    [[example]] = read_examples(lines({"messages": messages, "tools": tools}), llm)
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    assert learned_text(llm, example) == call + "<|im_end|>"
+    later = llm.encode_chat([*messages, {"role": "tool", "content": "b"}], tools=tools)
+    assert later[: len(example.tokens)] == example.tokens

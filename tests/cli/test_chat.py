@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.conftest import SHAPE, exact
+from tests.scripted import THINKING, scripted
 
 
 @pytest.fixture
@@ -88,3 +89,19 @@ def test_a_piped_chat_stops_at_its_first_error(chat, line, cause):
     result = chat(line, "hi", encoding="latin-1")
     assert cause in result.error
     assert result.out == ""
+
+
+def test_a_terminal_dims_the_thought_and_a_call_can_be_answered(cli, load, monkeypatch):
+    llm = load(context=1024, slots=4, batch_size=16, cells=1536, chat_template=THINKING)
+    monkeypatch.setattr("jaxllm.cli.flags.load", lambda values: llm)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    first = '<think>\na\n</think>\n\nSo.\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+
+    def talk(*turns):
+        with scripted(llm, first, "Done."):
+            return cli("chat", "--tools", '[{"name": "f"}]', stdin="\n".join(turns).encode())
+
+    assert talk("hi", "/result 9").out == f"{first}\nDone.\n"
+    assert "no tool call is waiting" in talk("hi", "/result 9", "/result 9").error
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert talk("hi").out == "\x1b[2ma\x1b[0m\n\nSo.\nf {}\n"

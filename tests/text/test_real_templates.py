@@ -37,7 +37,9 @@ SUPPORTED = {
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": True,
     "mistralai-Ministral-3-14B-Reasoning-2512": True,
     "mistralai-Mistral-Nemo-Instruct-2407": True,
-    **dict.fromkeys(["NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-V3.1", "Qwen-QwQ-32B"], False),
+    **dict.fromkeys(
+        ["NVIDIA-Nemotron-Nano-v2", "deepseek-ai-DeepSeek-V3.1", "Qwen-QwQ-32B"], False
+    ),
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": False,
 }
 # These render no call that the reader could follow, or do not render at all. They get our prompt.
@@ -58,7 +60,9 @@ UNENDED = {
     "Apertus-8B-Instruct": "[9]",
     "Kimi-K3": f"{markup.control('<|sep|>')}{markup.control('<|close|>')}message",
     "tencent-Hy3": "<\uff5chy_eos",
-    **dict.fromkeys(["Apriel-1.6-15b-Thinker-fixed", "unsloth-Apriel-1.5"], markup.control("<|end|>")),
+    **dict.fromkeys(
+        ["Apriel-1.6-15b-Thinker-fixed", "unsloth-Apriel-1.5"], markup.control("<|end|>")
+    ),
     **dict.fromkeys(
         ["GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B"],
         markup.control("<|message_sep|>") + "\n\nfunction result",
