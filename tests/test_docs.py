@@ -27,13 +27,16 @@ RUNNING = [x for x in PAGES if examples(x) and x != "docs/server.md"]
 
 
 @pytest.mark.parametrize(
-    "page", tiered(RUNNING, set(RUNNING) - {"docs/inside.md", "docs/training.md"})
+    "page",
+    tiered(RUNNING, set(RUNNING) - {"docs/evaluation.md", "docs/inside.md", "docs/training.md"}),
 )
 def test_examples_run(page, smollm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"llm": smollm}
     exec(examples(page), names)
-    assert any(isinstance(x, jaxllm.Completion) and x.tokens for x in names.values())
+    results = [x for x in names.values() if isinstance(x, jaxllm.Completion)]
+    results += [next(x.samples()) for x in names.values() if isinstance(x, jaxllm.Run)]
+    assert any(x.tokens for x in results)
 
 
 def command_lines():

@@ -1,8 +1,8 @@
 """The flags that jaxllm eval shares with its tools."""
 
-import importlib.util
 import re
 import sys
+import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,17 +24,16 @@ def function(text: str) -> Any:
     """Runs the Python file of `file.py:name`, which may import the files beside it."""
     file, _, name = text.rpartition(":")
     path = Path(file)
-    spec = importlib.util.spec_from_file_location(f"jaxllm_scorer_{path.stem}", path)
-    if not (spec and spec.loader and path.is_file()):
-        cause = f"there is no Python file {file}" if file else f"not {text!r:.60}"
+    if not path.is_file():
+        cause = f"there is no file {file}" if file else f"not {text!r:.60}"
         raise ValueError(f"it takes a function as file.py:name, and {cause}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = sys.modules["jaxllm_scorer"] = types.ModuleType("jaxllm_scorer")
+    module.__file__ = str(path.resolve())
     sys.path.append(str(path.resolve().parent))
     try:
-        # From the source: cached bytecode misses an edit that is made within a second.
         exec(compile(path.read_bytes(), file, "exec"), vars(module))
     except Exception as error:
-        raise ValueError(f"{file} raised {error!r:.300}") from None
+        raise ValueError(f"{file} raised {type(error).__name__}: {error!s:.300}") from None
     if not callable(found := getattr(module, name, None)):
         raise ValueError(f"{file} has no function {name!r:.60}")
     return found

@@ -1,6 +1,7 @@
 """Finding the answer in a reply or in the data, in one spelling where that is possible."""
 
 import re
+import unicodedata
 
 from jaxllm.errors import InputError
 from jaxllm.evaluation.numerals import lone_number, numbers_in, spelled, value_of
@@ -36,7 +37,7 @@ def after_thought(text: str) -> str:
 
 def extract_answer(task: Task, reply: str) -> str | None:
     text = excerpt(reply, task.extract)
-    read = {"exact": fold_boolean, "number": _final_number, "math": _final_expression}[task.match]
+    read = {"exact": _exact, "number": _final_number, "math": _final_expression}[task.match]
     return read(text) or None
 
 
@@ -47,7 +48,7 @@ def right_answer(task: Task, solution: str) -> str:
             raise InputError("an accepted answer is empty")
         raise InputError(f"answer_extract finds nothing in the text that ends {solution[-40:]!r}")
     if task.match == "exact":
-        return fold_boolean(text)
+        return _exact(text)
     if task.match == "math":
         return _expression(_last_list(text, _boxes(text) or _formulas(text)) or text)
     if (value := lone_number(text.removesuffix("%").rstrip())) is None:
@@ -69,6 +70,11 @@ def excerpt(text: str, pattern: str | None) -> str:
 
 def fold_boolean(text: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
+
+
+def _exact(text: str) -> str:
+    """Without the differences that no reader can see."""
+    return fold_boolean(unicodedata.normalize("NFC", text).replace("\u00a0", " "))
 
 
 def _final_number(text: str) -> str:

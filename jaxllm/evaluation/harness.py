@@ -1,7 +1,6 @@
 """A back end for lm-evaluation-harness. Importing this module registers it as `jaxllm`."""
 
 import functools
-import inspect
 import itertools
 import json
 import logging
@@ -9,7 +8,6 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import lm_eval.models  # noqa: F401  The harness lists its own back ends only in an empty registry.
@@ -19,20 +17,15 @@ from lm_eval.api.registry import register_model
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from jaxllm import loading
 from jaxllm._version import __version__
 from jaxllm.api import LLM
 from jaxllm.checkpoints import PathLike
 from jaxllm.engine.results import Completion
 from jaxllm.errors import InputError
 from jaxllm.evaluation import feeding
+from jaxllm.evaluation.harness_arguments import generation_options, load, stop_strings
 from jaxllm.options import Options, number
 from jaxllm.text.continuation import continuation_tokens
-
-_LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
-# The harness passes these to every back end. The engine batches by itself, on JAX's device.
-_IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
-_CACHE_TYPES = {"auto": None, "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 log = logging.getLogger("jaxllm")
 
@@ -63,7 +56,7 @@ class JaxllmLM(TemplateLM):
         super().__init__()
         if pretrained is None:
             raise InputError("name a model with --model_args pretrained=MODEL")
-        self.llm = _load(pretrained, max_length, batch_tokens, **arguments)
+        self.llm = load(pretrained, max_length, batch_tokens, **arguments)
         thinking = {"enable_thinking": enable_thinking, "chat_template_kwargs": chat_template_args}
         self._chat_options = Options.parse(thinking)
         if str(think_end_token).isdigit():
@@ -174,7 +167,7 @@ class JaxllmLM(TemplateLM):
         self._warn_of_cuts(len(requests))
         bar = tqdm(requests, "Generating", disable=disable_tqdm)
         for request, completion in zip(bar, feeding.completions(self.llm, prompts), strict=True):
-            texts.append(self._answer(completion, _stops(request.args[1])))
+            texts.append(self._answer(completion, stop_strings(request.args[1])))
             self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         return texts
 
@@ -193,29 +186,12 @@ class JaxllmLM(TemplateLM):
         repeats = Counter[str]()
         for request in requests:
             context, settings = request.args
-            options = {"seed": self.seed} | self._options(settings)
+            options = generation_options(settings, self.max_gen_toks, self.max_length)
+            options = {"seed": self.seed} | options | ({"stop": []} if self.think_end else {})
             key = json.dumps([context, options], sort_keys=True)
             room = self.max_length - options["max_tokens"]
             yield self._cut(self.tok_encode(context), room), options | {"sample": repeats[key]}
             repeats[key] += 1
-
-    def _options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """jaxllm's options for the harness's, which are mostly those of transformers."""
-        options = dict(settings)
-        lengths = [options.pop(name) for name in _LENGTH_NAMES if name in options]
-        length = lengths[0] if lengths else self.max_gen_toks
-        options["max_tokens"] = number("max_gen_toks", length, 1, self.max_length - 1)
-        options.pop("until", None)
-        options["stop"] = [] if self.think_end else _stops(settings)
-        sampled = options.pop("do_sample", None)
-        options.setdefault("temperature", 1.0 if sampled else 0.0)
-        if sampled is False:
-            options["temperature"] = 0.0
-        if "repetition_penalty" in options:
-            options |= {"repeat_penalty": options.pop("repetition_penalty"), "repeat_last_n": -1}
-        if options.pop("num_beams", 1) != 1:
-            raise InputError("the jaxllm back end has no beam search")
-        return options
 
     def _fit(self, context: list[int], continuation: list[int]) -> feeding.TokenPair:
         room = self.max_length + 1 - len(continuation)
@@ -243,40 +219,6 @@ class JaxllmLM(TemplateLM):
     def _special_id(self, name: str, default: int) -> int:
         tokenizer = self.llm.tokenizer
         return tokenizer.special_ids.get(tokenizer.special_tokens.get(name, ""), default)
-
-
-def _load(
-    pretrained: PathLike | LLM,
-    max_length: int | None,
-    batch_tokens: int | None,
-    dtype: Any = "auto",
-    revision: Any = "main",
-    peft: PathLike | None = None,
-    **arguments: Any,
-) -> LLM:
-    given = {name: x for name, x in arguments.items() if name not in _IGNORED}
-    if unknown := given.keys() - inspect.signature(loading.load).parameters:
-        raise InputError(f"the jaxllm back end has no argument {min(unknown)!r}")
-    if (dtype := str(dtype).removeprefix("torch.")) not in _CACHE_TYPES:
-        raise InputError(f"dtype is one of {', '.join(_CACHE_TYPES)}, not {dtype!r:.40}")
-    renamed = {"cache_type": _CACHE_TYPES[dtype], "lora": peft, "batch_size": batch_tokens}
-    for name, value in renamed.items():
-        if value is not None and given.setdefault(name, value) != value:
-            raise InputError(f"{name} is given twice, as {given[name]} and as {value}")
-    if isinstance(pretrained, LLM):
-        if given or revision != "main":
-            raise InputError(f"the model is loaded, so {min(given or ['revision'])} comes too late")
-        return pretrained
-    if revision != "main":
-        if Path(pretrained).exists() or "@" in str(pretrained):
-            raise InputError(f"revision is for a hub name without one, and not for {pretrained}")
-        pretrained = f"{pretrained}@{revision}"
-    return loading.load(pretrained, **{"context": max_length or 0} | given)
-
-
-def _stops(settings: Mapping[str, Any]) -> list[str]:
-    until = settings.get("until") or []
-    return [text for text in ([until] if isinstance(until, str) else until) if text]
 
 
 def launch(arguments: Sequence[str]) -> None:

@@ -106,6 +106,7 @@ def numbered(ids: Iterable[str]) -> list[str]:
 def example_fields(task: Task, rows: Mapping[str, Row]) -> list[ItemFields]:
     """What a run keeps of its examples. Of several accepted answers, they show the first."""
     items = items_of(dataclasses.replace(task, id=None), rows)
+    items = with_ids(items, numbered(digest(x.fields)[:16] for x in items))
     return [
         {**x.fields, task.answer: _solutions(task, x.row.field(task.answer))[0]}
         if task.answer and isinstance(x.answer, list)

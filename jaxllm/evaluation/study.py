@@ -1,5 +1,6 @@
 """`evaluate`: from a user's settings to finished runs. `jaxllm eval` is a client of it."""
 
+import functools
 import gc
 import inspect
 import os
@@ -53,7 +54,7 @@ def evaluate(
     >>> sorted(sample.prompt for sample in run.samples())
     ['1+1=', '2+3=']
 
-    `settings` are the task's keys (docs/evaluation.md) and the options of `generate`. They override
+    `settings` are the task's keys (docs/tasks.md) and the options of `generate`. They override
     the TOML file `config`. `scorer(text, row)` returns a bool, a number or a dict of them.
 
     It returns a `Run`, which the folder `out` keeps. The same call resumes that run, and one with
@@ -64,12 +65,9 @@ def evaluate(
     base, places = read_config(config) if config else ({}, {})
     given = {"model": llm, "data": rows, "examples": examples, "limit": limit, "out": out}
     places |= {name: value for name, value in given.items() if value is not None}
-    # A setting that is given by itself is no longer one that the config sweeps.
-    fixed = {*settings, *(load or {}), *(["model"] if llm is not None else [])}
-    axes = {x: values for x, values in places.get("sweep", {}).items() if x not in fixed}
-    axes |= sweep or {}
-    if isinstance(places.get("model"), list | tuple | Mapping):
-        axes = {"model": places["model"]} | axes
+    axes = _axes(places, {*settings, *(load or {}), *["model"] * (llm is not None)}) | dict(
+        sweep or {}
+    )
     if "model" not in places | axes:
         raise InputError("there is no model; give one, or name it with -m or in the config")
     if "data" not in places:
@@ -78,12 +76,7 @@ def evaluate(
         )
 
     combinations = points(axes)
-    loaded = [isinstance(x.values.get("model", places.get("model")), LLM) for x in combinations]
-    if load and any(loaded):
-        raise InputError("load is for a model that is given by its name, and this one is loaded")
-    load_keys = {"model"} if any(loaded) else {*inspect.signature(loading.load).parameters}
-    if isinstance((load or {}).get("lora"), Mapping):
-        load_keys.remove("lora")  # which then names one of those adapters
+    load_keys = _load_keys([x.values.get("model", places.get("model")) for x in combinations], load)
     base = overlaid(base, settings) | {"scorer": scorer and scorer_name(scorer)}
     tasks = [
         Task.parse(overlaid(base, {k: x for k, x in each.values.items() if k not in load_keys}))
@@ -97,10 +90,11 @@ def evaluate(
         sweep_file.check_free(root)
     jobs = _jobs(tasks, paths, places, _checked_split(split), scorer, writes)
 
+    loader = loader or functools.partial(loading.load, progress=progress)
     for source, group in _by_model(combinations, jobs, load_keys):
         arguments = {"model": places.get("model"), **(load or {}), **source}
         model = arguments.pop("model")
-        llm = model if isinstance(model, LLM) else (loader or loading.load)(model, **arguments)
+        llm = model if isinstance(model, LLM) else loader(model, **arguments)
         if axes and writes:
             sweep_file.add(root, {each.name: each.labels for each in combinations})
         arguments = llm.loaded_with if llm is model else arguments
@@ -119,6 +113,23 @@ class _Temporary:
         parent = tempfile.mkdtemp(prefix="jaxllm-")
         self.path = Path(parent, "run")
         weakref.finalize(self, shutil.rmtree, parent, ignore_errors=True)
+
+
+def _axes(places: Mapping[str, Any], fixed: set[str]) -> dict[str, Any]:
+    """A list of models, and the config's sweep but for the settings that the caller has fixed."""
+    axes = {key: values for key, values in places.get("sweep", {}).items() if key not in fixed}
+    several = isinstance(places.get("model"), list | tuple | Mapping)
+    return ({"model": places["model"]} if several else {}) | axes
+
+
+def _load_keys(models: list[Any], load: Mapping[str, Any] | None) -> set[str]:
+    """The swept keys that say which model to load. The others belong to the task."""
+    if any(isinstance(model, LLM) for model in models):
+        if load:
+            raise InputError("load is for a model that is given by name, and this one is loaded")
+        return {"model"}
+    named_adapters = isinstance((load or {}).get("lora"), Mapping)  # `lora` then picks one of them
+    return {*inspect.signature(loading.load).parameters} - {*["lora"] * named_adapters}
 
 
 def _jobs(

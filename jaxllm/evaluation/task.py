@@ -35,7 +35,7 @@ _FOR_PROMPTS = (*VARIANT_OPTIONS, "enable_thinking", "reasoning_effort", "chat_t
 
 @dataclass(frozen=True)
 class Task:
-    """Build one with `parse`. docs/evaluation.md describes the fields."""
+    """Build one with `parse`. docs/tasks.md describes the fields."""
 
     prompt: str
     answer: str | None = None

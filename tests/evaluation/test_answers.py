@@ -124,6 +124,7 @@ EXACT = [
     (True, " True\n", True),
     ("FALSE", "true", False),
     ("Paris", "paris", False),
+    ("Cafe\u0301\u00a0noir", "Café noir", True),
     ("3", "3.0", False),
     (["Paris", "City of Light"], "City of Light", True),
     ('["Paris", "City of Light"]', "Paris", True),

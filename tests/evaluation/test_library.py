@@ -194,6 +194,7 @@ def test_a_sweep_evaluates_each_prompt_once_and_its_runs_are_ordinary(load):
         assert results(run) == results(jaxllm.evaluate(llm, rows, **settings | run.varied))
 
 
+@pytest.mark.sweep
 def test_a_sweep_over_models_is_one_command(evaluate, sampled, tiny, tmp_path):
     models = f"model={tiny()},{tiny(seed=1)}"
     out = evaluate(tmp_path, "--sweep", models, "--sweep", "temperature=0.9,0.5").out
