@@ -90,7 +90,7 @@ def command(
         loader=eval_flags.load,
         **_settings(values),
     )
-    if result is not None:  # which it is on all hosts but the first
+    if result:  # Only the first host has one.
         eval_tables.show(result if isinstance(result, list) else [result], as_json)
 
 

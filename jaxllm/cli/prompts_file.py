@@ -10,7 +10,7 @@ def read_prompts(path: str) -> tuple[dict[str, Any], Tags]:
     from jaxllm.files.disk import read_json_lines
 
     lines = {f"{path}, line {number}": x for number, x in read_json_lines(path).items()}
-    tags = {
+    tags: Tags = {
         label: found
         for label, line in lines.items()
         if (found := {name: line.pop(name) for name in ("id", "metadata") if name in line})

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from jaxllm.errors import InputError
-from jaxllm.evaluation.numerals import lone_number, numbers_in, spelled, value_of
+from jaxllm.evaluation.numerals import lone_number, number_in_words, numbers_in, spelled, value_of
 from jaxllm.evaluation.task import Task
 
 Span = tuple[int, int, str]  # a start, an end, and the text between the delimiters
@@ -88,7 +88,9 @@ def _final_number(text: str) -> str:
             break
     else:
         numbers = numbers_in(text)[-1:]
-    value = value_of(numbers[-1]) if numbers and not _hedged(numbers[-2:]) else None
+    if not numbers:
+        return "" if (word := number_in_words(text)) is None else str(word)
+    value = value_of(numbers[-1]) if not _hedged(numbers[-2:]) else None
     return "" if value is None else spelled(value)
 
 

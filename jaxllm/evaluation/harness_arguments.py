@@ -43,7 +43,8 @@ def load(
         if Path(pretrained).exists() or "@" in str(pretrained):
             raise InputError(f"revision is for a hub name without one, and not for {pretrained}")
         pretrained = f"{pretrained}@{revision}"
-    return loading.load(pretrained, **{"context": max_length or 0} | given)
+    given.setdefault("context", max_length or 0)
+    return loading.load(pretrained, **given)
 
 
 def stop_strings(settings: Mapping[str, Any]) -> list[str]:

@@ -33,6 +33,14 @@ _RESPELLINGS = [
 ]
 _UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?-?[0-9]}?")  # of cm^2
 _BEFORE_IRRATIONAL = re.compile(r" ?(?:\\?(?:pi\b|sqrt)|[π√])")
+_SMALL = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen twenty"
+).split()
+_NUMBER_WORD = re.compile(
+    rf"\b(?:{'|'.join(_SMALL)}|(?:thir|for|fif|six|seven|eigh|nine)ty|minus|negative|half"
+    r"|(?:hundred|thousand|\w+illion|dozen|third|quarter|(?:four|fif|six|seven|eigh|nin|ten)th)s?)\b"
+)
 
 
 def respelled(text: str) -> str:
@@ -44,6 +52,18 @@ def respelled(text: str) -> str:
 
 def numbers_in(text: str) -> list[re.Match[str]]:
     return list(NUMBER.finditer(_UNIT_POWER.sub("", respelled(text))))
+
+
+def number_in_words(text: str) -> int | None:
+    """Up to twenty, if it is the only such word. "One", often no number, must stand alone."""
+    words = _NUMBER_WORD.findall(text := text.lower())
+    if (
+        len(words) != 1
+        or words[0] not in _SMALL
+        or (words == ["one"] and text.strip("*.") != "one")
+    ):
+        return None
+    return _SMALL.index(words[0])
 
 
 def lone_number(text: str) -> Fraction | None:

@@ -171,7 +171,7 @@ def _samples(record: Record, item: Item, prompt: str) -> Iterator[Sample]:
 
 
 def _flat(sample: Sample, varied: Mapping[str, Any]) -> dict[str, Any]:
-    own = vars(sample) | {"expected": " | ".join(sample.expected)}
+    own: dict[str, Any] = vars(sample) | {"expected": " | ".join(sample.expected)}
     scores, columns = own.pop("scores"), own.pop("columns")
     row = {f"sweep.{name}" if name in own else name: x for name, x in varied.items()} | own
     if scores != {"score": sample.score}:

@@ -1,7 +1,7 @@
 """From units to records without grades: the only part of an evaluation that needs the model."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -92,7 +92,7 @@ class Work(NamedTuple):
     done: int = 0  # its outputs that exist already
 
 
-def records(engine: Engine, work: Sequence[Work]) -> Iterator[Record]:
+def records(engine: Engine, work: Sequence[Work]) -> Generator[Record, None, None]:
     """A record for each, in order, with the outputs that were still to be made."""
     ahead, behind = itertools.tee(each.evaluator.ask(each.unit) for each in work)
     pairs = zip(work, ahead, strict=True)
