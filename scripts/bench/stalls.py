@@ -129,7 +129,7 @@ def report(name: str, alone: float, together: float) -> bool:
 @click.command(help=__doc__)
 @click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("-c", "--context", default=8192)
-@click.option("-n", "--tokens", default=16, help="Of the plain request.")
+@click.option("-n", "--tokens", default=32, help="Of the plain request.")
 @click.option("--repeats", default=9)
 @click.option("--head-start", default=35, help="Tokens of the grammar; ten times as many of stops.")
 @click.option("--refusals", default=20)
@@ -154,6 +154,7 @@ def main(
         stops = ["a" * 4090 + f"b{number}" for number in range(256)]
         stopping = streamed(client, stop=stops, logit_bias=[["aaaa", 100]], repeat_penalty=1)
         for name, neighbour, start in (
+            ("an ordinary stream", streamed(client), head_start),  # for comparison
             ("an ambiguous grammar", streamed(client, grammar=AMBIGUOUS), head_start),
             ("4 MB prompts", oversized(client, 4 * _MEGABYTE), 1),
             ("256 long stop strings", stopping, 10 * head_start),

@@ -1,7 +1,8 @@
 """What the hosts of one job tell each other.
 
-Every host makes the same calls, and nothing that the engine decides depends on a clock or on the
-host. So they stay in step, and need to speak only when requests come in and when results go out.
+Every host makes the same calls, and nothing that its engine decides depends on a clock or on the
+host: here a step waits for every mask. So they stay in step, and need to speak only when requests
+come in and when results go out.
 """
 
 import json

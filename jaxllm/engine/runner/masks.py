@@ -107,7 +107,7 @@ class Masks:
         new, follower.seen = sequence.tokens[follower.seen :], len(sequence.tokens)
         threads = _BACKGROUND if self._is_slow(follower) else _THREADS
         follower.job = threads.submit(follower.catch_up, self._grammars, grammar, new)
-        follower.job.add_done_callback(lambda _, news=self._news: news.set())
+        follower.job.add_done_callback(lambda _: self.wake())
         return follower
 
     def _masks(self, sequence: Sequence, draft: list[int]) -> list[np.ndarray]:

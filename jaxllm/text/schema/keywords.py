@@ -74,7 +74,7 @@ def _pattern(schema: Schema, root: Schema) -> list[Any] | None:
 def _has_number_beside(schema: Schema, root: Schema) -> bool:
     """Pydantic lets a `Decimal` be a number, or text under a look-ahead. The number will do."""
     unions = (get(x, "anyOf", list) for x in subschemas(root))
-    own = next((union for union in unions if any(x is schema for x in union)), [])
+    own: list[Any] = next((union for union in unions if any(x is schema for x in union)), [])
     return any(isinstance(x, dict) and x.get("type") == "number" for x in own)
 
 
