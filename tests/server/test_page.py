@@ -349,7 +349,7 @@ def test_code_is_monospaced_and_nothing_overlaps_at_320_pixels(tab):
 def test_a_thought_is_folded_continued_and_sent_back(visit, load_alike):
     llm = load_alike(chat_template=THINKING)
     replies = "<think>\nLet me see", " now\n</think>\n\nIt is", " so", "Yes"
-    with scripted(llm, *replies), server_thread(lambda: llm) as server:
+    with server_thread(lambda: llm) as server, scripted(llm, *replies):
         tab = visit(server)
         lengths = [len(llm.tokenizer.encode(x, add_special=False)) for x in replies]
         tab.extra, thought = {}, tab.find(".thought").first
