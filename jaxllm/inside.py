@@ -37,7 +37,7 @@ def activations(
 @partial(jax.jit, static_argnums=3)
 def _activations(model: Model, tokens: Array, lengths: Array, names: tuple[str, ...]) -> dict:
     tokens, real, refused = real_tokens(model, tokens, lengths)
-    model, at, cache = whole_rows(model, *tokens.shape)
+    model, at, cache = whole_rows(model, len(tokens), tokens.shape[1])
     _, _, seen = decoder.forward(model, tokens.ravel(), at, cache, watched=names)
 
     def by_row(x: Array) -> Array:

@@ -64,7 +64,7 @@ def _vector(name: Any, given: Any) -> Vector:
         with np.errstate(over="ignore"):
             vector = np.asarray(given).astype(np.float32, casting="same_kind")
     except (TypeError, ValueError):
-        vector = np.float32(np.nan)[None]
+        vector = np.full(1, np.nan)
     if vector.ndim != 1:
         raise InputError(f"the steering vector of {name!s:.60} must have one axis: {vector.shape}")
     if not np.isfinite(vector).all():

@@ -154,7 +154,7 @@ def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders, tmp_pa
 def test_a_command_takes_several_and_each_line_names_one(generate, lines, load, folders):  # noqa: F811
     prompts = [{"prompt": PROMPT, "lora": name} for name in ("wide", "dora")]
     flags = [x for pair in folders.items() for x in ("--lora-modules", "{}={}".format(*pair))]
-    result = generate("--prompts", lines(*prompts), *flags, "-n", 1, "--temp", 0)
+    result = generate("--prompts", lines(*prompts), *flags, "-n", 1, "--temp", 0, "--json")
     expected = load(lora=folders).generate(prompts, max_tokens=1, temperature=0, ignore_eos=True)
     printed = [(x["lora"], x["logprobs"]) for x in result.records]
     assert printed == [(x.lora, x.logprobs) for x in expected]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.engine.prompts import for_prompt
 from tests.engine.conftest import stateful  # noqa: F401
 from tests.equality import assert_equal
 from tests.inside.test_activations import TOKENS
@@ -31,14 +32,14 @@ def test_batches_chunks_and_cache_hits_change_no_bit(stateful):  # noqa: F811
     values = np.asarray(jaxllm.activations(llm.model, texts, point)[point], np.float64)
     ends = np.array(list(map(len, texts)))
     expected = {"mean": values.cumsum(1)[:, -1] / ends[:, None], "last": values[range(4), ends - 1]}
-    [alone] = llm.generate(texts[1], max_tokens=30, seed=1, ignore_eos=True)
-    with llm.stream(texts[1], max_tokens=30, seed=1, ignore_eos=True) as neighbour:
+    options = {"max_tokens": 30, "seed": 1, "ignore_eos": True}
+    [alone] = llm.generate(texts[1], **options)
+    with llm.engine.submitted(for_prompt(llm.engine.inputs, texts[1], options)) as [neighbour]:
         for pooling in "last", "mean", "last":
-            next(neighbour)
-            assert_equal(
-                llm.embed(texts, pooling=pooling, point=point), np.float32(expected[pooling])
-            )
-        assert neighbour.completion().logprobs == alone.logprobs
+            vectors = llm.embed(texts, pooling=pooling, point=point)
+            assert_equal(vectors, np.float32(expected[pooling]))
+        assert len(neighbour.chunks) > 10  # it has shared their steps
+        assert llm.engine.wait(neighbour).completion().logprobs == alone.logprobs
     steered = llm.embed(
         [{"prompt": texts[0], "steer": {point: A[:32]}}], pooling="last", point=point
     )

@@ -47,6 +47,15 @@ def test_a_mixed_batch_gives_each_its_solo_run_and_shares_only_equal_prefixes(ll
 
 
 @pytest.mark.sweep
+def test_a_vector_that_overflows_fails_only_its_own_request(llm):
+    wild = {"prompt": PROMPT, "steer": {"layers.*.residual": np.full(64, 3e38)}}
+    [alone] = each_alone(llm, [PROMPT], **SAMPLED)
+    failed, beside = llm.generate([wild, PROMPT], errors="return", **SAMPLED)
+    [after] = each_alone(llm, [PROMPT], **SAMPLED)  # in the cells that it has left
+    assert failed.finish_reason == "error" and outcome(beside) == outcome(after) == outcome(alone)
+
+
+@pytest.mark.sweep
 def test_a_vector_gives_the_bits_of_the_same_edit(load):
     llm, steer = load(), {"embedding": A, "layers.0.mixer": B, "layers.1.ffn": A, **SECOND}
     out, _ = llm.generate([{"prompt": PROMPT, "steer": steer}, PROMPT], **SAMPLED)

@@ -1,7 +1,6 @@
 """POST /v1/embeddings"""
 
 import base64
-from functools import partial
 
 from jaxllm.models.points import FINAL_NORM
 from jaxllm.options import variant_settings
@@ -23,16 +22,15 @@ class EmbeddingAnswer(Answer):
         self._normalize = body.get("normalize", bool, True)
         pooling, point = body.get("pooling", str, "mean"), body.get("point", str, FINAL_NORM)
         variant = variant_settings(vars(service.options(body, given(body, steer="steer"))))
-        embed = partial(inputs.embed, pooling=pooling, point=point, **variant)
         with blaming_option([]):
-            embed([0])  # a fault here is not the input's
+            inputs.embed([0], pooling, point, **variant)  # a fault here is not the input's
         prompts, texts = service.prompts(body, "input"), body.values["input"]
         if "" in (texts if isinstance(texts, list) else [texts]):  # though it has a start token
             body.refuse("input", "holds an empty text")
         if len(prompts) > service.worker.capacity:
             body.refuse("input", f"holds more than {service.worker.capacity} texts")
         with blaming("input"):
-            self.requests = list(map(embed, prompts))
+            self.requests = [inputs.embed(x, pooling, point, **variant) for x in prompts]
 
     def whole(self, slots: dict[int, int]) -> Json:
         data = []
