@@ -22,8 +22,8 @@ def examples(page):
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
 
 
-# The server's example runs among its own tests.
-RUNNING = [x for x in PAGES if examples(x) and x != "docs/server.md"]
+# The examples that need a server run among its tests.
+RUNNING = [x for x in PAGES if examples(x) and x not in ("docs/server.md", "docs/clients.md")]
 
 
 @pytest.mark.parametrize(

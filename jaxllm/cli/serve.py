@@ -44,7 +44,7 @@ server_flags = flags.Flags(
 @flags.engine_flags
 @flags.adapter_flags
 def command(api_key: str | None, **values: Any) -> None:
-    """Serve a model over HTTP, to OpenAI's and llama.cpp's clients.
+    """Serve a model over HTTP, to OpenAI's, Anthropic's and llama.cpp's clients.
 
     The flags for sampling set the defaults of requests, and -n their limit.
     """

@@ -12,7 +12,7 @@ from jaxllm.server.fields import Fields
 from jaxllm.server.protocols import logprobs
 from jaxllm.server.protocols.blocks import Block, BlockAnswer, Stage
 from jaxllm.server.protocols.openai import reasoning_tokens
-from jaxllm.server.protocols.responses_request import read_chat
+from jaxllm.server.protocols.responses_request import UNENCRYPTED, read_chat
 from jaxllm.server.refusal import Refusal
 from jaxllm.server.replies import Json
 from jaxllm.server.service import Service
@@ -131,7 +131,8 @@ class ResponseAnswer(BlockAnswer):
             return item | {"type": "function_call", **call}
         item["content"] = [self._part(block)]
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": []}
+            carried = UNENCRYPTED + block.text if block.pieces else None
+            return item | {"type": "reasoning", "summary": [], "encrypted_content": carried}
         return item | {"type": "message", "role": "assistant"}
 
     def _part(self, block: Block) -> Json:

@@ -9,6 +9,7 @@ from jaxllm.server.protocols import conversation
 from jaxllm.server.protocols.openai import output_format
 from jaxllm.server.replies import Json
 
+UNENCRYPTED = "plain:"  # begins our own `encrypted_content`, which is all that some clients keep
 _TEXT = ("input_text", "output_text", "text")
 _STATELESS = "needs stored responses, and this server keeps none; send the whole conversation"
 
@@ -57,10 +58,8 @@ def _add(messages: list[Json], item: Fields) -> None:
             else:
                 messages.append({"role": role, "content": text})
         case "reasoning":
-            thought = conversation.text(item, "content", "reasoning_text", "text", default="")
-            summary = conversation.text(item, "summary", "summary_text", default="")
-            if thought or summary:
-                reply("reasoning_content")["reasoning_content"] = thought or summary
+            if thought := _thought(item):
+                reply("reasoning_content")["reasoning_content"] = thought
         case "function_call":
             id, name = item.get("call_id", str, REQUIRED), item.get("name", str, REQUIRED)
             call = conversation.call(id, name, item.get("arguments", str, REQUIRED))
@@ -73,6 +72,14 @@ def _add(messages: list[Json], item: Fields) -> None:
         case other:  # the use of a tool that was skipped
             item.all()
             item.pass_over(f"input of the type {other!r:.80}")
+
+
+def _thought(item: Fields) -> str:
+    """Clients send back whichever form of it they kept."""
+    content = conversation.text(item, "content", "reasoning_text", "text", default="")
+    summary = conversation.text(item, "summary", "summary_text", default="")
+    _, _, carried = item.get("encrypted_content", str, "").partition(UNENCRYPTED)
+    return content or carried or summary
 
 
 def _tools(body: Fields) -> Iterator[Given]:
