@@ -25,6 +25,7 @@ def test_a_request_follows_its_prefix_unless_that_copy_is_a_batch_ahead():
         assert choose(B * 9 + [7] * turn, [3, 0, 0]) == 0
     assert choose(A * 10, [0, 3, 0]) == 1
     assert choose(A[:20] + B, [2, 2, 1]) == 2
+    assert choose([1, 2], [1, 1, 0]) == choose([1, 2, 3], [0, 0, 0]) == 2
     assert choose(A * 11, [0, 4, 1]) == 0
 
 

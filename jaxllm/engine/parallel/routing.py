@@ -31,10 +31,12 @@ class Router:
             return 0
         tokens, full = np.array(request.tokens, np.int32), min(busy) + self._slots
 
-        def merit(replica: int) -> int:
-            alike = (x for variant, x in self._prompts[replica] if variant == request.variant)
-            cached = max((common_prefix(x, tokens) for x in alike), default=0)
-            return cached // _WORTH - busy[replica]
+        def merit(replica: int) -> tuple[int, bool]:
+            """Among equals, one that has a whole prompt which this continues, however short."""
+            alike = [x for variant, x in self._prompts[replica] if variant == request.variant]
+            shared = [common_prefix(x, tokens) for x in alike]
+            continues = any(count == len(x) for count, x in zip(shared, alike, strict=True))
+            return max(shared, default=0) // _WORTH - busy[replica], continues
 
         chosen = max((x for x in self._order if busy[x] < full), key=merit)
         self.note(request, chosen)
