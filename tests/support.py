@@ -42,6 +42,15 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(4, 320, count).tolist()
 
 
+def moved(model, seed=0, patterns=()):
+    """Its weights, each changed by up to a tenth."""
+    random = np.random.default_rng(seed)
+    return {
+        name: np.float32(x * random.uniform(0.9, 1.1, x.shape))
+        for name, x in jax.device_get(model.params(*patterns)).items()
+    }
+
+
 def script(prompt_length, tokens):
     """A transform that forces these tokens after a prompt of that length."""
 

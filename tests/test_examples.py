@@ -1,8 +1,11 @@
 """Runs every script in examples/, and every example in a docstring."""
 
 import doctest
+import functools
 import importlib
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -87,10 +90,28 @@ def steering(example, tiny, tmp_path):
     assert plain.logprobs == zero.logprobs != steered.logprobs
 
 
+def grpo(example, tiny, tmp_path):
+    """It learns, a control does not, and a run that is killed resumes to the same bytes."""
+    settings = {"name": str(tiny(layers=1)), "steps": 12, "max_tokens": 4}
+    run = functools.partial(example["main"], learning_rate=0.05, **settings)
+    (trained, state), (control, _) = run("whole"), run("control", learning_rate=0)
+    assert trained > 1.5 * control
+
+    code = (
+        f"import runpy; runpy.run_path({example['__file__']!r})['main']('cut', 0.05, **{settings})"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as child:
+        next(line for line in child.stdout if line.startswith("step 4:"))
+        child.kill()
+    assert Path("cut/3").exists() and not Path("cut/12").exists()
+    resumed = jax.tree.leaves(run("cut")[1])
+    assert [x.tobytes() for x in resumed] == [x.tobytes() for x in jax.tree.leaves(state)]
+
+
 # Each example needs a check here. It gets the script's names, and runs its `main` at a tiny size.
 CHECKS = {
     check.__name__: check
-    for check in [beam_search, compare_models, logit_lens, own_model, steering]
+    for check in [beam_search, grpo, compare_models, logit_lens, own_model, steering]
 }
 ALWAYS = []  # the others are sweeps
 

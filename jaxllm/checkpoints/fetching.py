@@ -23,7 +23,8 @@ def fetched(model: Model, loaded: Checkpoint) -> Checkpoint:
     entries = parameters.entries(model)
 
     def read(name: str) -> Any:
-        tensor = _tensor(model.kernels, *entries[name])
+        with jax.set_mesh(None):  # a fingerprint may first be read under any mesh of the user's
+            tensor = _tensor(model.kernels, *entries[name])
         kind = FLOATS.get(loaded.kinds.get(name, ""))
         return narrowed(tensor, kind) if kind and isinstance(tensor, np.ndarray) else tensor
 

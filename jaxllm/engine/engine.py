@@ -120,7 +120,7 @@ class Engine:
         with contextlib.ExitStack() as locks:
             for engine in engines:
                 locks.enter_context(engine._lock)
-            model = self.weights.checked(update)
+            model = self.weights.checked(update, may_adapt=not self.inputs.adapters)
             for engine in engines:
                 for output in [*engine._sequences]:
                     engine.wait(output)

@@ -44,7 +44,7 @@ class Weights:
             (ours, shape), (theirs, shown) = map(jax.tree.flatten, (self.model, self.shown))
         return shape != shown or any(a is not b for a, b in zip(ours, theirs, strict=True))
 
-    def checked(self, update: Update) -> Model:
+    def checked(self, update: Update, may_adapt: bool) -> Model:
         """The model after an update, which may change values and the adapter, and nothing else."""
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(update)):
             raise InputError("an LLM cannot be updated under jit or grad; use model.with_params")
@@ -58,6 +58,8 @@ class Weights:
                 "with_lora give; this one has edits, or other settings, context or devices"
             )
         parameters.require_alike(update, self.model)
+        if not may_adapt and any(".lora_" in name for name in parameters.entries(update)):
+            raise InputError("this LLM's requests choose their adapters, so its model takes none")
         return update
 
     def take(self, model: Model) -> Deferred:

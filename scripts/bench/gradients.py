@@ -4,7 +4,6 @@
 
 The plain step is a Llama as one would write it in JAX, with float32 master weights, and products
 in float32 on a CPU and in bf16 elsewhere. It is timed both keeping and recomputing its layers.
-The last line is a weight update, in decode steps.
 """
 
 import statistics
@@ -96,11 +95,6 @@ def main(name: str, batch: int, length: int, repeats: int) -> None:
         scratch = step.memory_analysis().temp_size_in_bytes / 1e6  # type: ignore[union-attr]
         share = times[label] / times["plain XLA"]
         click.echo(f"{label:24}{times[label]:8.3f} s {share:5.2f}x {scratch:7.0f} MB of scratch")
-
-    decode = partial(llm.generate, [[0]], max_tokens=50, ignore_eos=True)
-    times = seconds({"update": partial(model.with_params, weights), "decode": decode}, repeats)
-    count = 50 * times["update"] / times["decode"]
-    click.echo(f"{'with_params':24}{times['update']:8.3f} s, or {count:.0f} decode steps")
 
 
 if __name__ == "__main__":

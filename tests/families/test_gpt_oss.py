@@ -48,6 +48,16 @@ def test_experts_stay_at_four_bits(folders):
 
 
 @pytest.mark.sweep
+def test_mxfp4_is_saved_as_transformers_widens_it(folders, tmp_path):
+    jaxllm.load(folders[0], context=64).save(tmp_path)
+    saved, wide = (
+        safetensors.numpy.load_file(x / "model.safetensors") for x in (tmp_path, folders[1])
+    )
+    np.testing.assert_equal(saved, wide)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.sweep
 def test_mxfp4_matches_transformers(folders):
     """xla multiplies in float32, where the C++ kernels round a product's inputs to 8 bits."""
     packed, wide = folders

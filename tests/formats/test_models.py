@@ -107,3 +107,18 @@ def test_training_sees_what_the_values_say(twins):
 
     compact, plain = map(loss_and_gradient, twins("gptq ordered"))
     assert compact == pytest.approx(plain, rel=1e-3, abs=1e-3) and plain[1:].std() > 0.1
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["IQ4_XS", "Q3_K", "gptq ordered", "fp8 blocks"])
+def test_the_weights_come_back_from_the_device_as_they_were_loaded(twins, tmp_path, name):
+    path, twin = twins(name) if name in SCHEMES else (write_model(tmp_path / "model", name), None)
+    llm = jaxllm.load(path, context=64)
+    loaded = llm.fingerprint
+    llm.update(llm.model.params())
+    assert llm.fingerprint == loaded
+    if twin:
+        llm.save(tmp_path / "saved")
+        saved, floats = open_checkpoint(tmp_path / "saved"), open_checkpoint(twin)
+        for tensor in floats.config.tensors():
+            assert_equal(values(saved.read(tensor)), values(floats.read(tensor)))

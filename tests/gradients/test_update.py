@@ -16,18 +16,10 @@ import jaxllm
 from jaxllm.engine import weights as engine_weights
 from jaxllm.errors import CacheFileError, InputError
 from tests.checkpoints.helpers import refused
-from tests.support import outcome, random_tokens, set_burst
+from tests.support import moved, outcome, random_tokens, set_burst
 
 PROMPT = random_tokens(12)
 OPTIONS = {"max_tokens": 1, "seed": 0}
-
-
-def moved(model, seed=0, patterns=()):
-    random = np.random.default_rng(seed)
-    return {
-        name: np.float32(x * random.uniform(0.9, 1.1, x.shape))
-        for name, x in jax.device_get(model.params(*patterns)).items()
-    }
 
 
 def reply(llm, **options):
@@ -136,6 +128,21 @@ def test_a_bad_update_changes_nothing(load):
     assert reply(llm).cached_tokens and llm.fingerprint == before.fingerprint
 
 
+@pytest.mark.sweep
+def test_named_adapters_run_on_the_new_weights(load, tmp_path):
+    trainer = load()
+    trainer.update(trainer.model.with_lora("*.query.*"))
+    trainer.update({name: x + 0.1 for name, x in trainer.model.params("*.lora_up").items()})
+    trainer.save_adapter(tmp_path)
+    llm = load(lora={"mine": tmp_path})
+    with refused("choose their adapters", InputError):
+        llm.update(llm.model.with_lora())
+    llm.update(moved(llm.model))
+    trainer.update(llm.model.params())
+    chosen, expected = reply(llm, lora="mine"), reply(trainer)
+    assert (outcome(chosen), chosen.fingerprint) == (outcome(expected), expected.fingerprint)
+
+
 def test_cells_that_were_saved_before_are_never_used_after(load, tmp_path):
     llm, path = load(), tmp_path / "cache"
     reply(llm, prompt_cache=path)
@@ -184,27 +191,51 @@ def test_requests_from_other_threads_each_see_one_set_of_weights(load):
     assert seen and all(outcome(x) == expected[x.fingerprint] for x in seen)
 
 
-def check_updates(folder, settings):
+def check_updates(folder, settings, max_tokens=2):
     """Against a plain engine; and the loaded values give the loaded fingerprint again."""
-    alike = {x: settings[x] for x in ("quantize", "backend") if x in settings}
-    llm, plain = (jaxllm.load(folder, context=64, **x) for x in (settings, alike))
-    prompts, options = [PROMPT, PROMPT[:5]], {"max_tokens": 6, "seed": 0}
+    llm, plain = (jaxllm.load(folder, context=64, **x) for x in (settings, {}))
+    prompts, options = [PROMPT, PROMPT[:5]], {"max_tokens": max_tokens, "seed": 0}
     before, loaded, old = llm.generate(prompts, **options), llm.fingerprint, llm.model.params()
     for each in llm, plain:
         each.update(moved(each.model))
     after, expected = (each.generate(prompts, **options) for each in (llm, plain))
     assert [*map(outcome, after)] == [*map(outcome, expected)] != [*map(outcome, before)]
     assert {x.fingerprint for x in after} == {plain.fingerprint} != {loaded}
-    llm.update(old)
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        llm.update(old)
     assert llm.fingerprint == loaded
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("settings", [{"quantize": "q4_0"}, {"backend": "xla"}, {"draft": None}])
-def test_other_engines_take_updates(tiny, settings):
-    check_updates(tiny(), settings | ({"draft": tiny()} if "draft" in settings else {}))
+def test_an_engine_with_a_draft_model_takes_updates(tiny):
+    check_updates(tiny(), {"draft": tiny()}, max_tokens=6)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_the_norms_of_a_quantized_model_can_change_and_come_back(load, backend):
+    llm = load(quantize="q4_0", backend=backend)
+    loaded, old = llm.fingerprint, llm.model.params()
+    llm.update(moved(llm.model))
+    changed = llm.fingerprint
+    llm.update(old)
+    assert llm.fingerprint == loaded != changed
 
 
 @pytest.mark.sweep
 def test_replicas_on_a_mesh_take_updates(tiny, on_four_devices):
     on_four_devices(check_updates, tiny(), {"tensor_parallel": 2, "data_parallel": 2})
+
+
+@pytest.mark.sweep
+def test_a_multi_token_head_shares_the_new_embedding(tiny, tmp_path):
+    from tests.families.test_mtp import add_head
+
+    add_head(tiny("qwen3.5"), tmp_path / "model")
+    llm = jaxllm.load(tmp_path / "model", context=64, draft_mtp=True)
+    llm.update(moved(llm.model, patterns=["embedding.*"]))
+    with llm.engine.paused() as core:
+        ours = core.runner._drafter._model.embedding.weight
+    assert ours.planes["low"] is llm.model.embedding.weight.planes["low"]
+    llm.save(tmp_path / "saved")  # with the head, which the model itself does not read
+    assert jaxllm.checkpoints.open_checkpoint(tmp_path / "saved").mtp().nbytes

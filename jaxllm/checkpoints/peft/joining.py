@@ -35,7 +35,8 @@ def _linear_layers(checkpoint: Checkpoint) -> list[Module]:
     """Where several names fit one matrix, the right one comes first."""
     names, layers, modules = names_of(checkpoint), layers_of(checkpoint), Modules(checkpoint)
     tables = {**names.linears, **names.others}.items()
-    kinds = [kind for kind, roles in tables if roles.split()[0].endswith(("gate", "up", "down"))]
+    # `list_modules` knows which output projection a layer has. A router is a bare parameter.
+    kinds = [kind for kind, roles in tables if roles not in ("output", "router")]
     count = len(checkpoint.config.layers)
     others = [*(f"{layers}.{layer}.{kind}" for layer in range(count) for kind in kinds), "lm_head"]
     found = [*list_modules(checkpoint, mlp=False), *map(modules.find, others)]
