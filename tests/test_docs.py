@@ -26,10 +26,7 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*
 RUNNING = [x for x in PAGES if examples(x) and x not in ("docs/server.md", "docs/clients.md")]
 
 
-@pytest.mark.parametrize(
-    "page",
-    tiered(RUNNING, set(RUNNING) - {"docs/evaluation.md", "docs/inside.md", "docs/training.md"}),
-)
+@pytest.mark.parametrize("page", tiered(RUNNING, set(RUNNING) - SLOW))
 def test_examples_run(page, smollm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"llm": smollm}
