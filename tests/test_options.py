@@ -87,14 +87,14 @@ def test_the_list_of_commands_does_not_wait_for_jax():
 USE_ADDITIONS = """
 import numpy as np
 from jaxllm import sampling
-from jaxllm.cli import flags, generate
+from jaxllm.cli import generate, request_flags
 from jaxllm.options import Options
 from jaxllm.server.fields import Fields
 from jaxllm.server.options import given_options
 
 typed = generate.command.make_context("generate", ["--top-a", "0.5", "--patience", "3"]).params
 sent = given_options(Fields({"top_a": 0.5, "patience": 3}))
-assert flags.request_options(typed) == {x.option: x.value for x in sent}
+assert request_flags.request_options(typed) == {x.option: x.value for x in sent}
 options = Options.parse({x.option: x.value for x in sent})
 params = sampling.SamplerParams(**options.numbers, order=sampling.order("at"))
 logits = sampling.process(params, sampling.init(params, 0), np.log([0.6, 0.25, 0.15]))

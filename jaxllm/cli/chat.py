@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxllm.cli import flags, output
+from jaxllm.cli import flags, output, request_flags
 from jaxllm.errors import InputError, JaxllmError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _COMMANDS = ("/undo", "/retry", "/reset", "/save", "/load", "/result", "/help", 
 log = logging.getLogger("jaxllm")
 
 
-@click.command(cls=flags.RequestCommand, epilog=HELP)
+@click.command(cls=request_flags.RequestCommand, epilog=HELP)
 @flags.source_flags
 @click.option("-sys", "--system-prompt", help="The system prompt.")
 @click.option("-p", "--prompt", help="The first turn.")
@@ -36,9 +36,10 @@ log = logging.getLogger("jaxllm")
 def command(system_prompt: str | None, prompt: str | None, as_json: bool, **values: Any) -> None:
     """Talk with a model. When stdin is not a terminal, each line is a turn."""
     system_prompt, prompt = (
-        flags.read_prompt(text, None, values["no_escape"]) for text in (system_prompt, prompt)
+        request_flags.read_prompt(text, None, values["no_escape"])
+        for text in (system_prompt, prompt)
     )
-    options = flags.request_options(values)
+    options = request_flags.request_options(values)
     llm = flags.load(values)
     llm.defaults = llm.recommended
     chat = llm.chat(system_prompt=system_prompt, **options)

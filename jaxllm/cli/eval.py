@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from jaxllm.cli import eval_flags, eval_tables, eval_tools, flags
+from jaxllm.cli import eval_flags, eval_tables, eval_tools, flags, request_flags
 
 place_flags = flags.Flags(
     ("--data", "data", flags.FILE, "The items, as JSON Lines or CSV."),
@@ -30,7 +30,7 @@ task_flags = flags.Flags(
 )
 
 
-class _Eval(flags.RequestCommand):
+class _Eval(request_flags.RequestCommand):
     """A command whose first word may name one of its tools."""
 
     def make_context(
@@ -97,10 +97,10 @@ def command(
 def _settings(values: flags.Values) -> flags.Values:
     given, as_typed = task_flags.take(values), values["no_escape"]
     for name in given.keys() & {"prompt", "system_prompt", "preamble"}:
-        given[name] = flags.read_prompt(given[name], None, as_typed)
+        given[name] = request_flags.read_prompt(given[name], None, as_typed)
     if len(given.get("choices", ())) == 1:
         given["choices"] = given["choices"][0]
-    return given | eval_flags.grading_flags.take(values) | flags.request_options(values)
+    return given | eval_flags.grading_flags.take(values) | request_flags.request_options(values)
 
 
 def _axes(texts: tuple[str, ...]) -> dict[str, list[Any]]:
@@ -125,7 +125,7 @@ def _value(text: str) -> Any:
     for read in json.loads, float:
         with contextlib.suppress(ValueError, RecursionError):
             return read(text)
-    return flags.unescape(text)
+    return request_flags.unescape(text)
 
 
 def _split(text: str) -> tuple[int, int]:

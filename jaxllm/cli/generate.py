@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxllm.cli import flags, output
+from jaxllm.cli import flags, output, request_flags
 from jaxllm.cli.prompts_file import Tags, read_prompts
 from jaxllm.errors import JaxllmError
 
@@ -24,7 +24,7 @@ cache_flags = flags.Flags(
 )
 
 
-@click.command(cls=flags.RequestCommand)
+@click.command(cls=request_flags.RequestCommand)
 @flags.source_flags
 @click.option("-p", "--prompt", help="The text to continue.")
 @click.option("-f", "--file", type=flags.FILE, help="The prompt, from a file; - is stdin.")
@@ -44,9 +44,9 @@ def command(
     from jaxllm.api.cache_file import PromptCache
     from jaxllm.options import CHAT_OPTIONS
 
-    prompt = flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
-    system_prompt = flags.read_prompt(values["system_prompt"], None, values["no_escape"])
-    options = flags.request_options(values)
+    prompt = request_flags.read_prompt(values["prompt"], values["file"], values["no_escape"])
+    system_prompt = request_flags.read_prompt(values["system_prompt"], None, values["no_escape"])
+    options = request_flags.request_options(values)
     chat = values["chat"] or system_prompt is not None or bool(options.keys() & CHAT_OPTIONS)
     options |= {"chat": chat or None, "system_prompt": system_prompt}
     cache = PromptCache(**given) if (given := cache_flags.take(values)) else None

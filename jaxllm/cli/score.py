@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxllm.cli import flags, output
+from jaxllm.cli import flags, output, request_flags
 from jaxllm.cli.prompts_file import Tags, read_prompts
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ def command(
     from jaxllm.options import MAX_ALTERNATIVES, merge, number
 
     number("--top-logprobs", top_logprobs, 0, MAX_ALTERNATIVES)
-    prompt = flags.read_prompt(values["prompt"], values["file"], no_escape)
-    continuation = flags.read_prompt(values["continuation"], None, no_escape)
-    system_prompt = flags.read_prompt(values["system_prompt"], None, no_escape)
+    prompt = request_flags.read_prompt(values["prompt"], values["file"], no_escape)
+    continuation = request_flags.read_prompt(values["continuation"], None, no_escape)
+    system_prompt = request_flags.read_prompt(values["system_prompt"], None, no_escape)
     shared = {"chat": values["chat"] or None, "system_prompt": system_prompt}
     tags: Tags = {}
     if prompts is None and prompt is not None and continuation is not None:

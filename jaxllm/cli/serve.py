@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxllm.cli import flags
+from jaxllm.cli import flags, request_flags
 
 if TYPE_CHECKING:
     from jaxllm.api import LLM
@@ -36,7 +36,7 @@ server_flags = flags.Flags(
 )
 
 
-@click.command(cls=flags.RequestCommand)
+@click.command(cls=request_flags.RequestCommand)
 @flags.source_flags
 @server_flags
 @click.option("--api-key", envvar="JAXLLM_API_KEY", help="Require this key.  [$JAXLLM_API_KEY]")
@@ -57,7 +57,7 @@ def command(api_key: str | None, **values: Any) -> None:
     given = server_flags.take(values)
     given["origins"] = tuple(map(_origin, given.get("origins", ())))
     server = Server(
-        ServerSettings(**given, api_key=api_key, defaults=flags.request_options(values))
+        ServerSettings(**given, api_key=api_key, defaults=request_flags.request_options(values))
     )
     usual = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
 

@@ -2,7 +2,7 @@
 
 import click
 
-from jaxllm.cli import flags, output
+from jaxllm.cli import flags, output, request_flags
 
 
 @click.command()
@@ -29,7 +29,7 @@ def command(
     """Show the tokens of a text."""
     from jaxllm.checkpoints import open_tokenizer
 
-    text = flags.read_prompt(prompt, file, no_escape)
+    text = request_flags.read_prompt(prompt, file, no_escape)
     if text is None:
         raise click.UsageError("give a text with -p or -f")
     vocabulary = open_tokenizer(model, tokenizer=tokenizer)
