@@ -50,7 +50,8 @@ class Provider(ModelAPI):
         known = () if llm else inspect.signature(jaxllm.load).parameters
         if unknown := arguments.keys() - known:
             raise InputError(f"the jaxllm provider cannot take the argument {min(unknown)!r}")
-        self.llm = llm or jaxllm.load(model_name, **{"progress": False} | arguments)
+        arguments.setdefault("progress", False)
+        self.llm = llm or jaxllm.load(model_name, **arguments)
         self._slots = self.llm.engine.stats().slots * arguments.get("data_parallel", 1)
         self._drawn = WeakKeyDictionary[ActiveSample, Counter[str]]()
 
