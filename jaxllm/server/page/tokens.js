@@ -40,7 +40,7 @@ function place() {
   if (!current) return;
   const [token, log] = [current, byId("log")].map((node) => node.getBoundingClientRect());
   if (token.bottom < Math.max(log.top, 0) || token.top > Math.min(log.bottom, innerHeight)) return inspect(null);
-  const fitsBelow = token.bottom + box.offsetHeight + 12 < innerHeight;
+  const fitsBelow = token.bottom + box.offsetHeight + 12 < Math.min(log.bottom, innerHeight) || token.top < box.offsetHeight;
   box.style.left = `${Math.max(Math.min(token.left, log.right - box.offsetWidth - 8), 8)}px`;
   box.style.top = `${fitsBelow ? token.bottom + 6 : Math.max(token.top - box.offsetHeight - 6, 8)}px`;
 }
