@@ -113,7 +113,7 @@ CHECKS = {
     check.__name__: check
     for check in [beam_search, grpo, compare_models, logit_lens, own_model, steering]
 }
-ALWAYS = []  # the others are sweeps
+ALWAYS = ["compare_models"]  # the others are sweeps
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
