@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from jaxllm.engine.parallel import hosts
+from jaxllm.engine.prompts import for_prompt
 from tests.parallel import host
+from tests.scripted import THINKING, scripted
 
 ROOT = Path(__file__).resolve().parents[2]
 PROMPT = "Once upon a time"
@@ -44,6 +47,17 @@ def job(tiny, tmp_path_factory):
     )
     assert done.returncode == 0, done.stderr
     return done, scratch, [pickle.loads((scratch / f"host-{n}").read_bytes()) for n in range(2)]
+
+
+def test_a_result_reaches_the_other_hosts_whole(load, monkeypatch):
+    monkeypatch.setattr(hosts, "exchange", lambda message: [json.loads(json.dumps(message))])
+    llm = load(chat_template=THINKING, context=256)
+    requests = for_prompt(llm.engine.inputs, "Hi", {"chat": True, "seed": 0})
+    with scripted(llm, "<think>Hm</think>Yes"):
+        [output] = llm.engine.run(requests)
+    [heard] = hosts.share_outputs(requests, {0: output})
+    assert heard.completion() == output.completion()
+    assert (heard.completion().reasoning, heard.completion().content) == ("Hm", "Yes")
 
 
 def test_a_model_split_over_two_hosts_gives_the_bits_of_one(job, load):

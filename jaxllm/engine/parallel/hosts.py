@@ -18,6 +18,7 @@ from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.steps import bucket
+from jaxllm.text.reply import Delta
 
 
 def exchange(message: Any) -> list[Any]:
@@ -57,16 +58,22 @@ def share_outputs(requests: list[Request], own: dict[int, Output]) -> list[Outpu
 def _to_json(output: Output) -> dict[str, Any]:
     error = output.error and (type(output.error).__name__, str(output.error))
     fields = {name: x for name, x in vars(output).items() if name != "request"}
-    return fields | {"error": error, "fingerprint": str(output.fingerprint)}
+    chunks = [(chunk, chunk.deltas) for chunk in output.chunks]
+    return fields | {"chunks": chunks, "error": error, "fingerprint": str(output.fingerprint)}
 
 
 def _from_json(request: Request, chunks: list, scores: list, error: Any, **plain: Any) -> Output:
     def with_tuples(item: Any) -> Any:
         return item._replace(top=tuple(map(tuple, item.top)))
 
+    def chunk(fields: list, deltas: list) -> Chunk:
+        made = with_tuples(Chunk(*fields))
+        made.deltas = tuple(Delta(*x) for x in deltas)
+        return made
+
     return Output(
         request,
-        chunks=[with_tuples(Chunk(*fields)) for fields in chunks],
+        chunks=[chunk(*x) for x in chunks],
         scores=[with_tuples(Scored(*fields)) for fields in scores],
         error=error and getattr(errors, error[0], errors.JaxllmError)(error[1]),
         **plain,
