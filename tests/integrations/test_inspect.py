@@ -85,15 +85,17 @@ def test_asking_again_within_a_sample_draws_again(ai, llm):
 def test_settings_and_logprobs_are_the_librarys(ai, llm):
     same = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "seed": 5, "max_tokens": 6}
     same |= {"logit_bias": {7: 2.0}, "frequency_penalty": 1.0, "top_logprobs": 2}
-    output = generate(ai, llm, **same, num_choices=2, logprobs=True, prompt_logprobs=1)
+    steered = {"steer": {"layers.0.residual": [0.1] * 64}}
+    more = {"num_choices": 2, "logprobs": True, "prompt_logprobs": 1, "extra_body": steered}
+    output = generate(ai, llm, **same, **more)
     options = llm.recommended | same | {"penalize_generated_only": True, "repeat_last_n": -1}
-    expected = llm.generate("Hi", chat=True, n=2, **options)
+    expected = llm.generate("Hi", chat=True, n=2, **options, **steered)
     for choice, out in zip(output.choices, expected, strict=True):
         assert (choice.message.text, choice.stop_reason) == (out.text, "max_tokens")
         assert [x.logprob for x in choice.logprobs.content] == out.logprobs
         tops = [[top.logprob for top in x.top_logprobs] for x in choice.logprobs.content]
         assert tops == [[logprob for _, logprob in top] for top in out.top_logprobs]
-    [score] = llm.score([(out.prompt_ids[:1], out.prompt_ids[1:])])
+    [score] = llm.score([(out.prompt_ids[:1], out.prompt_ids[1:])], **steered)
     assert [x.logprob for x in choice.prompt_logprobs.content] == score.logprobs
     assert (output.usage.input_tokens, output.usage.output_tokens) == (out.prompt_tokens, 12)
 

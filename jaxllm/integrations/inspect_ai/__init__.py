@@ -52,7 +52,7 @@ class Provider(ModelAPI):
             raise InputError(f"the jaxllm provider cannot take the argument {min(unknown)!r}")
         arguments.setdefault("progress", False)
         self.llm = llm or jaxllm.load(model_name, **arguments)
-        self._slots = self.llm.engine.stats().slots * arguments.get("data_parallel", 1)
+        self._slots = self.llm.engine.stats().slots * len(self.llm.engine.weights.engines)
         self._drawn = WeakKeyDictionary[ActiveSample, Counter[str]]()
 
     def max_connections(self) -> int:
@@ -74,7 +74,7 @@ class Provider(ModelAPI):
         tool_choice: ToolChoice,
         config: GenerateConfig,
     ) -> ModelOutput:
-        from jaxllm.options import merge
+        from jaxllm.options import merge, variant_settings
 
         llm, messages = self.llm, [translation.message(x) for x in input]
         given = translation.options(config, tools, tool_choice)
@@ -90,7 +90,8 @@ class Provider(ModelAPI):
         choices = [self._choice(x, tools, config, options.get("max_tokens")) for x in completions]
         if config.prompt_logprobs:
             pair = first.prompt_ids[:1], first.prompt_ids[1:]
-            [score] = await llm.ascore([pair], top_logprobs=config.prompt_logprobs)
+            variant = variant_settings(options)
+            [score] = await llm.ascore([pair], top_logprobs=config.prompt_logprobs, **variant)
             for choice in choices:
                 choice.prompt_logprobs = translation.logprobs(llm.tokenizer, score)
         made = sum(len(x.tokens) for x in completions)
