@@ -20,7 +20,8 @@ def describe(name, thing):
         fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
         names = [field.name for field in fields] or getattr(thing, "_fields", ())
         yield f"{name}: {' '.join(names) or 'class'}"
-        for member, value in vars(thing).items():
+        owners = thing.__mro__[:-1] if thing is jaxllm.LLM else [thing]
+        for member, value in (each for owner in owners for each in vars(owner).items()):
             if not member.startswith("_") and member not in names:
                 yield from describe(f"{name}.{member}", value)
     elif inspect.isfunction(thing := inspect.unwrap(thing)):

@@ -68,20 +68,28 @@ class Calls:
 
     def run(
         self,
-        requests: list[Request],
+        prepare: Callable[[], list[Request]],
         result: Callable[[Output], T],
         check: bool = True,
         progress: bool | None = None,
     ) -> list[T]:
         """`result` must take an output that was cut short too."""
-        outputs: dict[int, Output] = {}
+        requests, outputs = self._prepared(prepare), dict[int, Output]()
         running = self._engine.run(requests, outputs)
         with self._watching(outputs, len(requests), result, progress), closing(running):
             return [result(output.check() if check else output) for output in running]
 
-    def finish(self, stream: Stream, progress: bool | None) -> list[Completion]:
+    def finish(self, start: Callable[[], Stream], progress: bool | None) -> list[Completion]:
+        stream = self._prepared(start)
         with self._watching({0: stream._output}, 1, Output.completion, progress), stream:
             return [stream.completion()]
+
+    def _prepared(self, prepare: Callable[[], T]) -> T:
+        try:
+            return prepare()
+        except KeyboardInterrupt:
+            self.interrupted = []  # An earlier call's results would pass for this one's.
+            raise
 
     @contextmanager
     def _watching(

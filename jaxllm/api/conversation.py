@@ -81,8 +81,9 @@ class Conversation:
 
     @takes_options()
     async def asend(self, text: str | None = None, **options: Any) -> Completion:
-        """`send` for `await`."""
-        return await self.astream(text, **options).completion()
+        """`send` for `await`. If cancelled, it ends once `messages` has the reply so far."""
+        async with self.astream(text, **options) as stream:
+            return await stream.completion()
 
     @takes_options()
     def astream(self, text: str | None = None, **options: Any) -> AsyncStream:
@@ -116,6 +117,7 @@ class Conversation:
     def save(self, path: str | os.PathLike[str]) -> None:
         if not (turns := _turns(self.messages)):
             raise InputError("there is nothing to save yet")
+        self._engine.notice_edits()
         options = Options.parse(self._settings | {"sample": self._sample})
         state = self._saved if options.context_shift else None
         inputs, variant = self._engine.inputs, variant_settings(self._settings)
@@ -138,6 +140,7 @@ class Conversation:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Takes the history and settings of a saved conversation. Options given to `chat` win."""
+        self._engine.notice_edits()
         state = saving.read(self._engine.inputs, path)
         if state.messages is None:
             raise CacheFileError(f"{path} is a prompt cache, not a saved conversation")

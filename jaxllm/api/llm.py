@@ -1,4 +1,4 @@
-"""A loaded model, as the library's users call it."""
+"""The calls that run requests on a loaded model."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,31 +10,23 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxllm.api import cache_file, export
+from jaxllm.api import cache_file
 from jaxllm.api.async_stream import AsyncStream
 from jaxllm.api.awaiting import Dispatcher
 from jaxllm.api.cache_file import PromptCache
 from jaxllm.api.calls import Calls, as_batch, generations, only_prompt, scorings, whole_score
 from jaxllm.api.conversation import Conversation
+from jaxllm.api.loaded import LoadedModel
 from jaxllm.api.signatures import takes_options
 from jaxllm.api.stream import Stream
 from jaxllm.display import brief
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Output
-from jaxllm.engine.prompts import (
-    PROMPT_OPTIONS,
-    for_embeddings,
-    for_prompt,
-    system,
-)
+from jaxllm.engine.prompts import PROMPT_OPTIONS, for_embeddings, for_prompt, system
 from jaxllm.engine.results import Completion, Score
-from jaxllm.engine.runner.samplers import sampler_params
-from jaxllm.engine.weights import Update
 from jaxllm.errors import InputError
-from jaxllm.models.model import Model
 from jaxllm.models.points import FINAL_NORM
-from jaxllm.options import CHAT_OPTIONS, Options, merge, variant_settings
-from jaxllm.sampling import SamplerParams
+from jaxllm.options import merge, variant_settings
 from jaxllm.text.template import Message
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -43,7 +35,7 @@ CacheFile = PromptCache | str | os.PathLike[str]
 Pair = tuple[Prompt, Prompt] | Mapping[str, Any]
 
 
-class LLM:
+class LLM(LoadedModel):
     """A loaded model. Calls from several threads are safe, and are batched together.
 
     `help(llm.generate)` lists the options. Those not given come from `defaults`, which is empty:
@@ -51,13 +43,7 @@ class LLM:
     """
 
     def __init__(self, engine: Engine, recommended: dict[str, Any], progress: bool = False) -> None:
-        self.engine = engine
-        self.tokenizer = engine.inputs.tokenizer
-        self.context = engine.inputs.context
-        self.adapters = list(engine.inputs.adapters)  # the names that `lora=` takes
-        self.recommended = recommended
-        self.defaults: dict[str, Any] = {}
-        self.loaded_with: dict[str, Any] = {}  # what a run records, for its replay to load
+        super().__init__(engine, recommended)
         self._calls, self._tasks = Calls(engine, progress), Dispatcher(engine)
 
     def __repr__(self) -> str:
@@ -69,21 +55,6 @@ class LLM:
     def interrupted(self) -> list[Any]:
         """The results, whole or cut short, of the last `generate` or `score` that Ctrl-C ended."""
         return self._calls.interrupted
-
-    @property
-    def model(self) -> Model:
-        """The weights as a pytree, for the pure functions. Assigning to it is an `update`."""
-        return self.engine.weights.shown
-
-    @model.setter
-    def model(self, model: Model) -> None:
-        self.update(model)
-
-    @property
-    def fingerprint(self) -> str:
-        """A name for all that decides the bits. After an update, reading it hashes the weights."""
-        self.engine.notice_edits()
-        return self.engine.inputs.identity.fingerprint
 
     @takes_options(PROMPT_OPTIONS)
     def generate(
@@ -105,10 +76,10 @@ class LLM:
         `llm.interrupted`.
         """
         if prompt_cache is not None:
-            stream = self.stream(only_prompt(prompts), prompt_cache=prompt_cache, **options)
-            return self._calls.finish(stream, progress)
-        requests = generations(self.engine, prompts, errors, self.defaults, options)
-        return self._calls.run(requests, Output.completion, errors == "raise", progress)
+            start = partial(self.stream, only_prompt(prompts), prompt_cache=prompt_cache, **options)
+            return self._calls.finish(start, progress)
+        prepare = partial(generations, self.engine, prompts, errors, self.defaults, options)
+        return self._calls.run(prepare, Output.completion, errors == "raise", progress)
 
     @takes_options(PROMPT_OPTIONS)
     async def agenerate(
@@ -121,8 +92,9 @@ class LLM:
     ) -> list[Completion]:
         """`generate` for `await`. Tasks are batched together, and may be cancelled."""
         if prompt_cache is not None:
-            stream = self.astream(only_prompt(prompts), prompt_cache=prompt_cache, **options)
-            return [await stream.completion()]
+            prompt = only_prompt(prompts)
+            async with self.astream(prompt, prompt_cache=prompt_cache, **options) as stream:
+                return [await stream.completion()]
         prepare = partial(generations, self.engine, prompts, errors, self.defaults, options)
         outputs = await self._tasks.run(prepare)
         return [(x.check() if errors == "raise" else x).completion() for x in outputs]
@@ -143,6 +115,7 @@ class LLM:
         settings = merge(self.defaults, options)
         if prompt_cache is None:
             return Stream(self.engine, for_prompt(self.engine.inputs, prompt, settings)[0])
+        self.engine.notice_edits()  # before the file's identity is compared with the model's
         cache = prompt_cache if isinstance(prompt_cache, PromptCache) else PromptCache(prompt_cache)
         if prompt is None:
             return cache_file.continue_text(self.engine, cache, options)
@@ -180,8 +153,8 @@ class LLM:
         A pair is `(prompt, continuation)`, each text or token ids, or a dict with those two keys.
         The prompt may be a list of messages.
         """
-        requests = scorings(self.engine, pairs, top_logprobs, self.defaults, lora, steer)
-        return self._calls.run(requests, whole_score, progress=progress)
+        prepare = partial(scorings, self.engine, pairs, top_logprobs, self.defaults, lora, steer)
+        return self._calls.run(prepare, whole_score, progress=progress)
 
     async def ascore(
         self,
@@ -218,67 +191,3 @@ class LLM:
         with closing(self.engine.run(requests)) as outputs:
             vectors = [output.check().embedding(normalize) for output in outputs]
         return np.array(vectors, np.float32).reshape(-1, inputs.config.hidden_size)
-
-    def update(self, weights: Update) -> None:
-        """Takes some or all of `model.params()`, or a model from `with_params` or `with_lora`.
-
-        Running requests first finish on the old weights, and then all cached cells are dropped.
-
-        >>> loaded, weights = llm.fingerprint, llm.model.params("final_norm.*")
-        >>> llm.update({name: 2 * x for name, x in weights.items()})
-        >>> llm.fingerprint == loaded
-        False
-        >>> llm.update(weights)
-        >>> llm.fingerprint == loaded
-        True
-        """
-        self.engine.update(weights)
-
-    def save(
-        self, folder: str | os.PathLike[str], *, like: str | os.PathLike[str] | None = None
-    ) -> None:
-        """Writes a new folder that transformers opens, with any adapter merged into the weights.
-
-        A model that did not come in transformers' format takes its names from the one it is `like`.
-        """
-        export.save_model(self.engine, folder, like)
-
-    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model's adapter to a new folder, for PEFT and for `load(lora=...)`."""
-        export.save_adapter(self.engine, folder)
-
-    def encode_chat(
-        self,
-        messages: str | Iterable[Message],
-        *,
-        add_generation_prompt: bool = True,
-        **variables: Any,
-    ) -> list[int]:
-        """A conversation, or a user's one turn, as token ids.
-
-        `variables` are a chat's options, such as `tools`. Any others go to the chat template.
-
-        >>> llm.encode_chat("Hi") == llm.generate("Hi", chat=True, max_tokens=1)[0].prompt_ids
-        True
-        """
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        options = {name: variables.pop(name) for name in CHAT_OPTIONS if name in variables}
-        options["chat_template_kwargs"] = variables | (options.get("chat_template_kwargs") or {})
-        if not options.get("continue_final_message"):
-            options["add_generation_prompt"] = add_generation_prompt
-        return self.engine.inputs.chat_prompt(list(turns), Options.parse(options)).tokens
-
-    def sampler_params(self, **options: Any) -> SamplerParams:
-        """For the pure functions: the sampler that `generate` would make of these options.
-
-        >>> params = llm.sampler_params(temperature=0.8, logit_bias={"a": -2}, dry_multiplier=0.8)
-        >>> float(params.logit_bias.min())
-        -2.0
-        """
-        inputs, parsed = self.engine.inputs, Options.parse(options)
-        known = {*parsed.sampler_settings(), *parsed.numbers}
-        for name in sorted(merge(options).keys() - known):
-            raise InputError(f"{name} is not one of a sampler's settings", name)
-        settings = {name: x for name, x in merge(self.defaults, options).items() if name in known}
-        parsed = inputs.with_bias_ids(Options.parse(settings))
-        return sampler_params(self.tokenizer, inputs.config.vocab_size, parsed)

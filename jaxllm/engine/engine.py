@@ -122,8 +122,7 @@ class Engine:
                 locks.enter_context(engine._lock)
             model = self.weights.checked(update, may_adapt=not self.inputs.adapters)
             for engine in engines:
-                for output in [*engine._sequences]:
-                    engine.wait(output)
+                engine._drain()
             with deferred_interrupt():
                 for engine in engines:
                     engine._core = None
@@ -225,6 +224,15 @@ class Engine:
                     self._leave(core)
         finally:
             self._callers.pop()
+
+    def _drain(self) -> None:
+        """One with `context_shift` and no limit may never end, so it gets one context more."""
+        limits = {x: x.request.limit for x in self._sequences}
+        limits |= {x: len(x.chunks) + self.inputs.context for x in limits if limits[x] == math.inf}
+        for output, limit in limits.items():
+            while not output.finished and len(output.chunks) <= limit:
+                self.advance(output)
+            self.cancel([output], JaxllmError("an update of the weights ended this request"))
 
     def _sequence(self, request: Request, text: Text) -> Sequence:
         identity = self.inputs.identity

@@ -56,6 +56,10 @@ class Completion:
         calls = [call.name for call in self.tool_calls] or None
         return brief(self, **{name: getattr(self, name) for name in shown}, tool_calls=calls)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older release's pickle lacks the fields that have been added since."""
+        vars(self).update(vars(Completion(**{"content": state["text"]} | state)))
+
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the assistant's turn, to be added to the messages."""

@@ -26,7 +26,8 @@ _TENSORS = "embedding", "position_embedding", "layers", "final_norm", "head", "o
 class Weights:
     """Users get `shown`, which has the same arrays as `model` in dicts of its own.
 
-    So nothing that they assign to reaches a step before the engine has noticed it.
+    So nothing that they assign to reaches a step before the engine has noticed it. They may hold
+    on to one of those dicts, so noticing an assignment never replaces them.
     """
 
     def __init__(self, model: Model, loaded: Checkpoint, digest: str) -> None:
@@ -48,8 +49,18 @@ class Weights:
         """The model after an update, which may change values and the adapter, and nothing else."""
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(update)):
             raise InputError("an LLM cannot be updated under jit or grad; use model.with_params")
+        if self.edited:
+            try:
+                self._require_fit(self.shown, may_adapt)
+            except InputError as error:
+                self._undo_edits()
+                raise InputError(f"an assignment inside llm.model was undone: {error}") from None
         if not isinstance(update, Model):
             return self.shown.with_params(update)
+        self._require_fit(update, may_adapt)
+        return update
+
+    def _require_fit(self, update: Model, may_adapt: bool) -> None:
         rest = [x.replace(**dict.fromkeys(_TENSORS)) for x in (self.model, update)]
         (ours, shape), (theirs, given) = map(jax.tree.flatten, rest)
         if shape != given or not all(map(_same, ours, theirs)):
@@ -60,12 +71,18 @@ class Weights:
         parameters.require_alike(update, self.model)
         if not may_adapt and any(".lora_" in name for name in parameters.entries(update)):
             raise InputError("this LLM's requests choose their adapters, so its model takes none")
-        return update
+
+    def _undo_edits(self) -> None:
+        dicts = ((*x.layers, x.others, x.edits) for x in (self.model, self.shown))
+        with self._lock:
+            for ours, theirs in zip(*dicts, strict=True):
+                theirs.clear()
+                theirs.update(ours)
 
     def take(self, model: Model) -> Deferred:
         """Returns the digest of the new weights."""
         with self._lock:
-            self.model, self.shown = _copy(model), _copy(model)
+            self.model, self.shown = _copy(model), model
             digest = Deferred(partial(_digest, self.model, self.loaded))
             self._digests.append(weakref.ref(digest))
         return digest

@@ -115,6 +115,23 @@ def test_errors_reach_the_task(llm, monkeypatch):
     assert len(run(llm.agenerate(PROMPTS[0], **OPTIONS))[0].tokens) == 12
 
 
+def test_a_cancelled_turn_is_in_the_history_before_the_task_ends(load, monkeypatch):
+    llm = load(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    set_burst(llm.engine, 0)
+    chat, (entered, opened, _) = llm.chat(**OPTIONS), gate(llm, monkeypatch)
+
+    async def main():
+        turn = asyncio.create_task(chat.asend("Hi"))
+        await until(entered.is_set)
+        turn.cancel()
+        asyncio.get_running_loop().call_later(0.05, opened.set)
+        with pytest.raises(asyncio.CancelledError):
+            await turn
+        return [message["role"] for message in chat.messages]
+
+    assert run(main()) == ["user", "assistant"]
+
+
 def test_a_conversation_and_a_prompt_cache_can_be_awaited(load, tmp_path):
     llm = load(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
     chat, twin = llm.chat(**OPTIONS), llm.chat(**OPTIONS)

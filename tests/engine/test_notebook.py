@@ -76,6 +76,9 @@ def test_an_interrupted_call_keeps_its_results_in_order(load, alone, monkeypatch
         whole = alone(prompt["prompt"], max_tokens=min(prompt["max_tokens"], 5), **SETTINGS)
         assert outcome(kept)[:2] == outcome(whole)[:2]
     assert not llm.engine.stats().running
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(signal.raise_signal(signal.SIGINT) for _ in prompts)
+    assert llm.interrupted == []
 
 
 def test_a_list_of_messages_is_one_prompt(load):

@@ -72,6 +72,39 @@ def test_no_way_of_changing_the_model_mixes_with_cached_cells(load, how):
     assert after.fingerprint == updated.fingerprint != before.fingerprint
 
 
+def test_a_layer_that_was_taken_from_the_model_stays_part_of_it(load):
+    llm = load()
+    layer, loaded = llm.model.layers[0], llm.fingerprint
+    old, layer["key"] = layer["key"], layer["value"]
+    swapped = llm.fingerprint
+    for bad in layer["query"], np.zeros(3):
+        layer["key"] = bad
+        with refused("inside llm.model was undone", InputError):
+            llm.update({})
+        assert llm.fingerprint == swapped != loaded
+    layer["key"] = old
+    assert llm.fingerprint == loaded
+
+
+def test_a_file_is_compared_with_the_model_as_it_has_been_edited(load, tmp_path):
+    first, second = load(), load()
+    for llm in first, second:
+        llm.model.layers[0]["key"] = llm.model.layers[0]["value"]
+    reply(first, prompt_cache=tmp_path / "cache")
+    assert reply(second, prompt_cache=tmp_path / "cache").cached_tokens == len(PROMPT) - 1
+
+
+@pytest.mark.sweep
+def test_an_endless_stream_does_not_hold_up_an_update(load):
+    llm = load()
+    set_burst(llm.engine, 0)
+    stream = llm.stream(PROMPT, seed=0, context_shift=True, ignore_eos=True)
+    llm.update({})
+    assert len([next(stream) for _ in range(llm.context)]) == 64
+    with refused("an update of the weights ended", jaxllm.JaxllmError):
+        list(stream)
+
+
 def test_the_fingerprint_is_computed_once_and_only_if_it_is_read(load, hashed):
     llm = load()
     for seed in range(4):
@@ -81,6 +114,13 @@ def test_the_fingerprint_is_computed_once_and_only_if_it_is_read(load, hashed):
     text = last.to_json()["fingerprint"]
     assert type(text) is str and text == llm.fingerprint and len(hashed) == 1
     assert pickle.loads(pickle.dumps(last)) == copy.deepcopy(last) == last
+
+
+def test_a_result_that_an_older_release_pickled_has_every_field(load):
+    new, old = reply(load()), object.__new__(jaxllm.Completion)
+    names = list(vars(new))
+    vars(old).update({name: getattr(new, name) for name in names[: names.index("error") + 1]})
+    assert pickle.loads(pickle.dumps(old)).to_json() == new.to_json() | {"prompt_ids": []}
 
 
 def test_results_that_are_kept_have_their_own_fingerprints_but_not_their_weights(load):
