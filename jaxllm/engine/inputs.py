@@ -29,7 +29,6 @@ from jaxllm.text.template import ChatTemplate, Message, tokens_of
 from jaxllm.text.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 24
-MAX_COUNTED_TOKENS = 1 << 18  # or the context: of a text that is only tokenized or shown
 _SHORT_TEXT = 1 << 14  # characters that are simply tokenized, so an error has their exact count
 _SLACK = 64  # tokens that a template's first rendering may have beyond its last
 
@@ -63,10 +62,6 @@ class InputProcessor:
     def size_bound(self) -> SizeBound:
         return SizeBound(self.tokenizer)
 
-    @property
-    def most_counted(self) -> int:
-        return max(self.context, MAX_COUNTED_TOKENS)
-
     def room(self, context_shift: bool) -> int:
         """The most tokens that a prompt may have."""
         return MAX_PROMPT_TOKENS if context_shift else self.context
@@ -91,11 +86,11 @@ class InputProcessor:
         return chat if chat.tools.is_native else self._chat
 
     def chat_prompt(
-        self, messages: Sequence[Message], options: Options, room: int | None = None
+        self, messages: Sequence[Message], options: Options, room: int = MAX_PROMPT_TOKENS
     ) -> ChatPrompt:
         """The prompt for a reply to these messages, and the format that the reply will have."""
         chat = self._tool_chat if options.tools else self._chat
-        check_size = partial(self.check_size, room=room or self.most_counted)
+        check_size = partial(self.check_size, room=room)
         text, reply = chat.prompt(messages, options.chat, check_size)
         check_size(markup.plain(text))
         return ChatPrompt(markup.plain(text), tokens_of(text, self.tokenizer), reply)

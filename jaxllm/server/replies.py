@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
@@ -19,6 +20,9 @@ from jaxllm.server.worker import Job, Update, Worker
 Json = dict[str, Any]
 Handler = Callable[[HttpRequest], Awaitable[Response]]
 _MOST_UPDATES = 32  # in one write
+_LARGE_BODY = 1 << 17  # bytes
+# Tokenizing takes far more memory than its text, and each thread's allocator keeps what it took.
+_ONE_AT_A_TIME = ThreadPoolExecutor(1, "large-body")
 
 
 class Answer:
@@ -83,12 +87,15 @@ def endpoint(kind: type[Answer]) -> Handler:
 
 
 def lookup(function: Callable[[Service, Fields], Json]) -> Handler:
-    """A route that needs no step of the engine."""
+    """A route that needs no step of the engine, and so takes a text of any length."""
 
     async def handle(request: HttpRequest) -> Response:
         service, path = request.app.state.service, request.scope["path"]
         body = await read_body(request)
-        return await asyncio.to_thread(lambda: json_response(service.read(path, body, function)))
+        return await asyncio.get_running_loop().run_in_executor(
+            _ONE_AT_A_TIME if len(body) > _LARGE_BODY else None,
+            lambda: json_response(service.read(path, body, function)),
+        )
 
     return handle
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jaxllm.engine.inputs import MAX_PROMPT_TOKENS
 from jaxllm.engine.results import Chunk
 from jaxllm.options import MAX_ALTERNATIVES
 from jaxllm.server.fields import REQUIRED, Fields
@@ -87,7 +88,7 @@ def tokenize(service: Service, body: Fields) -> Json:
         tokens = service.tokens(
             body.get("content", (str, list), REQUIRED),
             "content",
-            service.inputs.most_counted,
+            MAX_PROMPT_TOKENS,
             add_special=body.get("add_special", bool, False),
             parse_special=body.get("parse_special", bool, True),
         )
