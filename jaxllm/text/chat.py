@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jaxllm.errors import InputError, concerning
 from jaxllm.text import markup, reasoning
 from jaxllm.text.calls.prompts import ToolPrompts, Turn
+from jaxllm.text.least_prompt import LeastPrompt
 from jaxllm.text.messages import checked_messages
 from jaxllm.text.probes import CONTENT, NAMES, THOUGHT, USER, Prober, call
 from jaxllm.text.reply import Place, ReplyFormat
@@ -42,6 +43,7 @@ class ChatFormat:
         self._probe = Prober(template)
         self._key = reasoning.find_key(self._probe)
         self.thought = reasoning.find_thought(self._probe, self._key)
+        self._least = LeastPrompt(self._probe, self.thought)
 
     @functools.cached_property
     def tools(self) -> ToolPrompts:
@@ -58,9 +60,9 @@ class ChatFormat:
             choice = choose(options.tools or [], options.tool_choice)
         with concerning("chat_template_kwargs"):
             variables = self._variables(options)
+        check_size(self._least.text(messages))  # before the work of checking and rendering them
         with concerning("messages"):
             turns = checked_messages(messages)
-        check_size("".join(map(self._always_shown, turns)))  # before the work of rendering
         goes_on = continues(turns[-1], options)
         tools, thinks = plain_data(options.tools or []), variables.get("enable_thinking")
         with concerning("messages"):
@@ -92,14 +94,6 @@ class ChatFormat:
             required=choice.required,
             parallel=parallel and not choice.single,
         )
-
-    def _always_shown(self, turn: Turn) -> str:
-        """A template may trim a turn, and leave out a reply's thought, or its text beside calls."""
-        text: str = "" if "tool_calls" in turn else turn["content"]
-        if turn["role"] == "assistant":
-            close = markup.plain(self.thought.close).strip() if self.thought else "</think>"
-            text = text.rpartition(close)[2]
-        return text.strip()
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         variables = plain_data(options.chat_template_kwargs or {})

@@ -35,12 +35,18 @@ def test_no_call_of_the_library_tokenizes_it(llm, tokenized):
     assert max(tokenized) < 1000
 
 
-def test_many_short_messages_are_not_rendered(llm, monkeypatch):
-    turns = [{"role": role, "content": HUGE[:100]} for role in ("user", "assistant") * 200]
-    llm.encode_chat("Hi")  # which examines the template
-    monkeypatch.setattr("jaxllm.text.template.render_bounded", None)
+@pytest.mark.parametrize("second", ["assistant", "user"])
+@pytest.mark.parametrize(("pairs", "length"), [(200, 100), (2000, 0)])
+def test_many_short_messages_are_not_even_checked(llm, monkeypatch, second, pairs, length):
+    turns = [{"role": role, "content": HUGE[:length]} for role in ("user", second) * pairs]
+    monkeypatch.setattr("jaxllm.text.chat.checked_messages", None)
     with pytest.raises(PromptTooLong, match=REFUSAL):
         llm.generate(turns)
+
+
+@pytest.mark.sweep
+def test_a_conversation_of_any_length_can_be_encoded(llm):
+    assert len(llm.encode_chat("1 " * 2**18)) > 2**18
 
 
 def test_what_a_template_leaves_out_does_not_count(llm):
