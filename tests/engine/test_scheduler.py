@@ -1,5 +1,6 @@
 """The scheduling rules, with no model: a step draws its sequence's length as a token."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -183,3 +184,15 @@ def test_drafts_grow_while_they_hit_and_nearly_stop_when_they_miss():
             poor.record(length, 0)
             drafted += length
     assert good.length(0.5, 16) >= 8 and 2 <= drafted <= 8
+
+
+@pytest.mark.parametrize(("served", "rounds"), [(True, [1, 2, 4, 5]), (False, [15] * 4)])
+def test_bursts_start_short_when_a_client_may_ask_again(served, rounds):
+    s = scheduler(cells=256, context=256)
+    sequences = submit(s, [1, 2]), submit(s, [3, 4])
+    for sequence in sequences:
+        sequence.request = replace(sequence.request, interactive=served)
+    step(s)
+    s.finish(sequences[0], "stop", None)
+    s.lookahead.burst = 5
+    assert [s.plan().rounds for _ in rounds] == rounds

@@ -58,6 +58,11 @@ class Lookahead:
     free_tokens: int  # about how many a step takes in the time of one, while it waits for memory
     drafts: DraftLimits | None = None
     speculations: dict[Sequence, Speculation] = field(default_factory=dict)
+    ramp: int = LONGEST_BURST  # the most rounds of the next burst
+
+    def expect_arrival(self) -> None:
+        """A new request waits out the burst under way, so bursts start again at 1, 2, 4 ..."""
+        self.ramp = 1
 
     def draft_lengths(self, decoding: dict[Sequence, int], spare: int) -> dict[Sequence, int]:
         """Of `spare` tokens in all, at most."""
@@ -85,7 +90,8 @@ class Lookahead:
         rounds = self.burst * (1 if urgent else PATIENCE) // -(-len(bursting) // self.free_tokens)
         # A burst may end early, so it takes only the cells that are free, and evicts nothing.
         limits = (free_cells - waiting) // len(bursting), *(decoding[each] for each in bursting)
-        return max(1, min(rounds, SHORT_BURST if waiting else LONGEST_BURST, *limits))
+        most, self.ramp = self.ramp, min(2 * self.ramp, LONGEST_BURST)
+        return max(1, min(rounds, most, SHORT_BURST if waiting else LONGEST_BURST, *limits))
 
 
 def can_burst(sequence: Sequence) -> bool:

@@ -71,6 +71,8 @@ class Scheduler:
         else:
             self._release(sequence)
         self.lookahead.speculations.pop(sequence, None)
+        if sequence.request.interactive and self.running:  # Its client often asks again at once.
+            self.lookahead.expect_arrival()
         sequence.output.end(reason, error)
 
     def _room(self, sequence: Sequence) -> int:
