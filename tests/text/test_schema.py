@@ -114,3 +114,18 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(compiler):
     chain = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2400)}
     grammar = Grammar.json_schema({"$ref": "#/$defs/0", "$defs": {**chain, "2400": {}}})
     assert matches(compiler, grammar, "[[1]]")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: {"contains": x, "minContains": 10},
+        lambda x: {"properties": {"a" * 5000: x}, "unevaluatedProperties": False},
+    ],
+)
+def test_nested_keywords_cannot_multiply_a_schema_without_bound(wrap):
+    schema = {"const": "a" * 5000}
+    for _ in range(25):
+        schema = wrap(schema)
+    with pytest.raises(InputError, match="too large once keywords"):
+        Grammar.json_schema(schema)

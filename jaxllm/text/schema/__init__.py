@@ -7,6 +7,7 @@ Only `prepared` widens one, for a tool that is not strict, and it says so.
 import json
 import logging
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from jaxllm.errors import InputError, located
@@ -26,6 +27,7 @@ from jaxllm.text.schema.document import (
 from jaxllm.text.schema.strings import MAX_PATTERN as MAX_PATTERN
 
 MAX_SUBSCHEMAS = 5_000
+MAX_WRITTEN_OUT = 1 << 22  # characters, roughly; rules that repeat a subschema multiply when nested
 
 log = logging.getLogger("jaxllm")
 
@@ -52,6 +54,8 @@ def to_lark(source: str, *, close: bool = True) -> str:
     close = close and not any(map(_intersects, schemas))
     for _, keyword, why in _rewrite(root):
         fail(_cannot(keyword, why))
+    if any(size > MAX_WRITTEN_OUT for size in accumulate(_size(x) for x, _ in values(root))):
+        fail("it is too large once keywords such as minContains are written out")
     for schema in schemas:
         _put_required_first(schema)
         if close:
@@ -167,6 +171,12 @@ def _rewrite(root: Schema) -> list[tuple[int, str, str]]:
             schema.pop("allOf", None)
             schema["allOf"] = implied
     return [(index, *x) for index, change in enumerate(changes) for x in change.lost.items()]
+
+
+def _size(value: Any) -> int:
+    """About the characters of a value in JSON, without those of the values in it."""
+    texts = value if isinstance(value, dict) else [value] if isinstance(value, str) else []
+    return 16 + sum(map(len, texts))
 
 
 def _cannot(keyword: str, why: str) -> str:
