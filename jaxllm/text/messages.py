@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,11 @@ from jaxllm.errors import InputError, located
 from jaxllm.text.template import Message, plain_data
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MOST_REPAIRS = 256
+_BEFORE_KEY, _COLON = re.compile(r'\s*[{,]\s*(?=")'), re.compile(r"\s*:\s*")
 
 
 def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """A copy in which content is text, a thought is `reasoning_content`, and arguments a dict."""
+    """A copy in which content is text, a thought is `reasoning_content`, and arguments parsed."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list of at least one message")
     checked = []
@@ -59,9 +60,10 @@ def _call(call: Any) -> dict[str, Any]:
         case _:
             raise InputError(f"a tool call needs a function's name, not {call!r:.60}")
     if isinstance(arguments, str):
-        arguments = _parsed(arguments.strip())
-    if not isinstance(arguments, Mapping):
-        raise InputError(f"the arguments of the call to {name!r:.70} are not a JSON object")
+        try:
+            arguments = _parsed(arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            raise InputError(f"the arguments of the call to {name!r:.70} are not JSON") from None
     function = {"name": name, "arguments": arguments}
     return {"id": call.get("id") or "", "type": "function", "function": function}
 
@@ -69,10 +71,11 @@ def _call(call: Any) -> dict[str, Any]:
 def _parsed(arguments: str) -> Any:
     """Of a call that `max_tokens` cut off, the arguments that were complete."""
     if not arguments.startswith("{"):
-        return None
-    head = arguments
-    for ending in ["", *"}" * _MOST_REPAIRS]:
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(head + ending)
-        head = head.rpartition(",")[0] if ending else head
-    return {}
+        return json.loads(arguments)
+    decode, complete, end = json.JSONDecoder().raw_decode, {}, 0
+    with contextlib.suppress(ValueError, RecursionError):
+        while before_key := _BEFORE_KEY.match(arguments, end):
+            key, end = decode(arguments, before_key.end())
+            if colon := _COLON.match(arguments, end):
+                complete[key], end = decode(arguments, colon.end())
+    return complete

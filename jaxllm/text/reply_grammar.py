@@ -10,7 +10,7 @@ from jaxllm.text.grammar import Grammar, to_lark
 from jaxllm.text.reply import ReplyFormat
 from jaxllm.text.template import tokens_of
 from jaxllm.text.tokenizer import Tokenizer
-from jaxllm.text.tools import Tool, parameters
+from jaxllm.text.tools import Tool, enforced_schema
 
 
 def reply_grammar(
@@ -76,7 +76,7 @@ def _calls(lark: Lark, reply: ReplyFormat, syntax: CallSyntax) -> str:
 
 def _call(lark: Lark, syntax: CallSyntax, tool: Tool) -> str:
     name, strict = tool["function"]["name"], tool["function"].get("strict", False)
-    prepared = schema.prepared(parameters(tool), tool=name, strict=strict)
+    prepared = enforced_schema(tool)
     if syntax.pairs:
         pairs = PairGrammar(lark, syntax.pairs, prepared, name, strict)
         return f"{lark.fixed(name)} {pairs.arguments(syntax.middle)}"

@@ -14,7 +14,7 @@ from jaxllm.text.reply import Delta, Place, ReplyFormat
 from jaxllm.text.scanner import Ended, Found, Parsing, Scanner
 from jaxllm.text.stream import StopFilter
 from jaxllm.text.tokenizer import Tokenizer
-from jaxllm.text.tools import parameters
+from jaxllm.text.tools import enforced_schema
 
 
 class ReplyStream:
@@ -133,7 +133,7 @@ class ReplyStream:
         yield from scanner.until(each=self._content)
 
     def _calls(self, syntax: CallSyntax, opening: Found) -> Parsing[None]:
-        schemas = {tool["function"]["name"]: parameters(tool) for tool in self._reply.tools}
+        tools = {tool["function"]["name"]: tool for tool in self._reply.tools}
         empty = [syntax.pairs.empty + mark for mark in syntax.onward] if syntax.pairs else []
         while True:
             index, self._arguments = len(self._ids), None
@@ -145,7 +145,7 @@ class ReplyStream:
             self._arguments = ArgumentReader(
                 self._scanner,
                 syntax,
-                schemas.get(named.before, {}),
+                enforced_schema(tools[named.before]) if named.before in tools else {},
                 lambda text: self._emit(Delta("arguments", text, len(self._ids) - 1)),
             )
             opening = yield from self._arguments.read(named)

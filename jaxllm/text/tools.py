@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError
+from jaxllm.text import schema
 
 MAX_TOOLS = 128
 NAME = r"[A-Za-z0-9_.-]{1,64}"
@@ -46,11 +47,13 @@ def checked_tools(tools: Sequence[Any]) -> list[Tool]:
     return list(checked.values())
 
 
-def parameters(tool: Tool) -> dict[str, Any]:
-    """The schema of a tool's arguments. One that lists none takes none."""
-    schema = tool["function"].get("parameters") or {"properties": {}}
-    closed = {"additionalProperties": False} if schema.get("properties") == {} else {}
-    return closed | schema | {"type": "object"}
+def enforced_schema(tool: Tool) -> dict[str, Any]:
+    """What the grammar holds a tool's arguments to. One that lists none takes none."""
+    function = tool["function"]
+    given = function.get("parameters") or {"properties": {}}
+    closed = {"additionalProperties": False} if given.get("properties") == {} else {}
+    whole = closed | given | {"type": "object"}
+    return schema.prepared(whole, tool=function["name"], strict=function.get("strict", False))
 
 
 def choose(tools: Sequence[Tool], choice: str | Mapping[str, Any] | None) -> Choice:

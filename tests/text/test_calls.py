@@ -166,6 +166,20 @@ def test_one_tool_that_cannot_be_enforced_spoils_no_other(name):
     check_round_trip(model, turn, tools=[*tool(hard, strict=False), *TOOLS])
 
 
+@pytest.mark.parametrize("kind", ["str", 5, [None]])
+def test_a_call_is_read_under_the_schema_that_was_enforced(kind):
+    model, tools = model_for("xml"), tool({"a": {"type": kind}}, strict=False)
+    check_round_trip(model, turn_of(model, ("f", {"a": "two words"})), tools=tools)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_arguments_of_any_json_can_be_sent_back(name):
+    for arguments in " ", "null", "[]", '["Oslo"]', '{"a": "Oslo", "b": [' + "1, " * 300:
+        turn = {"role": "assistant", "tool_calls": calls_of(("weather", arguments))}
+        prompt, _ = model_for(name).prompt([USER, turn, USER])
+        assert ("Oslo" in prompt) == ("Oslo" in arguments)
+
+
 def test_harmony_is_read_as_its_models_write_it():
     model = model_for("harmony")
     call = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}'

@@ -155,7 +155,7 @@ def test_vllms_switches_decide_how_the_prompt_ends():
         ({"role": "user", "content": [{"type": "image_url"}]}, {}, "must be text"),
         (assistant("", reasoning=1), {}, "reasoning must be text"),
         (assistant("", tool_calls=[{}]), {}, "needs a function's name"),
-        (assistant("", tool_calls=[{"name": "f", "arguments": "[]"}]), {}, "not a JSON object"),
+        (assistant("", tool_calls=[{"name": "f", "arguments": "a=1"}]), {}, "are not JSON"),
         (assistant("\udc00</s>\udc01"), {}, "not valid Unicode"),
         (USER, {"tool_choice": "required"}, "there are no tools"),
         (USER, {"tool_choice": {"type": "function", "name": "f"}}, "not among the tools"),

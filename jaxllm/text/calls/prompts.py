@@ -90,6 +90,8 @@ class ToolPrompts:
         return {"messages": [_adding(first, instructions), *turns]}
 
     def _calling(self, turn: Turn) -> Turn:
+        if self.syntax.pairs:
+            turn = turn | {"tool_calls": list(map(_with_keyed_arguments, turn["tool_calls"]))}
         if self._passing:
             return self._passing.turn(turn)
         rest = {key: value for key, value in turn.items() if key != "tool_calls"}
@@ -98,6 +100,13 @@ class ToolPrompts:
 
 def _adding(turn: Turn, text: str, separator: str = "\n") -> Turn:
     return turn | {"content": separator.join(filter(None, [turn["content"], text]))}
+
+
+def _with_keyed_arguments(call: Turn) -> Turn:
+    """Pairs can spell only an object, and some clients send `null` or `[]` for no arguments."""
+    if not isinstance(arguments := call["function"]["arguments"], dict):
+        arguments = {"value": arguments} if arguments else {}
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _with_named_results(messages: list[Turn]) -> Iterator[Turn]:
