@@ -178,7 +178,7 @@ class Options:
 
     @property
     def chat(self) -> ChatOptions:
-        return ChatOptions._make(getattr(self, name) for name in CHAT_OPTIONS)
+        return ChatOptions(*(getattr(self, name) for name in CHAT_OPTIONS))
 
     @property
     def stops_late(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 
+from jaxllm.errors import located
 from jaxllm.text import markup, schema
 from jaxllm.text.calls.lark import ANY, Lark, without
 from jaxllm.text.calls.syntax import CallSyntax
@@ -76,8 +77,13 @@ def _calls(lark: Lark, reply: ReplyFormat, syntax: CallSyntax) -> str:
 
 def _call(lark: Lark, syntax: CallSyntax, tool: Tool) -> str:
     name, strict = tool["function"]["name"], tool["function"].get("strict", False)
+<<<<<<< Updated upstream
     prepared = enforced_schema(tool)
+=======
+    prepared = parameters(tool)
+>>>>>>> Stashed changes
     if syntax.pairs:
         pairs = PairGrammar(lark, syntax.pairs, prepared, name, strict)
-        return f"{lark.fixed(name)} {pairs.arguments(syntax.middle)}"
+        with located(f"tool {name}"):
+            return f"{lark.fixed(name)} {pairs.arguments(syntax.middle)}"
     return f"{lark.fixed(name + syntax.middle)} {lark.rule(schema.expression(prepared))}"

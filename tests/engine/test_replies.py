@@ -8,6 +8,7 @@ import pytest
 from jaxllm import InputError, PromptCache
 from tests.scripted import THINKING, scripted
 from tests.support import outcome, set_burst
+from tests.tiers import tiered
 
 HELLO = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -80,7 +81,7 @@ def test_a_schema_holds_the_answer_and_not_the_thought(opener):
     jsonschema.validate(json.loads(out.tool_calls[0].arguments), SCHEMA)
 
 
-@pytest.mark.parametrize("cut", [3, 9, 62])  # in the thought, in its closing mark, in the call
+@pytest.mark.parametrize("cut", tiered([3, 9, 62], [3]))  # in the thought, its mark, the call
 def test_a_resumed_reply_keeps_its_place(opener, tmp_path, cut):
     options = {"tools": TOOLS, "tool_choice": TOOLS[0], "reasoning_budget": 6, "seed": 3}
     [whole] = opener.generate(HELLO, **options)
@@ -112,7 +113,7 @@ def test_raw_text_is_all_content_and_takes_no_option_of_a_chat(thinker):
 
 @pytest.mark.sweep
 def test_drafts_change_no_token_of_a_thought_or_a_call(opener, load):
-    drafting = load(chat_template=OPENING, draft="ngram", **SHAPE)
+    drafting = load(chat_template=OPENING, draft_ngram=True, draft_min=2, **SHAPE)
     options = {"tools": TOOLS, "tool_choice": "required", "reasoning_budget": 20, "temperature": 0}
     options |= {"max_tokens": 150}
     assert outcome(*drafting.generate(HELLO, **options)) == outcome(

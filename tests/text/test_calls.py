@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import random
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -16,12 +17,15 @@ from jaxllm.text.reply import ReplyFormat
 from jaxllm.text.template import tokens_of
 from tests.text.chat_templates import RENDERING, SILENT
 from tests.text.replies import ARGUMENTS, TOOLS, USER, Model, calls_of, check_round_trip, check_turn
+from tests.text.test_schema_corpus import BEYOND_PYTHONS_RE, CORPUS, UNENFORCEABLE, validate
+from tests.tiers import tiered
 
 SOURCES = RENDERING | {name: source for name, (source, _) in SILENT.items()}
 PAIRS = ["xml", "keys and values", "typed values", "gemma", "python"]
+BEYOND_CHANCE = {"zod_affixes"}  # Random bytes would never spell the word that it must include.
 OSLO = ("weather", {"city": "Oslo"})
 
-each_syntax = pytest.mark.parametrize("name", RENDERING)
+each_syntax = pytest.mark.parametrize("name", tiered(RENDERING, ["xml", "harmony"]))
 
 
 @functools.cache
@@ -44,7 +48,7 @@ def tool(properties, strict=True, **more):
     return [{"type": "function", "function": function}]
 
 
-@each_syntax
+@pytest.mark.parametrize("name", RENDERING)
 def test_what_the_template_renders_is_allowed_read_and_rendered_again(name):
     model = model_for(name)
     syntax = model.chat.tools.syntax
@@ -154,7 +158,9 @@ def test_what_pairs_cannot_enforce_is_refused_if_strict_and_else_noted(caplog):
     assert caplog.text.count("cannot enforce minProperties") == 1
 
 
-@pytest.mark.parametrize("name", ["json in tags", "xml", "gemma", "python"])
+@pytest.mark.parametrize(
+    "name", tiered(["json in tags", "xml", "gemma", "python"], ["json in tags"])
+)
 def test_one_tool_that_cannot_be_enforced_spoils_no_other(name):
     hard = {
         "ids": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
@@ -230,16 +236,38 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name):
         additionalProperties=False,
     )
     _, reply = model.prompt([USER], tools=tools, tool_choice="required", reasoning_budget=4)
-    for _ in range(25):
-        matcher, tokens = model.matcher(reply), []
-        while not tokens or tokens[-1] not in model.tokenizer.end_tokens:
-            allowed = np.flatnonzero(
-                np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")
-            )
-            tokens.append(int(rng.choice(allowed)))
-            matcher.accept(tokens[-1])
-        shown, _, content, calls = model.read(reply, tokens[:-1])
-        assert shown == model.tokenizer.decode(tokens[:-1], special=True)
-        assert calls and not content, shown
-        for call in calls:
-            jsonschema.validate(json.loads(call.arguments), tools[0]["function"]["parameters"])
+    for _ in range(10):
+        for arguments in random_calls(model, reply, rng):
+            jsonschema.validate(json.loads(arguments), tools[0]["function"]["parameters"])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["xml", "gemma", "python"])
+def test_schemas_from_zod_and_pydantic_hold_in_syntaxes_that_are_not_json(name):
+    model, rng = model_for(name), random.Random(0)
+    for key in sorted(CORPUS.keys() - UNENFORCEABLE.keys() - BEYOND_PYTHONS_RE - BEYOND_CHANCE):
+        tools = [{"function": {"name": key, "parameters": CORPUS[key], "strict": True}}]
+        _, reply = model.prompt([USER], tools=tools, tool_choice={"type": "function", "name": key})
+        [arguments] = random_calls(model, replace(reply, place="content"), rng)
+        validate(arguments, CORPUS[key])
+
+
+def random_calls(model, reply, rng):
+    """The arguments of random calls. More and more often, a token is one that ends something."""
+    matcher, tokens, pairs = model.matcher(reply), [], reply.spellings[0].pairs
+    closers = [model.tokens(x) for x in ('"', "'", "]", "}", ")", "</s>")]
+    closers += [model.tokens(x) for x in (pairs.close, pairs.quote) if x] if pairs else []
+    planned = []
+    while not tokens or tokens[-1] not in model.tokenizer.end_tokens:
+        allowed = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little"))
+        if not planned or planned[0] not in allowed:
+            ends = rng.random() < min(len(tokens) / 200, 0.5)
+            endings = [x for x in closers if ends and x[0] in allowed]
+            planned = list(rng.choice(endings)) if endings else [int(rng.choice(allowed))]
+        tokens.append(planned.pop(0))
+        matcher.accept(tokens[-1])
+        assert len(tokens) < 4000, reply.tools[0]["function"]["name"]
+    shown, _, content, calls = model.read(reply, tokens[:-1])
+    assert shown == model.tokenizer.decode(tokens[:-1], special=True)
+    assert calls and not content, shown
+    return [call.arguments for call in calls]

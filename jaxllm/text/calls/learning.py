@@ -75,7 +75,8 @@ def signalled_syntax(template: ChatTemplate, prompt: str) -> CallSyntax | None:
 
 
 def marked(template: ChatTemplate, syntax: CallSyntax) -> CallSyntax:
-    return CallSyntax._make(template.mark(x) if isinstance(x, str) else x for x in syntax)
+    fields: list[Any] = [template.mark(x) if isinstance(x, str) else x for x in syntax]
+    return CallSyntax(*fields)
 
 
 def spellings(template: ChatTemplate, syntax: CallSyntax) -> tuple[CallSyntax, ...]:

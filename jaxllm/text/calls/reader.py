@@ -7,16 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxllm.text import markup
+from jaxllm.text.calls.branches import TYPE_NAMES, branches
 from jaxllm.text.calls.syntax import CallSyntax, Pairs
-from jaxllm.text.calls.values import PYTHON_WORDS, types
+from jaxllm.text.calls.values import PYTHON_WORDS
 from jaxllm.text.scanner import Found, Parsing, Scanner
-from jaxllm.text.schema.document import Schema, get, resolved
+from jaxllm.text.schema.document import Schema, get
 
 _WORD = rf"[^\s,:\]}})<{markup.control('')[0]}]"
-_TYPES = {
-    **{type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}},
-    **{list: {"array"}, dict: {"object"}},
-}
 
 
 class ArgumentReader:
@@ -66,12 +63,10 @@ class ArgumentReader:
             self._emit(_typed(text, possible))
 
     def _types(self, key: str) -> set[str]:
-        root = resolved(self._schema, self._schema)
-        others = [resolved(self._schema, x) for x in root.get("anyOf") or root.get("oneOf") or []]
-        for each in root, *others:
-            if key in (properties := get(each, "properties", dict)):
-                return types(self._schema, properties[key])
-        return types(self._schema, root.get("additionalProperties") or True)
+        objects = list(branches(self._schema, self._schema))
+        parts = [x["properties"][key] for x in objects if key in get(x, "properties", dict)]
+        parts = parts or [x.get("additionalProperties") or True for x in objects]
+        return {each["type"] for part in parts for each in branches(self._schema, part)}
 
     def _value(self) -> Parsing[None]:
         """JSON passes as it is. Python's and Gemma's notations are translated."""
@@ -122,7 +117,8 @@ def _typed(text: str, possible: set[str]) -> str:
     """A value without quotes is a string, unless it reads as another type that is allowed."""
     written = PYTHON_WORDS.get(text, text)
     with contextlib.suppress(ValueError, RecursionError):
-        if _TYPES.get(type(json.loads(written, parse_constant=str)), set()) & possible:
+        kind = TYPE_NAMES[type(json.loads(written, parse_constant=str))]
+        if kind != "string" and (kind in possible or (kind == "integer" and "number" in possible)):
             return written
     return _dumps(text)
 

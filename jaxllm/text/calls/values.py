@@ -8,13 +8,16 @@ from typing import Any
 
 from jaxllm.errors import InputError
 from jaxllm.text import schema as schemas
+from jaxllm.text.calls.branches import branches
 from jaxllm.text.calls.lark import ANY, Lark, string
 from jaxllm.text.calls.syntax import Pairs
-from jaxllm.text.schema.document import Schema, get, required_keys, resolved
+from jaxllm.text.schema.document import Schema, get, required_keys
+
+log = logging.getLogger("jaxllm")
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_DEEPEST = 16  # What lies deeper is written as JSON.
 _FREE_KEY = r"/[\p{L}\p{N}_][\p{L}\p{N}_.-]{0,63}/"
 _STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf"}
 # These relate several values, which a grammar that is built value by value cannot do.
@@ -23,36 +26,7 @@ _JOINT = {
     *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 }
-
-
-def branches(root: Schema, part: Any, depth: int = 0) -> Iterator[Schema]:
-    """The alternatives of a schema, each of one type."""
-    if part is False or depth > 8:
-        return
-    part = resolved(root, part)
-    rest = {key: x for key, x in part.items() if key not in ("anyOf", "oneOf")}
-    if listed := get(part, "anyOf", list) or get(part, "oneOf", list):
-        for branch in listed:
-            other = resolved(root, branch)
-            merged = rest | other | {"required": sorted(required_keys(rest) | required_keys(other))}
-            if "properties" in rest:
-                merged["properties"] = get(rest, "properties", dict) | get(
-                    other, "properties", dict
-                )
-            yield from branches(root, branch is not False and merged, depth + 1)
-    elif "const" in part or "enum" in part:
-        kinds = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
-        groups: dict[str, list[Any]] = {}
-        for value in [part["const"]] if "const" in part else get(part, "enum", list):
-            groups.setdefault(kinds.get(type(value), "number"), []).append(value)
-        yield from ({"type": kind, "enum": group} for kind, group in groups.items())
-    else:
-        given = part.get("type") or ("object" if "properties" in part else _TYPES)
-        yield from (part | {"type": x} for x in ([given] if isinstance(given, str) else given))
-
-
-def types(root: Schema, part: Any) -> set[str]:
-    return {str(branch["type"]) for branch in branches(root, part)}
+_HARMLESS = {"propertyNames": {"type": "string"}, "uniqueItems": False, "minProperties": 0}
 
 
 class PairGrammar:
@@ -62,6 +36,7 @@ class PairGrammar:
         self._lark, self._pairs, self._root = lark, pairs, root
         self._tool, self._strict = tool, strict
         self._values: dict[str, str] = {}
+        self._depth = 0
 
     def arguments(self, middle: str) -> str:
         """All from the tool's name on."""
@@ -83,8 +58,8 @@ class PairGrammar:
         properties = properties | dict.fromkeys(sorted(required - {*properties}), extra or True)
         # Beside a free key, a known one is a terminal too, or the lexer would never end it.
         spelled = lark.fixed if extra is False else string
-        rules = {key: member(spelled(key), x) for key, x in properties.items() if x is not False}
-        free = extra is not False and member(self._free_key(properties), extra)
+        rules = {key: member(spelled(key), x) for key, x in properties.items() if self._exists(x)}
+        free = self._exists(extra) and member(self._free_key(properties), extra)
         orders = (
             [*rules],
             sorted(rules, key=lambda x: x not in required),
@@ -117,31 +92,34 @@ class PairGrammar:
         return lark.rule(f"{key} {lark.rule(*alternatives)}")
 
     def _assigned(self, value: str) -> str:
-        return (
-            f"{self._lark.fixed(self._pairs.assign)} {value} {self._lark.fixed(self._pairs.close)}"
-        )
+        fixed = self._lark.fixed
+        return f"{fixed(self._pairs.assign)} {value} {fixed(self._pairs.close)}"
 
     def _value(self, part: Any) -> str:
         """Its name is taken before it is defined, since a schema may refer to itself."""
         if (key := json.dumps(part)) not in self._values:
             self._values[key] = name = self._lark.reserve()
+            self._depth += 1
             alternatives = [x for each in branches(self._root, part) for x in self._spellings(each)]
+            self._depth -= 1
             self._lark.define(name, *alternatives)
         return self._values[key]
 
     def _spellings(self, part: Schema) -> Iterator[str]:
-        kind, notation = part["type"], self._pairs.notation
+        kind = part["type"]
+        as_json = self._pairs.notation == "json" or self._depth > _DEEPEST or self._joint(part)
         if kind == "string":
             yield from self._strings(part)
         elif kind in ("boolean", "null"):
             values = part.get("enum") or ([True, False] if kind == "boolean" else [None])
             yield from (string(write(x)) for x in values for write in (json.dumps, str))
-        elif kind not in ("array", "object") or notation == "json" or self._joint(part):
+        elif kind not in ("array", "object") or as_json:
             yield self._lark.rule(schemas.expression(self._root, part))
         elif kind == "array":
-            item, least = self._value(part.get("items", True)), int(part.get("minItems", 0))
+            items, least = part.get("items", True), int(part.get("minItems", 0))
             most = int(part["maxItems"]) - 1 if "maxItems" in part else ""
-            if most != -1:
+            if most != -1 and self._exists(items):
+                item = self._value(items)
                 yield f'"[" {item} ("," " "? {item}){{{max(least - 1, 0)},{most}}} "]"'
             if not least:
                 yield '"[" "]"'
@@ -169,18 +147,23 @@ class PairGrammar:
             yield lark.rule(schemas.expression(self._root, part))
 
     def _text(self, part: Schema) -> str:
-        if (text := schemas.string_terminal(self._root, part)) is None:
-            _cannot_enforce(self._tool, "allOf", self._strict)
+        text = schemas.string_terminal(self._root, part)
+        for keyword in sorted(part.keys() & ({"not", "if"} if text else _JOINT)):
+            _cannot_enforce(self._tool, keyword, self._strict)
         return text or ANY
 
+    def _exists(self, part: Any) -> bool:
+        """Whether any value could satisfy it."""
+        return any(branches(self._root, part))
+
     def _joint(self, part: Schema) -> set[str]:
-        harmless = {"propertyNames": {"type": "string"}, "uniqueItems": False, "minProperties": 0}
-        return {key for key in _JOINT & part.keys() if part[key] != harmless.get(key, ...)}
+        keys = {key for key in _JOINT & part.keys() if part[key] != _HARMLESS.get(key, ...)}
+        return keys | {"items"} if get(part, "items", list) else keys  # a tuple, in older drafts
 
 
 @functools.lru_cache(1024)  # An agent sends the same tools again and again, and needs one notice.
 def _cannot_enforce(tool: str, keyword: str, strict: bool) -> None:
-    complaint = f"tool {tool}: cannot enforce {keyword} in this model's syntax for calls"
+    complaint = f"cannot enforce {keyword} in this model's syntax for calls"
     if strict:
         raise InputError(complaint)
-    logging.getLogger("jaxllm").warning(f"{complaint}; going on without, as it is not strict")
+    log.warning(f"tool {tool}: {complaint}; going on without, as the tool is not strict")
