@@ -77,11 +77,7 @@ def _calls(lark: Lark, reply: ReplyFormat, syntax: CallSyntax) -> str:
 
 def _call(lark: Lark, syntax: CallSyntax, tool: Tool) -> str:
     name, strict = tool["function"]["name"], tool["function"].get("strict", False)
-<<<<<<< Updated upstream
     prepared = enforced_schema(tool)
-=======
-    prepared = parameters(tool)
->>>>>>> Stashed changes
     if syntax.pairs:
         pairs = PairGrammar(lark, syntax.pairs, prepared, name, strict)
         with located(f"tool {name}"):

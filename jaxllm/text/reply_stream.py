@@ -145,11 +145,7 @@ class ReplyStream:
             self._arguments = ArgumentReader(
                 self._scanner,
                 syntax,
-<<<<<<< Updated upstream
                 enforced_schema(tools[named.before]) if named.before in tools else {},
-=======
-                parameters(tools[named.before]) if named.before in tools else {},
->>>>>>> Stashed changes
                 lambda text: self._emit(Delta("arguments", text, len(self._ids) - 1)),
             )
             opening = yield from self._arguments.read(named)

@@ -47,13 +47,8 @@ def checked_tools(tools: Sequence[Any]) -> list[Tool]:
     return list(checked.values())
 
 
-<<<<<<< Updated upstream
 def enforced_schema(tool: Tool) -> dict[str, Any]:
     """What the grammar holds a tool's arguments to. One that lists none takes none."""
-=======
-def parameters(tool: Tool) -> dict[str, Any]:
-    """The schema that a tool's arguments are held to. One that lists none takes none."""
->>>>>>> Stashed changes
     function = tool["function"]
     given = function.get("parameters") or {"properties": {}}
     closed = {"additionalProperties": False} if given.get("properties") == {} else {}
