@@ -17,7 +17,7 @@ _NOUNS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 _BOOKKEEPING = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "cache_control", "id", "index", "status", "type", "signature"),
-    *("annotations", "logprobs", "parsed", "parsed_arguments"),
+    *("annotations", "parsed", "parsed_arguments"),
 }
 
 
@@ -88,7 +88,7 @@ class Fields:
             yield Fields(item, f"{self.name(key)}[{index}]", self._used)
 
     def refuse_any(self, *keys: str) -> None:
-        """Unknown fields are ignored, but not those that ask for another kind of answer."""
+        """Unknown fields are only logged, but not those that ask for another kind of answer."""
         for key in keys:
             if self.get(key, object):
                 self.refuse(key, "is not supported")

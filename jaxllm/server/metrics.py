@@ -53,7 +53,7 @@ class Metrics:
         for key, counter in self._counters.items():
             amount = max(evaluated, 0) if key == "prompt_n" else timings[key]
             counter.inc(amount / 1000 if key.endswith("_ms") else amount)
-        if output.finish_reason in ("stop", "length"):
+        if output.finish_reason in ("stop", "length", "tool_calls"):
             for phase in ("prompt", "predicted"):
                 self._gauges[f"{phase}_tokens_seconds"].set(timings[f"{phase}_per_second"])
 

@@ -76,13 +76,12 @@ class ChatAnswer(OpenAIAnswer):
 
     def choice(self, index: int) -> Json:
         output = self.outputs[index]
-        message = _gathered(output.chunks)
-        for call in (calls := message.get("tool_calls", [])):
-            del call["index"]
-        usual = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        message = output.completion().message | {"refusal": None}
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
         return {
             "index": index,
-            "message": usual | message,
+            "message": message,
             "logprobs": self._logprobs(output.chunks),
             "finish_reason": output.finish_reason,
         }
@@ -98,7 +97,7 @@ class ChatAnswer(OpenAIAnswer):
             self._begun.add(index)
             yield event({"role": "assistant", "content": ""})
         for chunk in update.chunks:
-            delta, scores = _gathered([chunk]), self._logprobs([chunk])
+            delta, scores = _delta(chunk), self._logprobs([chunk])
             if delta or (scores and scores["content"]):
                 yield event(delta, scores)
         if update.finished:
@@ -110,11 +109,11 @@ class ChatAnswer(OpenAIAnswer):
         return {"content": logprobs.entries(self.service.tokenizer, chunks), "refusal": None}
 
 
-def _gathered(chunks: list[Chunk]) -> Json:
-    """What these tokens add to a message: thought, text, and calls or more of their arguments."""
+def _delta(chunk: Chunk) -> Json:
+    """What a token adds to a message: thought, text, and calls or more of their arguments."""
     message: Json = {}
     calls: dict[int | None, Json] = {}
-    for kind, text, index, id in (delta for chunk in chunks for delta in chunk.deltas):
+    for kind, text, index, id in chunk.deltas:
         if key := _TEXT_FIELDS.get(kind):
             message[key] = message.get(key, "") + text
         elif kind == "call":

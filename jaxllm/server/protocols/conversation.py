@@ -20,11 +20,12 @@ def text(fields: Fields, key: str, *types: str, default: str = REQUIRED) -> str:
     """Text that is given whole, or in parts of these types."""
     if isinstance(whole := fields.get(key, (str, list), default), str):
         return whole
-    return "\n".join(part_text(part, *types) for part in fields.each(key))
+    return "\n".join(_part(part, types) for part in fields.each(key))
 
 
-def part_text(part: Fields, *types: str) -> str:
+def _part(part: Fields, types: tuple[str, ...]) -> str:
     part.one_of("type", types)
+    part.get("logprobs", object)  # our own, sent back
     return part.get("text", str, REQUIRED)
 
 
