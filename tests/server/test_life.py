@@ -115,7 +115,7 @@ def test_the_fingerprint_follows_all_that_changes_a_reply(load_alike):
     def fingerprint(defaults=None, **arguments):
         return Service(
             load_alike(**arguments), None, ServerSettings(defaults=defaults or {})
-        ).fingerprint
+        ).fingerprint()
 
     usual = fingerprint()
     assert fingerprint(slots=2, batch_size=4, draft_ngram=True) == usual
