@@ -4,28 +4,43 @@ import re
 import unicodedata
 
 from jaxllm.errors import InputError
-from jaxllm.evaluation.numerals import lone_number, number_in_words, numbers_in, spelled, value_of
+from jaxllm.evaluation.numerals import (
+    is_operand,
+    lone_number,
+    number_in_words,
+    numbers_in,
+    spelled,
+    value_of,
+)
 from jaxllm.evaluation.task import Task
 
 Span = tuple[int, int, str]  # a start, an end, and the text between the delimiters
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
 _MARKER = re.compile(
-    r"""(?:\banswer[*_]*(?:\ is\b[*_]*:?|\ ?:|(?=\n))|<answer>
+    r"""(?:(?P<final>final\ )?(?<!check\ the\ )(?<!verify\ the\ )\banswer[*_"]*
+      (?:\ is\b(?!\ (?:not|wrong|(?:in)?correct|consistent|reasonable)\b)[*_]*:?
+        |(?P<heading>\ ?:|(?=\n))(?![\s*_]*\n1[.)]\ ))|<answer>
       |\#{4}(?=\ *[-$\\]*[0-9](?![0-9]*[.)]\ )))  # GSM8K's, and no numbered heading
-    [\s*_]*+((?:\\\[.{0,500}?\\]|\$\$.{0,500}?\$\$|(?!\.\s|</answer>)[^\n])*)""",
+    [\s*_]*+(?P<sentence>(?:\\\[.{0,500}?\\]|\$\$.{0,500}?\$\$|(?!\.\s|</answer>)[^\n])*)""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
+_REASON = re.compile(r"(?<=[0-9$*}])(?: [a-z]+)?,? \(?(?:since|because)\b.*")
 _FORMULA = re.compile(
     r"\$\$(.{1,500}?)\$\$|\\\[(.{1,500}?)\\]|\\\((.{1,500}?)\\\)"
     r"|(?<!\\)\$((?:\\.|[^$\n\\]){1,500})\$(?![0-9])",  # but not $5 and $6
     re.DOTALL,
+)
+_BARE_FORMULA = re.compile(  # in a sentence: a point such as (3, 4), or a sum with a root or π
+    r"(?<!\S)(?:\S+ [-+*/] )*(?:\S*(?:[√π]|sqrt)\S*|\(-?[0-9./]+(?:, -?[0-9./]+)+\))"
+    r"(?: [-+*/] \S+)*(?=[^0-9]*\Z)"
 )
 _BOLD = re.compile(r"(?<=\S) \*\*(\W{0,3}[0-9][^*\n]*)\*\*")
 _IN_A_LIST = re.compile(r"[\s$,]*(?:,|\band\b|\bor\b)[\s$]*")
 _HEDGE = re.compile(r"[\s$*]*(?:,|,? or\b)[\s$*]*")
 _WORD = re.compile(
     r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log)[a-zA-Z]{3,}|\b(?i:is|it|so|in|to|of)\b"
+    r"|[\u0400-\u1fff\u3040-\ud7af]"  # scripts that formulas do not use
 )
 _COMMAND = re.compile(r"\\text\w*\{[^{}]*}|\\(?:begin|end)\{\w*}")
 
@@ -79,19 +94,29 @@ def _exact(text: str) -> str:
 
 def _final_number(text: str) -> str:
     """The number that the reply marks as its answer, or else its last one."""
+    stated = _stated(text)
     bold = _BOLD.findall(text.rpartition("\n")[2])[-1:]
-    for part in _last_list(text, _boxes(text)), _stated(text), *bold:
-        if numbers := numbers_in(re.split(r"=|≈|\\approx", part)[-1]):
+    stressed = [] if _opens_with_answer(stated) else _BOLD.findall(stated)[-1:]
+    for part in _last_list(text, _boxes(text)), *stressed, stated, *bold:
+        if numbers := numbers_in(part := re.split(r"=|≈|\\approx", part)[-1]):
             # "18 eggs in 3 days" opens with its answer, and "In 3 days she lays 18" ends with it.
-            if not _WORD.search(numbers[0].string, 0, numbers[0].start()):
+            if _opens_with_answer(part):
                 numbers = numbers[:2] if _hedged(numbers[:2]) else numbers[:1]
+            if is_operand(numbers[-1]) or _hedged(numbers[-2:]):
+                return ""
             break
     else:
-        numbers = numbers_in(text)[-1:]
+        numbers = numbers_in(text)
     if not numbers:
         return "" if (word := number_in_words(text)) is None else str(word)
-    value = value_of(numbers[-1]) if not _hedged(numbers[-2:]) else None
-    return "" if value is None else spelled(value)
+    return "" if (value := value_of(numbers[-1])) is None else spelled(value)
+
+
+def _opens_with_answer(text: str) -> bool:
+    """With a number or a formula, and not with words or with a calculation."""
+    if not (numbers := numbers_in(text)):
+        return not _WORD.search(_COMMAND.sub("", text))
+    return not (_WORD.search(numbers[0].string, 0, numbers[0].start()) or is_operand(numbers[0]))
 
 
 def _hedged(numbers: list[re.Match[str]]) -> bool:
@@ -107,21 +132,43 @@ def _final_expression(text: str) -> str:
         return _expression(boxed)
     part = _stated(text) or text
     formulas = _formulas(part)
+    if re.search(r"[0-9]|\\[a-z]", part):  # The x of "5 is the value of $x$" only names it.
+        formulas = [span for span in formulas if not re.fullmatch(r"\s*[a-zA-Z]\s*", span[2])]
     if formulas and not re.search("[0-9]", part[formulas[-1][1] :]):
         return _expression(_last_list(part, formulas))
     if _WORD.search(_COMMAND.sub("", part)) or "\n" in part:
+        if bare := _BARE_FORMULA.search(part[-200:]):
+            return _expression(bare[0].rstrip(","))
         return _final_number(text) or ("" if re.search(r"\s", part) else _expression(part))
     return _expression(part)
 
 
 def _expression(text: str) -> str:
     text = " ".join(text.strip("*. \n").split()) if text[:1] != "." else text
+    text = re.sub(r"√([0-9.]+|\w)|(?:√|(?<!\\)sqrt)\(([^()]*)\)", r"\\sqrt{\1\2}", text)
+    text = re.sub(r"^\\text\w*\{ ?([-0-9.,]*[0-9])(?: [a-z ]+)?}$", r"\1", text)
     return text if (value := lone_number(text)) is None else spelled(value)
 
 
 def _stated(text: str) -> str:
     """The sentence after the last "answer is", "Answer:" or "####"."""
-    return next(filter(None, reversed(_MARKER.findall(text))), "")
+    for marker in reversed(list(_MARKER.finditer(text))):
+        if marker["sentence"] and not _heads_solution(marker):
+            return _REASON.sub("", marker["sentence"])
+    return ""
+
+
+def _heads_solution(marker: re.Match[str]) -> bool:
+    """Whether it is an "Answer:" with a first step after it, and most of the working to come."""
+    text, sentence = marker.string, marker["sentence"]
+    if marker["heading"] is None or marker["final"] or _opens_with_answer(sentence):
+        return False
+    if _FORMULA.match(sentence) and "=" not in sentence:
+        return False
+    before, after = (
+        sum(map(str.isdigit, x)) for x in (text[: marker.start()], text[marker.end() :])
+    )
+    return after > before
 
 
 def _boxes(text: str) -> list[Span]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError, located
-from jaxllm.evaluation.answers import fold_boolean, right_answer
+from jaxllm.evaluation.answers import excerpt, fold_boolean, right_answer
 from jaxllm.evaluation.rows import Data, Row, as_text, read_rows, structure
 from jaxllm.evaluation.task import Task, template_parts
 
@@ -165,9 +165,10 @@ def _solutions(task: Task, cell: Any) -> list[str]:
     name, values = task.answer or "", structure(cell)
     # In mathematics the text [2, 5] is an interval.
     interval = task.match == "math" and isinstance(cell, str) and not re.search("['\"]", cell)
-    if interval or not (isinstance(values, list) and values):
-        return [as_text(name, cell)]
-    return [as_text(name, value) for value in values]
+    texts = [as_text(name, x) for x in values] if isinstance(values, list) and not interval else []
+    if not all(excerpt(text, task.answer_extract) for text in texts if text):
+        texts = []  # The pattern is meant for the list's own text.
+    return [text for text in texts if text] or [as_text(name, cell)]
 
 
 def _choices(task: Task, fields: ItemFields) -> list[str]:

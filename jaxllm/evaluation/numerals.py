@@ -24,8 +24,9 @@ _RESPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"[\u2212\u2013]", "-"),
+        (r"^- (?=[0-9.]+$)", "-"),
         (r"\\!|\\(?=[$%])", ""),
-        (r"(?<=[0-9])(?:\{,}|\\,|[\u00a0\u2009\u202f])(?=[0-9]{3}(?![0-9]))", ","),
+        (r"(?<=[0-9])(?:\{,}|\\[, ]| (?=000)|[\u00a0\u2009\u202f])(?=[0-9]{3}(?![0-9]))", ","),
         (r"(?<=[0-9]) ?(?=\\[dt]?frac|[¼-¾⅐-⅞])", " "),
         (rf"\\[dt]?frac{_PART}{_PART}", r"\1\2/\3\4"),
         (r"[¼-¾⅐-⅞]", lambda x: unicodedata.normalize("NFKC", x[0]).replace("\u2044", "/")),
@@ -33,6 +34,9 @@ _RESPELLINGS = [
 ]
 _UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?-?[0-9]}?")  # of cm^2
 _BEFORE_IRRATIONAL = re.compile(r" ?(?:\\?(?:pi\b|sqrt)|[π√])")
+_OPERATOR = r" ?(?:[-+*/\u00d7÷]|\\times|\\cdot|\\div) ?"
+_BEFORE_OPERAND = re.compile(rf"(?:[0-9)]{_OPERATOR}\$?|\\(?:[dt]?frac|overline)\{{|}}\{{)\Z")
+_AFTER_OPERAND = re.compile(rf"(?:{_OPERATOR}| x )(?:\$?[0-9(√π]|\\(?!text))|\.\\overline|[xy]\b")
 _SMALL = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen twenty"
@@ -52,6 +56,13 @@ def respelled(text: str) -> str:
 
 def numbers_in(text: str) -> list[re.Match[str]]:
     return list(NUMBER.finditer(_UNIT_POWER.sub("", respelled(text))))
+
+
+def is_operand(number: re.Match[str]) -> bool:
+    """Whether it is only a part of a formula, as both numbers of 9 * 2 are."""
+    text, (start, end) = number.string, number.span()
+    before = _BEFORE_OPERAND.search(text, max(start - 12, 0), start)
+    return bool(before or _AFTER_OPERAND.match(text, end))
 
 
 def number_in_words(text: str) -> int | None:
