@@ -1,6 +1,7 @@
 """lm-evaluation-harness's arguments, which are mostly those of transformers, as jaxllm's."""
 
 import inspect
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion
 # The harness passes these to every back end. The engine batches by itself, on JAX's device.
 _IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 _CACHE_TYPES = {"auto": None, "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_FOR_SPEED = {"batch_size", "slots", "cells", "threads"}
+
+log = logging.getLogger("jaxllm")
 
 
 def load(
@@ -36,15 +40,27 @@ def load(
         if value is not None and given.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, as {given[name]} and as {value}")
     if isinstance(pretrained, LLM):
-        if given or revision != "main":
-            raise InputError(f"the model is loaded, so {min(given or ['revision'])} comes too late")
+        if late := given.keys() - _FOR_SPEED | {*["revision"] * (revision != "main")}:
+            raise InputError(f"the model is loaded, so {min(late)} comes too late")
+        if given:
+            log.warning(f"the model is loaded, so it keeps its own {', '.join(given)}")
         return pretrained
     if revision != "main":
         if Path(pretrained).exists() or "@" in str(pretrained):
             raise InputError(f"revision is for a hub name without one, and not for {pretrained}")
         pretrained = f"{pretrained}@{revision}"
-    given.setdefault("context", max_length or 0)
-    return loading.load(pretrained, **given)
+    if max_length or "context" in given:
+        return loading.load(pretrained, **{"context": max_length} | given)
+    try:
+        return loading.load(pretrained, context=0, **given)
+    except InputError:  # Too little memory, or too few cells. Any other fault comes again.
+        pass
+    llm = loading.load(pretrained, **given)
+    log.warning(
+        f"there is no room for the model's whole context, so requests have {llm.context} tokens "
+        "at most; max_length sets another limit"
+    )
+    return llm
 
 
 def stop_strings(settings: Mapping[str, Any]) -> list[str]:

@@ -116,6 +116,13 @@ def test_the_hf_back_end_s_arguments_reach_load(llm, tiny):
             JaxllmLM(tiny(), revision="step10")
 
 
+def test_a_context_that_does_not_fit_in_memory_gives_way_to_the_usual_one(tiny, caplog):
+    model = tiny(max_position_embeddings=1 << 22)
+    with mock.patch("jaxllm.engine.capacity.available_memory", return_value=1 << 27):
+        assert JaxllmLM(model).max_length == 8192
+    assert "so requests have 8192 tokens at most" in caplog.text
+
+
 def test_thinking_reaches_the_template_and_stays_out_of_the_answer(load):
     llm, chat = load(chat_template=THINKING), [{"role": "user", "content": "Hi"}]
     assert JaxllmLM(llm, enable_thinking=False).apply_chat_template(chat).endswith("</think>\n\n")
