@@ -40,14 +40,14 @@ class Difference(NamedTuple):
 class Scores:
     """Each metric's values. An item counts once, with its mean over the seeds."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[Record], renamed: Mapping[str, str] | None = None) -> None:
         self.values = defaultdict[str, dict[str, dict[int, float]]](dict)  # by item, then seed
         self.unanswered = self.cut_short = 0
         self.ids: set[str] = set()
         for record in records:
-            self.ids.add(record["id"])
+            self.ids.add(id := (renamed or {}).get(record["id"], record["id"]))
             for name, value in record["metrics"].items():
-                self.values[name].setdefault(record["id"], {})[record["seed"]] = value
+                self.values[name].setdefault(id, {})[record["seed"]] = value
             for output in record["outputs"]:
                 self.unanswered += output.get("answer", "") is None
                 self.cut_short += output.get("finish_reason") == "length"
@@ -80,7 +80,7 @@ def summarize(task: Task, records: Iterable[Record]) -> dict[str, Any]:
 
 def compare(first: Folder, second: Folder) -> dict[str, Any]:
     """The second run less the first, on the items that both have."""
-    ours, theirs = Scores(first.records()), Scores(second.records())
+    ours, theirs = Scores(first.records()), Scores(second.records(), second.ids_in(first))
     if not (shared := sorted(ours.ids & theirs.ids)):
         raise InputError(f"{first.path} and {second.path} have no item in common")
     table = {}

@@ -75,6 +75,24 @@ class Folder:
         return items_of(task, placed, ids)
 
     @cached_property
+    def stored_ids(self) -> dict[str, str]:
+        """Its items' ids, by those that a new run of its task would give them.
+
+        An id depends on how the answer is spelled, which version 1 or a regrading may have changed.
+        """
+        stored = {item.where: item.id for item in self.items}
+        afresh = items_of(self.task, {item.where: item.row for item in self.items})
+        return {item.id: stored[item.where] for item in afresh}
+
+    def ids_in(self, other: "Folder") -> dict[str, str]:
+        """The other run's ids for the items that both have under different ones."""
+        ours, theirs = ({item.id for item in run.items} for run in (self, other))
+        if ours <= theirs or theirs <= ours:
+            return {}
+        pairs = ((id, other.stored_ids.get(new)) for new, id in self.stored_ids.items())
+        return {a: b for a, b in pairs if b and a not in theirs and b not in ours}
+
+    @cached_property
     def examples(self) -> list[Example]:
         return examples_of(self.task, self._data(EXAMPLES)) if self.task.shots else []
 

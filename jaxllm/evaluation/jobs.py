@@ -17,7 +17,7 @@ from jaxllm.errors import InputError, JaxllmError
 from jaxllm.evaluation import manifest, runner, writing
 from jaxllm.evaluation.folder import MANIFEST, RESULTS, Folder, data_files
 from jaxllm.evaluation.grading import Grader, Record, Scorer
-from jaxllm.evaluation.items import Item, ItemFields, examples_of, items_of, units_of, with_ids
+from jaxllm.evaluation.items import Item, ItemFields, examples_of, units_of, with_ids
 from jaxllm.evaluation.journal import Journal, Key
 from jaxllm.evaluation.task import GRADING, Task
 from jaxllm.files.locks import lock
@@ -176,13 +176,10 @@ def carry_out(
 
 
 def _with_stored_ids(items: list[Item], old: Folder) -> list[Item]:
-    """An id depends on how the answer is spelled, and regrading can change that."""
     try:
-        afresh = items_of(old.task, {item.where: item.row for item in old.items})
+        ids = old.stored_ids
     except InputError:
         return items
-    stored = {item.where: item.id for item in old.items}
-    ids = {item.id: stored[item.where] for item in afresh}
     return (
         items
         if {*ids} == {*ids.values()}

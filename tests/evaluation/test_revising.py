@@ -10,7 +10,9 @@ import pytest
 import jaxllm
 from jaxllm import InputError
 from jaxllm.evaluation.journal import Journal
-from tests.evaluation.conftest import SETTINGS, SUMS, cli, contents, records
+from jaxllm.evaluation.report.results import Results
+from jaxllm.evaluation.task import Task
+from tests.evaluation.conftest import SETTINGS, SUMS, cli, contents, read_items, records
 
 DATA = Path(__file__).parent / "data"
 FEWER = {"seeds": 2, "samples": 2, "limit": 4}
@@ -112,6 +114,20 @@ def test_a_regraded_run_keeps_its_ids_when_it_grows(llm, tmp_path):
     grown = jaxllm.evaluate(llm, rows, match="number", **settings)
     assert grown.score == 0.5 and first.items[0].id in [item.id for item in grown.items]
     assert sorted(x.expected for x in grown.regrade(answer="other").samples()) == [["7"], ["8"]]
+
+
+def test_runs_pair_their_items_however_their_ids_came_about(llm, tmp_path):
+    rows, settings = [{"q": "a", "a": "1,000"}], {"prompt": "{q}", "answer": "a", "regex": "1e3"}
+    regraded = jaxllm.evaluate(llm, rows, **settings).regrade(match="number")
+    fresh = jaxllm.evaluate(llm, rows, match="number", **settings)
+    assert regraded.items[0].id != fresh.items[0].id
+    assert regraded.compare(fresh)["items"] == fresh.compare(regraded)["items"] == 1
+    assert Results([fresh, regraded], (), None).ids == [fresh.items[0].id]
+
+
+def test_a_pattern_may_still_pick_the_answer_out_of_a_list_s_text():
+    task = Task.parse({"prompt": "{q}", "answer": "a", "answer_extract": r'^\["(.*?)"'})
+    assert read_items([{"q": "?", "a": ["x", "y"]}], task)[0].expected == ["x"]
 
 
 @pytest.mark.parametrize("name", ["run-v1", "run-v1-misgraded", "sweep-v1/top_k=5"])

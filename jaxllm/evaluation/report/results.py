@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError
@@ -58,13 +58,16 @@ class Metric:
 class Result:
     """One run."""
 
-    def __init__(self, run: Run, label: str) -> None:
+    def __init__(self, run: Run, label: str, first: Run) -> None:
         if not run.finished:
             raise InputError(f"{run.path} is unfinished; run its command again to resume it")
         self.run, self.label = run, label
-        self.scores = Scores(run.records())
+        renamed = run.ids_in(first)
+        self.scores = Scores(run.records(), renamed)
         self.by_item = {name: self.scores.by_item(name) for name in self.scores.values}
-        self.samples: list[Sample] = list(run.samples())
+        self.samples: list[Sample] = [
+            replace(x, id=renamed[x.id]) if x.id in renamed else x for x in run.samples()
+        ]
         self.generates = run.task.choices is None
 
     def gaps(self, other: "Result", metric: Metric) -> list[float]:
@@ -99,7 +102,10 @@ class Results(Sequence[Result]):
             raise InputError(
                 f"give each of the {len(opened)} runs a label of its own, or give none"
             )
-        self._results = list(map(Result, opened, labels or _labels(opened)))
+        self._results = [
+            Result(run, label, opened[0])
+            for run, label in zip(opened, labels or _labels(opened), strict=True)
+        ]
         names = list(dict.fromkeys(name for result in self for name in result.by_item))
         metric = metric or names[0]
         if metric not in names:
