@@ -14,6 +14,7 @@ from lm_eval.tasks import TaskManager
 
 from jaxllm import InputError
 from jaxllm.evaluation.harness import JaxllmLM
+from tests.adapters.conftest import save_adapter
 from tests.evaluation.conftest import WORDS, cli, write
 from tests.scripted import THINKING, scripted
 
@@ -114,6 +115,16 @@ def test_the_hf_back_end_s_arguments_reach_load(llm, tiny):
         load.assert_called_with(tiny(), context=32)
         with pytest.raises(InputError, match="revision is for a hub name"):
             JaxllmLM(tiny(), revision="step10")
+
+
+@pytest.mark.sweep
+def test_peft_and_dtype_give_the_hf_back_end_s_scores(tiny, theirs, tmp_path):
+    save_adapter(tiny(), tmp_path)
+    given = {"pretrained": str(tiny()), "peft": str(tmp_path), "dtype": "float32", "max_length": 64}
+    pair = requests(("Once upon", " a time"))
+    models = JaxllmLM(**given), get_model("hf")(device="cpu", **given), theirs
+    found, adapted, plain = (model.loglikelihood(pair)[0][0] for model in models)
+    assert abs(found - adapted) < 1e-3 < abs(found - plain)
 
 
 def test_a_context_that_does_not_fit_in_memory_gives_way_to_the_usual_one(tiny, caplog):
