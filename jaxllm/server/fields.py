@@ -1,7 +1,7 @@
 """A request's JSON, read with its types checked."""
 
 import json
-import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from jaxllm.server.refusal import Refusal, blaming
 from jaxllm.server.settings import MAX_BODY_BYTES, MAX_NESTING
 
 REQUIRED: Any = object()
+_NESTING = (dict, list)
 _NOUNS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 # These label or bill a request, or come back from our own replies. None changes an answer.
 _BOOKKEEPING = {
@@ -21,21 +22,30 @@ _BOOKKEEPING = {
 }
 
 
+class _Record:
+    """Of one body. Keys are kept by their place, such as `messages[].` for those of any message."""
+
+    def __init__(self) -> None:
+        self.sent = defaultdict[str, set[str]](set)
+        self.read = defaultdict[str, set[str]](set)
+        self.passed_over: set[str] = set()
+
+
 class Fields:
     """A JSON object. Null counts as absent, and a refusal names the field by its whole path.
 
     A body and the objects inside it keep one record of what was read, which `ignored` reports.
     """
 
-    def __init__(self, values: Any, path: str = "", used: dict[str, bool] | None = None) -> None:
+    def __init__(
+        self, values: Any, path: str = "", place: str = "", record: _Record | None = None
+    ) -> None:
         if not isinstance(values, dict):
             raise Refusal(f"{path or 'the body'} must be a JSON object", path or None)
         self.values = {name: value for name, value in values.items() if value is not None}
         self.path = path
-        self._used = {} if used is None else used
-        self._place = re.sub(r"\[\d+\]", "[]", self.name(""))
-        for key in self.values.keys() - _BOOKKEEPING:
-            self._used.setdefault(self._label(key), False)
+        self._place, self._record = place, record or _Record()
+        self._record.sent[place].update(self.values)
 
     @classmethod
     def parse(cls, body: bytes) -> "Fields":
@@ -46,10 +56,10 @@ class Fields:
             raise Refusal(f"the body is not JSON: {error}") from None
         except RecursionError:
             raise too_deep from None
-        level = [values]
+        level = [values] if type(values) in _NESTING else []
         for _ in range(MAX_NESTING + 1):
-            inner = (x.values() if isinstance(x, dict) else x for x in level if _nests(x))
-            level = [x for items in inner for x in items if _nests(x)]
+            inner = (x.values() if isinstance(x, dict) else x for x in level)
+            level = [x for items in inner for x in items if type(x) in _NESTING]
         if level:
             raise too_deep
         return cls(values)
@@ -63,7 +73,7 @@ class Fields:
     def get(self, key: str, kinds: type | tuple[type, ...], default: Any = None) -> Any:
         if key not in self.values:
             return self.refuse(key, "is missing") if default is REQUIRED else default
-        self._used[self._label(key)] = True
+        self._record.read[self._place].add(key)
         if not isinstance(value := self.values[key], kinds):
             nouns = map(_NOUNS.__getitem__, kinds if isinstance(kinds, tuple) else [kinds])
             self.refuse(key, f"must be {' or '.join(nouns)}, not {value!r:.40}")
@@ -81,11 +91,13 @@ class Fields:
         return value
 
     def inner(self, key: str, default: Any = REQUIRED) -> "Fields":
-        return Fields(self.get(key, dict, default), self.name(key), self._used)
+        place = f"{self._place}{key}."
+        return Fields(self.get(key, dict, default), self.name(key), place, self._record)
 
     def each(self, key: str) -> Iterator["Fields"]:
-        for index, item in enumerate(self.get(key, list, [])):
-            yield Fields(item, f"{self.name(key)}[{index}]", self._used)
+        name, place = self.name(key), f"{self._place}{key}[]."
+        items = enumerate(self.get(key, list, []))
+        return (Fields(item, f"{name}[{index}]", place, self._record) for index, item in items)
 
     def refuse_any(self, *keys: str) -> None:
         """Unknown fields are only logged, but not those that ask for another kind of answer."""
@@ -97,14 +109,16 @@ class Fields:
         return {key: self.get(key, object) for key in self.values}
 
     def pass_over(self, what: str) -> None:
-        self._used[what] = False
+        self._record.passed_over.add(what)
 
     def ignored(self) -> list[str]:
         """The fields that nothing has read, and all else that was passed over."""
-        return sorted(what for what, used in self._used.items() if not used)
-
-    def _label(self, key: str) -> str:
-        return f"the field {self._place + key!r:.80}"
+        unread = {
+            f"the field {place + key!r:.80}"
+            for place, keys in self._record.sent.items()
+            for key in keys - self._record.read[place] - _BOOKKEEPING
+        }
+        return sorted(unread | self._record.passed_over)
 
 
 async def read_body(request: Request) -> bytes:
@@ -120,10 +134,6 @@ async def read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise Refusal("the body was cut short") from None
     return bytes(body)
-
-
-def _nests(value: Any) -> bool:
-    return isinstance(value, dict | list)
 
 
 def _refuse_constant(name: str) -> NoReturn:
