@@ -100,6 +100,8 @@ def _plain(body: Fields, each: Given) -> list[Given]:
             value %= 2**32
         case "temperature", int() | float() if value < 0:
             value = 0
+        case "chat_template_kwargs", dict():  # null is absent here too
+            value = {name: x for name, x in value.items() if x is not None}
         case "reasoning_format", "deepseek-legacy":
             value = "deepseek"
         case "samplers", str() | list():

@@ -4,7 +4,9 @@ import logging
 
 import pytest
 
+from jaxllm.server.fields import Fields
 from jaxllm.server.notices import MAX_NOTICES, Notices
+from jaxllm.server.options import given_options
 from tests.server.conftest import CONTEXT, HELLO
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
@@ -38,6 +40,11 @@ SAME = [
 @pytest.mark.parametrize(("theirs", "ours"), SAME, ids=[str(x[0]) for x in SAME])
 def test_other_servers_spellings(server, theirs, ours):
     assert tokens(server, **theirs) == tokens(server, **ours) != tokens(server)
+
+
+def test_a_null_template_variable_is_absent():
+    body = Fields({"chat_template_kwargs": {"a": None, "b": False}})
+    assert [x.value for x in given_options(body, chat=True)] == [{"b": False}]
 
 
 def test_empty_stop_strings_are_no_stop_strings(server):
