@@ -1,5 +1,6 @@
 """From a conversation to its prompt, and to the format that the reply will have."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from jaxllm.text.calls.prompts import ToolPrompts, Turn
 from jaxllm.text.least_prompt import LeastPrompt
 from jaxllm.text.messages import checked_messages
 from jaxllm.text.probes import CONTENT, NAMES, THOUGHT, USER, Prober, call
+from jaxllm.text.repairs import repairs
 from jaxllm.text.reply import Place, ReplyFormat
 from jaxllm.text.template import ChatTemplate, Message, plain_data
 from jaxllm.text.tools import Tool, choose
@@ -167,19 +169,18 @@ class ChatFormat:
         turns = [self._with_inline_thought(x, x is turns[-1] and not opens_turn) for x in turns]
         uses_tools = tools or any("tool_calls" in x or x["role"] == "tool" for x in turns)
 
-        def render(tools: list[Tool]) -> str:
+        def render(turns: list[Turn], tools: list[Tool]) -> str:
             inputs = self.tools.inputs(turns, tools) if uses_tools else {"messages": turns}
             inputs["messages"] = list(map(self._with_keyed_thought, inputs["messages"]))
             return self.template.marked(variables | inputs | {"add_generation_prompt": opens_turn})
 
         try:
-            return render(tools)
-        except InputError:  # Some templates need what the API lets a tool leave out.
-            blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-            whole = [tool | {"function": blank | tool["function"]} for tool in tools]
-            if whole == tools:
-                raise
-            return render(whole)
+            return render(turns, tools)
+        except InputError:
+            for mended in repairs(turns, tools):
+                with contextlib.suppress(InputError):
+                    return render(*mended)
+            raise
 
     def _with_inline_thought(self, turn: Turn, is_last: bool) -> Turn:
         """A template with no key for a thought may keep it in the content, where it was written."""

@@ -186,6 +186,21 @@ def test_arguments_of_any_json_can_be_sent_back(name):
         assert ("Oslo" in prompt) == ("Oslo" in arguments)
 
 
+def test_a_template_that_insists_on_text_between_users_takes_a_reply_that_was_cut():
+    insisting = """
+        {%- for x in messages if x.role in ('user', 'assistant') and not x.tool_calls -%}
+            {{- raise_exception('take turns') if (x.role == 'user') != loop.index % 2 else '' -}}
+            {{- raise_exception('say something') if not x.content else '' -}}
+        {%- endfor -%}"""
+    model = Model(insisting + SOURCES["json in tags"])
+    calling, result = turn_of(model, OSLO), {"role": "tool", "content": "Rain"}
+    for reply in [{"role": "assistant"}], [calling], [calling, result]:
+        prompt, _ = model.prompt([USER, *reply, USER], tools=TOOLS)
+        assert (prompt.count("Hello"), "Oslo" in prompt) == (2, calling in reply)
+    with pytest.raises(InputError, match="take turns"):
+        model.prompt([USER, USER])
+
+
 def test_harmony_is_read_as_its_models_write_it():
     model = model_for("harmony")
     call = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}'
