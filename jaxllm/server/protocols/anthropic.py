@@ -110,7 +110,7 @@ class MessageAnswer(BlockAnswer):
 
     def opening_events(self) -> Iterator[Json]:
         usage = self._usage() | {"output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | empty}
 
     def block_events(self, stage: Stage, block: Block) -> Iterator[Json]:

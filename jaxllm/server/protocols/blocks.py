@@ -74,7 +74,7 @@ class BlockAnswer(Answer):
                 kind = "call" if delta.kind == "arguments" else delta.kind
                 if delta.kind == "call" or not blocks or blocks[-1].kind != kind:
                     yield from ((Stage.CLOSED, block) for block in blocks[-1:])
-                    names = (delta.text, delta.id) if kind == "call" else ("", "")
+                    names = (delta.text, delta.id or "") if kind == "call" else ("", "")
                     blocks.append(Block(len(blocks), kind, *names))
                     self._unshown = self._unshown[-1:]  # the rest were markers
                     yield Stage.OPENED, blocks[-1]

@@ -117,7 +117,7 @@ def _delta(chunk: Chunk) -> Json:
         if key := _TEXT_FIELDS.get(kind):
             message[key] = message.get(key, "") + text
         elif kind == "call":
-            calls[index] = {"index": index, **conversation.call(id, text, "")}
+            calls[index] = {"index": index, **conversation.call(id or "", text, "")}
         else:
             call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
             call["function"]["arguments"] += text

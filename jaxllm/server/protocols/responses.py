@@ -25,7 +25,7 @@ _STREAMS = {
     "call": "function_call_arguments",
 }
 # What a response repeats of its request, and the defaults.
-_ECHOED = {
+_ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "reasoning")),
     "metadata": {},
     "text": {"format": {"type": "text"}},
