@@ -55,7 +55,7 @@ class ReplyFormat:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ReplyFormat":
         thought, spellings = fields["thought"], [CallSyntax(*x) for x in fields["spellings"]]
-        parts = {
+        parts: dict[str, Any] = {
             "thought": thought and Thought(thought[0], thought[1], tuple(thought[2])),
             "spellings": tuple(x._replace(pairs=x.pairs and Pairs(*x.pairs)) for x in spellings),
         }

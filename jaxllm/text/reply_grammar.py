@@ -21,7 +21,7 @@ def reply_grammar(
     if not (given or reply.spellings or reply.budget is not None):
         return None
     lark, thought = Lark(tokenizer.special_ids), reply.thought
-    content = given and lark.rule(f"%lark {{\n{to_lark(given)}\n}}")
+    content = lark.rule(f"%lark {{\n{to_lark(given)}\n}}") if given else None
     if thought and reply.place in ("start", "thought"):
         thinking = f"{lark.ending_in(ANY, thought.close)} {_answer(lark, reply, content)}"
         if not given and not reply.required:  # The reply may then end in the thought, too.

@@ -8,9 +8,14 @@ from jaxllm.errors import InputError
 from jaxllm.text.schema.document import Schema, get, required_keys, resolved
 
 MAX_BRANCHES = 1024
-TYPE_NAMES = {
-    **{str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"},
-    **{list: "array", dict: "object"},
+TYPE_NAMES: dict[type, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
 }
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 

@@ -33,12 +33,14 @@ class ToolPrompts:
         template = probe.template
         system = {"role": "system", "content": CONTENT}
         self._instructor = "system" if CONTENT in probe([system, USER]) else "user"
-        prompts = {("variable", x): probe([USER], **{x: TOOLS}) for x in _VARIABLES}
+        prompts = {("variable", x): probe([USER], False, **{x: TOOLS}) for x in _VARIABLES}
         for key in _SYSTEM_KEYS:
             prompts["system", key] = probe([system | {key: json.dumps(TOOLS)}, USER])
         self._listing = next((way for way, text in prompts.items() if NAMES[0] in text), None)
 
-        syntax, self._passing = learning.rendered_syntax(probe, thought) or (None, None)
+        rendered = learning.rendered_syntax(probe, thought)
+        syntax = rendered[0] if rendered else None
+        self._passing = rendered[1] if rendered else None
         calling = {"role": "assistant", "content": "", "tool_calls": [call()]}
         if not syntax and self._listing and NAMES[0] not in probe([USER, calling]):
             syntax = learning.signalled_syntax(template, prompts[self._listing])
