@@ -97,9 +97,8 @@ def grpo(example, tiny, tmp_path):
     (trained, state), (control, _) = run("whole"), run("control", learning_rate=0)
     assert trained > 1.5 * control
 
-    code = (
-        f"import runpy; runpy.run_path({example['__file__']!r})['main']('cut', 0.05, **{settings})"
-    )
+    script = str(ROOT / "examples/grpo.py")
+    code = f"import runpy; runpy.run_path({script!r})['main']('cut', 0.05, **{settings})"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as child:
         next(line for line in child.stdout if line.startswith("step 4:"))
         child.kill()

@@ -10,8 +10,12 @@ import qwix
 import transformers
 from flax import nnx
 from tunix.generate.tokenizer_adapter import TokenizerAdapter
+from tunix.models.gemma import model as gemma2
+from tunix.models.gemma3 import model as gemma3
 from tunix.models.llama3 import model as llama
 from tunix.models.llama3.params import create_model_from_safe_tensors
+from tunix.models.qwen2 import model as qwen2
+from tunix.models.qwen3 import model as qwen3
 from tunix.rl import common, rl_cluster
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.rollout.base_rollout import RolloutConfig
