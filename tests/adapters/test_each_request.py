@@ -14,7 +14,7 @@ from tests.cli.conftest import generate  # noqa: F401
 from tests.equality import assert_equal
 from tests.inside.test_steering import FIRST, PROMPT, SAMPLED, each_alone
 from tests.server.conftest import HELLO, server_thread
-from tests.support import outcome
+from tests.support import outcome, set_burst
 from tests.tiers import tiered
 from tests.tpu.support import TPU
 
@@ -32,6 +32,17 @@ def folders(tiny, tmp_path_factory):
     for name, folder in found.items():
         save_adapter(tiny(), folder, **KINDS[name])
     return found
+
+
+@pytest.fixture
+def load_all(load, folders):
+    """Without bursts, which are slow to compile."""
+
+    def new():
+        set_burst((llm := load(lora=folders)).engine, 0)
+        return llm
+
+    return new
 
 
 def check_stacks(chosen):
@@ -71,6 +82,7 @@ def test_four_adapters_in_one_batch_each_equal_a_model_with_that_one(load, folde
     llm, names = load(lora=folders), [*KINDS, None]
     requests = [{"prompt": PROMPT, "lora": name} for name in names]
     mixed = llm.generate(requests, **SAMPLED)
+    set_burst(llm.engine, 0)
     assert [(x.lora, x.cached_tokens) for x in mixed] == [(name, 0) for name in names]
     assert len({tuple(x.logprobs) for x in mixed}) == 5 and llm.adapters == list(KINDS)
     for name, out in zip(names, mixed, strict=True):
@@ -116,11 +128,11 @@ def test_a_prompt_cache_belongs_to_one_adapter_under_any_name(load, folders, tmp
 
 
 @pytest.mark.sweep
-def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load, folders, tmp_path, monkeypatch):
+def test_clients_choose_as_they_do_with_vllm_and_llama_cpp(load_all, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.server.running.warm_up", lambda *_, **__: None)
-    llm, fields = load(lora=folders), {"max_tokens": 3, "temperature": 0, "logprobs": 0}
+    llm, fields = load_all(), {"max_tokens": 3, "temperature": 0, "logprobs": 0}
     [expected] = llm.generate(PROMPT, lora="wide", max_tokens=3, temperature=0)
-    with server_thread(lambda: load(lora=folders), alias="tiny", slot_folder=tmp_path) as server:
+    with server_thread(load_all, alias="tiny", slot_folder=tmp_path) as server:
         listed = server.get("/v1/models").json()["data"]
         assert [(x["id"], x.get("parent")) for x in listed] == [("tiny", None)] + [
             (name, "tiny") for name in KINDS

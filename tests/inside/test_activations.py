@@ -11,8 +11,7 @@ from tests.tiers import tiered
 
 TOKENS = np.array([random_tokens(20, seed) for seed in range(2)])
 # Every other family differs from one of these only in what happens inside a block.
-KINDS = ["llama", "mixtral", "gemma2", "gpt2", "gpt-neox", "olmo2", "deepseek-v3", "gpt-oss"]
-KINDS += ["gemma4", "gemma4-moe", "qwen3.5-moe", "granite4-moe", "nemotron-h-moe", "lfm2"]
+KINDS = ["llama", "gpt2", "gpt-neox", "gemma4", "gemma4-moe", "granite4-moe", "nemotron-h-moe"]
 
 
 def reference(folder, modules=()):

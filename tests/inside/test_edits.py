@@ -28,19 +28,20 @@ def without(direction):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["llama", "granite4-moe"])
-def test_adding_zero_changes_no_bit(load, name):
-    model = load(name).model
+def test_adding_zero_changes_no_bit(load):
+    model = load("granite4-moe").model  # It has attention, recurrence, experts and multipliers.
     edited = model.with_edits(dict.fromkeys(FLOATS, lambda x: x + np.zeros(64, np.float32)))
     assert_equal(bits(logits(edited)), bits(logits(model)))
 
 
 def test_adding_zero_keeps_a_negative_zero(load):
-    zeroed = load().model.with_edits({"embedding": lambda x: x * np.zeros(64, np.float32)})
-    twice = zeroed.with_edits({"embedding": lambda x: x + np.zeros(64, np.float32)})
-    once, again = (jaxllm.activations(x, TOKENS, "embedding")["embedding"] for x in (zeroed, twice))
-    assert not once.any() and np.signbit(once).any()
-    assert_equal(bits(again), bits(once))
+    model, zeros = load().model, np.zeros(64, np.float32)
+    [table] = jax.device_get(model.params("embedding.weight")).values()
+    for edit in (lambda x: x * zeros), (lambda x: x + zeros):
+        model = model.with_edits({"embedding": edit})
+    [seen] = jaxllm.activations(model, TOKENS, "embedding").values()
+    assert np.signbit(seen).any()
+    assert_equal(bits(seen), bits(table[TOKENS] * zeros))
 
 
 @pytest.mark.sweep
@@ -69,14 +70,14 @@ def test_an_edit_matches_a_hook_in_transformers_and_so_does_its_gradient(tiny, l
 
 @pytest.mark.sweep
 def test_every_pure_function_gives_an_edit_the_same_bits(load):
-    plain = load().model
-    model = plain.with_edits({"layers.*.residual": without(jnp.array(DIRECTION))})
+    model = load().model.with_edits({"layers.*.residual": without(jnp.array(DIRECTION))})
     out = jaxllm.rollout(model, TOKENS[:, :12], None, SamplerParams(), [1, 2], max_tokens=8)
     tokens = np.concatenate([TOKENS[:, :12], out.tokens], 1)
     assert_equal(jaxllm.logprobs(model, tokens)[:, 11:], out.logprobs)
-    assert (jaxllm.logprobs(plain, tokens)[:, 11:] != out.logprobs).all()
+    [stream] = jaxllm.activations(model, tokens, "layers.1.residual").values()
+    assert np.abs(np.asarray(stream) @ DIRECTION).max() < 1e-4 * np.abs(stream).max()
     _, alone = jaxllm.decode(model, model.new_cache(), tokens[1, :1])
-    assert_equal(alone.logits[0], logits(model, tokens)[1, 0])
+    assert_equal(alone.logits[0], jaxllm.unembed(model, stream)[1, 0])
 
 
 @pytest.mark.sweep

@@ -31,6 +31,16 @@ def each_alone(llm, requests, **options):
     return results
 
 
+def test_a_vector_changes_its_own_request_alone(llm):
+    """So short that it compiles little."""
+    options = SAMPLED | {"max_tokens": 1}
+    requests = [{"prompt": PROMPT[:2], "steer": x} for x in (FIRST, None)]
+    solo, mixed = each_alone(llm, requests, **options), llm.generate(requests, **options)
+    assert list(map(outcome, mixed)) == list(map(outcome, solo))
+    assert solo[0].logprobs != solo[1].logprobs and not any(x.cached_tokens for x in mixed)
+
+
+@pytest.mark.sweep
 def test_a_mixed_batch_gives_each_its_solo_run_and_shares_only_equal_prefixes(llm):
     requests = [{"prompt": PROMPT, "steer": x} for x in (FIRST, None, SECOND, {"layers.0.res*": A})]
     solo = each_alone(llm, requests, **SAMPLED)
@@ -56,9 +66,9 @@ def test_a_vector_that_overflows_fails_only_its_own_request(llm):
 
 
 @pytest.mark.sweep
-def test_a_vector_gives_the_bits_of_the_same_edit(load):
-    llm, steer = load(), {"embedding": A, "layers.0.mixer": B, "layers.1.ffn": A, **SECOND}
-    out, _ = llm.generate([{"prompt": PROMPT, "steer": steer}, PROMPT], **SAMPLED)
+def test_a_vector_gives_the_bits_of_the_same_edit(llm):
+    steer = {"embedding": A, "layers.0.mixer": B, "layers.1.ffn": A, **SECOND}
+    [out] = llm.generate(PROMPT, steer=steer, **SAMPLED)
     edited = llm.model.with_edits({k: lambda x, v=v: x + v for k, v in steer.items()})
     assert jaxllm.logprobs(edited, [PROMPT + out.tokens])[0, -6:].tolist() == out.logprobs
     [score] = llm.score([(PROMPT, out.tokens)], steer=steer)
@@ -67,7 +77,7 @@ def test_a_vector_gives_the_bits_of_the_same_edit(load):
 
 @pytest.mark.sweep
 def test_snapshots_drafts_and_preemption_keep_vectors_apart(stateful):  # noqa: F811
-    llm = stateful(cells=256, draft_ngram=True, draft_min=2, draft_max=2)
+    llm = stateful(cells=256, batch_size=16, draft_ngram=True, draft_min=2, draft_max=2)
     prompt, first, second = random_tokens(10) * 6, {"*.0.residual": A[:32]}, {"*.residual": B[:32]}
     requests = [{"prompt": prompt, "steer": x} for x in (first, None, second, first)]
     options = SAMPLED | {"max_tokens": 40, "temperature": 0}
