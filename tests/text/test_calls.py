@@ -158,6 +158,13 @@ def test_what_pairs_cannot_enforce_is_refused_if_strict_and_else_noted(caplog):
     assert caplog.text.count("cannot enforce minProperties") == 1
 
 
+def test_a_tool_with_too_many_kinds_of_value_is_refused(monkeypatch):
+    monkeypatch.setattr("jaxllm.text.calls.values.MAX_VALUES", 8)
+    model, properties = model_for("xml"), {f"a{x}": {"const": x} for x in range(9)}
+    with pytest.raises(InputError, match="tool f: its arguments have more than 8 kinds"):
+        model.matcher(model.prompt([USER], tools=tool(properties))[1])
+
+
 @pytest.mark.parametrize(
     "name", tiered(["json in tags", "xml", "gemma", "python"], ["json in tags"])
 )

@@ -17,6 +17,7 @@ log = logging.getLogger("jaxllm")
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
+MAX_VALUES = 4096  # that differ, in one tool; nested unions multiply them
 _DEEPEST = 16  # What lies deeper is written as JSON.
 _FREE_KEY = r"/[\p{L}\p{N}_][\p{L}\p{N}_.-]{0,63}/"
 _STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf"}
@@ -98,6 +99,8 @@ class PairGrammar:
     def _value(self, part: Any) -> str:
         """Its name is taken before it is defined, since a schema may refer to itself."""
         if (key := json.dumps(part)) not in self._values:
+            if len(self._values) == MAX_VALUES:
+                raise InputError(f"its arguments have more than {MAX_VALUES:,} kinds of value")
             self._values[key] = name = self._lark.reserve()
             self._depth += 1
             alternatives = [x for each in branches(self._root, part) for x in self._spellings(each)]
