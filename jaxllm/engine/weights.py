@@ -73,7 +73,7 @@ class Weights:
             raise InputError("this LLM's requests choose their adapters, so its model takes none")
 
     def _undo_edits(self) -> None:
-        dicts = ((*x.layers, x.others, x.edits) for x in (self.model, self.shown))
+        dicts: Any = ((*x.layers, x.others, x.edits) for x in (self.model, self.shown))
         with self._lock:
             for ours, theirs in zip(*dicts, strict=True):
                 theirs.clear()
