@@ -52,7 +52,7 @@ def test_no_module_uses_another_packages_underscored_name():
     own = defaultdict(set)
     for path, package in files.items():
         own[package] |= set(defined_names(path))
-    public = {"_replace", "_asdict", "_fields", "_make", "_exit"}  # of a named tuple, and of `os`
+    public = {"_replace", "_asdict", "_fields", "_exit"}  # of a named tuple, and of `os`
     foreign = [
         f"{path.relative_to(PACKAGE)}: {name}"
         for path, package in files.items()
