@@ -1,7 +1,9 @@
 """Text that is costly to compute, and so is computed only if somebody reads it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Deferred", "text_field"]
 
 
 class Deferred:
@@ -20,6 +22,8 @@ class Deferred:
 
 
 class _Text:
+    """A dataclass's field that may be given a `Deferred`, and is always read as a string."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
@@ -32,6 +36,7 @@ class _Text:
         vars(instance)[self._name] = value
 
 
-def text_field() -> Any:
-    """A dataclass's field that may be given a `Deferred`, and is always read as a string."""
-    return _Text()
+if TYPE_CHECKING:  # which would take any other call for a default value
+    from dataclasses import field as text_field
+else:
+    text_field = _Text

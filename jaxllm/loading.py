@@ -161,7 +161,7 @@ def load(
     target = place(*both[0], capacity.context, progress, hashed).replace(cache_type=cache_type)
     target = adapters.attach(target, adapter) if adapter else target
     digest = hashed.result(progress)
-    guide = small and place(*both[1], capacity.context, progress)
+    guide = place(*both[1], capacity.context, progress) if small else None
     if head:  # It keeps none of the model's matrices, which an update may replace.
         guide = mtp.build(target, head.config, head.read).replace(embedding=None, head=None)
     backend_used = target.kernels.name, target.kernels.revision + hashed.revision

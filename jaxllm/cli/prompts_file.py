@@ -4,6 +4,8 @@ from typing import Any
 
 Tags = dict[str, dict[str, Any]]
 
+_CARRIED: tuple[str, ...] = "id", "metadata"
+
 
 def read_prompts(path: str) -> tuple[dict[str, Any], Tags]:
     """By a label for each line: its request, and the fields that pass through to its output."""
@@ -13,6 +15,6 @@ def read_prompts(path: str) -> tuple[dict[str, Any], Tags]:
     tags: Tags = {
         label: found
         for label, line in lines.items()
-        if (found := {name: line.pop(name) for name in ("id", "metadata") if name in line})
+        if (found := {name: line.pop(name) for name in _CARRIED if name in line})
     }
     return lines, tags

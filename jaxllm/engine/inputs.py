@@ -124,7 +124,7 @@ class InputProcessor:
                 self.checked_tokens(options.stop_token_ids, "stop_token_ids")
         check_breakers(options.dry_sequence_breakers)
         with concerning("tools" if reply and reply.tools else "grammar"):
-            whole = reply and reply_grammar(reply, options.grammar, self.tokenizer)
+            whole = reply_grammar(reply, options.grammar, self.tokenizer) if reply else None
             if grammar := whole or options.grammar:
                 self.grammars.matcher(grammar)
         options, variant = self._variant(options)

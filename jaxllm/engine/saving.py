@@ -31,7 +31,7 @@ def saved_state(inputs: InputProcessor, request: Request, snapshot: Snapshot) ->
         grammar_start=request.grammar_start,
         held=request.held,
         mu=request.mu,
-        reply=request.reply and request.reply.to_json(),
+        reply=request.reply.to_json() if request.reply else None,
     )
 
 

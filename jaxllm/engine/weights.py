@@ -42,7 +42,7 @@ class Weights:
     @property
     def edited(self) -> bool:
         with self._lock:
-            (ours, shape), (theirs, shown) = map(jax.tree.flatten, (self.model, self.shown))
+            (ours, shape), (theirs, shown) = map(_flatten, (self.model, self.shown))
         return shape != shown or any(a is not b for a, b in zip(ours, theirs, strict=True))
 
     def checked(self, update: Update, may_adapt: bool) -> Model:
@@ -62,7 +62,7 @@ class Weights:
 
     def _require_fit(self, update: Model, may_adapt: bool) -> None:
         rest = [x.replace(**dict.fromkeys(_TENSORS)) for x in (self.model, update)]
-        (ours, shape), (theirs, given) = map(jax.tree.flatten, rest)
+        (ours, shape), (theirs, given) = map(_flatten, rest)
         if shape != given or not all(map(_same, ours, theirs)):
             raise InputError(
                 "an LLM can take only its own model with other weights, as with_params and "
@@ -100,6 +100,10 @@ class Weights:
 
 def _digest(model: Model, loaded: Checkpoint) -> str:
     return digest_of(fetched(model, loaded))
+
+
+def _flatten(model: Model) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(model)
 
 
 def _copy(model: Model) -> Model:

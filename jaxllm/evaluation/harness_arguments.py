@@ -50,7 +50,8 @@ def load(
             raise InputError(f"revision is for a hub name without one, and not for {pretrained}")
         pretrained = f"{pretrained}@{revision}"
     if max_length or "context" in given:
-        return loading.load(pretrained, **{"context": max_length} | given)
+        given.setdefault("context", max_length)
+        return loading.load(pretrained, **given)
     try:
         return loading.load(pretrained, context=0, **given)
     except InputError:  # Too little memory, or too few cells. Any other fault comes again.

@@ -73,7 +73,7 @@ def _tensors(checkpoint: Checkpoint, original: Original) -> Iterator[tuple[str, 
     read, wrapped = _merging(checkpoint), {unwrapped(x): x for x in original.tensors}
     for stored, origins in parts.items():
         # The parts of a fused tensor are zero wherever another part has its values.
-        bits = 0
+        bits: Any = 0
         for name, origin in origins.items():
             bits |= origin.undo(read(name)).view(np.uint32)
         whole = np.asarray(bits).view(np.float32)
@@ -107,7 +107,10 @@ def _merging(checkpoint: Checkpoint) -> Callable[[str], np.ndarray]:
         tensor, place = values(checkpoint.read(name)), place_of(stem)
         if leaf != "weight" or place not in adapter.factors:
             return tensor
-        (down, up), scale = adapter.factors[place], adapter.scales.get(place, np.float32([1]))
+        (down, up), scale = (
+            adapter.factors[place],
+            adapter.scales.get(place, np.ones(1, np.float32)),
+        )
         if place[1] in TABLES:
             return (tensor + down @ up.T) * scale
         return (tensor + up @ down) * scale[:, None]

@@ -52,7 +52,7 @@ _NORMS_LESS_ONE = {
 def updated(model: Model, state: nnx.State, lora_alpha: float | None) -> Model:
     """The model with these weights, and with an adapter if they hold LoRA's factors."""
     home = model.kernels.sharding() or jax.local_devices()[0]
-    params = {}
+    params: dict[str, jax.Array] = {}
     for path, variable in nnx.to_flat_state(state):
         depth = 2 if path[0] == "layers" else 0
         prefix, name = "".join(f"{x}." for x in path[:depth]), ".".join(map(str, path[depth:]))
