@@ -15,7 +15,8 @@ PYTHON = Path(os.environ.get("TUNIX_PYTHON") or Path(sys.prefix, "tunix/bin/pyth
 @pytest.mark.skipif(not PYTHON.exists(), reason="`scripts/test --all` installs tunix")
 def test_tunix_trains_with_the_rollout_engine(tiny):
     # tunix's Llama has one base for rope, whatever its config says, and its Gemma one epsilon.
-    base, gemma = {"rope_theta": 1e6}, {"rms_norm_eps": 1e-6}
+    # Its Gemma 2 counts left padding as part of the window, so the window holds a whole row.
+    base, gemma = {"rope_theta": 1e6}, {"rms_norm_eps": 1e-6, "sliding_window": 64}
     models = {"llama": base, "qwen2": base, "qwen3-moe": base | {"norm_topk_prob": True}}
     models |= {"gemma2": gemma, "gemma3": gemma}
     folders = [tiny(name, layers=1, **settings) for name, settings in models.items()]

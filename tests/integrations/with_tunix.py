@@ -102,7 +102,7 @@ def main(*folders):
         llm = load(folders[0])
         with jax.set_mesh(mesh):
             check_grpo(folders[0], llm, mesh, lora)
-    gemma, rngs = HEADS | {"num_embed": 320, "sliding_window_size": 8}, nnx.Rngs(0)
+    gemma, rngs = HEADS | {"num_embed": 320, "sliding_window_size": 64}, nnx.Rngs(0)
     second = {"use_post_attn_norm": True, "use_post_ffw_norm": True}
     second |= {"final_logit_softcap": 5.0, "attn_logits_soft_cap": 2.0}
     second |= {"attention_types": [gemma2.AttentionType.LOCAL_SLIDING]}
