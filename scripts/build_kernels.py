@@ -18,7 +18,7 @@ FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisib
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86 = {"avx2": AVX2, "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]}
-ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
+ARM = {"neon": ["-march=armv8.2-a+dotprod"], "i8mm": ["-march=armv8.2-a+dotprod+i8mm"]}
 INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
 
 

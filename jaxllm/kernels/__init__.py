@@ -6,7 +6,7 @@ import logging
 import jax
 
 from jaxllm.errors import InputError
-from jaxllm.kernels.cpu import CpuKernels
+from jaxllm.kernels.cpu import CpuKernels, FastCpuKernels
 from jaxllm.kernels.interface import Kernels
 from jaxllm.kernels.xla import XlaKernels
 from jaxllm.kernels.xla.inexact import InexactKernels
@@ -19,7 +19,7 @@ ARITHMETICS = ("portable", "fast")
 def choose(backend: str = "auto", inexact: bool = False, arithmetic: str | None = None) -> Kernels:
     """The kernels of a back end: `auto` is the device's own, or `xla` where they cannot run.
 
-    `portable` arithmetic has the CPU's bits, and `fast` is the default on an accelerator.
+    `portable` arithmetic is the CPU's default, and `fast` an accelerator's.
     `inexact` leaves everything to XLA, in whatever shape and order it likes.
     """
     platform = jax.default_backend()
@@ -35,7 +35,7 @@ def choose(backend: str = "auto", inexact: bool = False, arithmetic: str | None 
         return TpuKernels()
     try:
         if platform == "cpu":
-            return CpuKernels()
+            return FastCpuKernels() if arithmetic == "fast" else CpuKernels()
         from jaxllm.kernels.cuda import CudaKernels
 
         return CudaKernels(fast=arithmetic != "portable")
@@ -67,6 +67,6 @@ def _refuse_conflicts(backend: str, platform: str, inexact: bool, arithmetic: st
             f"the {backend} back end needs a {backend.upper()}, but JAX is on the "
             f"{platform.upper()}: install jaxllm[{extra}], and check JAX_PLATFORMS"
         )
-    offered = {"cpu": ["portable"], "gpu": ARITHMETICS, "tpu": ["fast"]}.get(platform, [])
+    offered = {"cpu": ARITHMETICS, "gpu": ARITHMETICS, "tpu": ["fast"]}.get(platform, [])
     if arithmetic and arithmetic not in offered:
         raise InputError(f"a {platform.upper()} has no {arithmetic} arithmetic: leave it unset")

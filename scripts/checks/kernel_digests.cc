@@ -1,5 +1,5 @@
 // Runs every kernel on seeded inputs, with no Python, and prints a digest of each result for each
-// instruction set and several thread counts. check_kernels.py compares them.
+// instruction set and several thread counts. kernels.py compares them.
 #include <cstdio>
 #include <cstring>
 #include <iterator>
@@ -53,7 +53,7 @@ constexpr Sizes kSizes[] = {
     {4, 0, 32, 32, 4}, {4, 0, 64, 64, 4}, {8, 0, 128, 128, 4}, {8, 0, 128, 32, 4}};
 static_assert(std::size(kSizes) == int(Type::fp8) + 1);
 
-void check_linear(const Kernels& kernels, Type type, int rows) {
+void check_linear(const Kernels& kernels, Type type, int rows, bool fast = false) {
   const int64_t inputs = 512, outputs = 230, size = 2 * 8 * kPanel * inputs;
   const Sizes sizes = kSizes[int(type)];
   const auto low = bits<uint32_t>(size * sizes.low / 32, type <= Type::bf16 ? 0xbbffbbff : ~0u);
@@ -71,9 +71,15 @@ void check_linear(const Kernels& kernels, Type type, int rows) {
   const auto x = floats((rows + 1) * inputs);
   vector<float> out((rows + 1) * (outputs + 33));
   const Planes planes{low.data(), d.data(), high.data(), scales.data(), dmin.data(), mins.data()};
-  kernels.linear({x.data(), bounds, type, table.data(), sizes.block, 2, inputs, 2,
-                  {{planes, out.data(), outputs}, {planes, &out[(rows + 1) * outputs], 33}}});
-  report("linear/" + std::to_string(int(type)) + "/" + std::to_string(rows), out.data(), out.size());
+  Linear op{x.data(), bounds, type, table.data(), sizes.block, 2, inputs, 2,
+            {{planes, out.data(), outputs}, {planes, &out[(rows + 1) * outputs], 33}}};
+  op.fast = fast;
+  if (rows == 2) op.before = {x.data(), nullptr, 1e-5f};
+  if (rows == 7) op.before = {nullptr, nullptr, 0, true, Function::silu, x.data()};
+  if (rows == 7) op.count = 1, op.residual = x.data();
+  kernels.linear(op);
+  const std::string name = std::to_string(int(type)) + "/" + std::to_string(rows);
+  report((fast ? "fast/" : "linear/") + name, out.data(), out.size());
 }
 
 // Fills a shuffled row in one call, then takes its last token alone, which must change nothing.
@@ -156,7 +162,7 @@ void check_rows(const Kernels& kernels) {
 }  // namespace
 
 int main() {
-  const char* names[] = {"portable", "avx2", "avx512", "avx512vnni", "neon"};
+  const char* names[] = {"portable", "avx2", "avx512", "avx512vnni", "neon", "i8mm"};
   FlushSubnormals mode;
   for (int set = 0; set < int(std::size(names)); ++set)
     for (int threads : {1, 5}) {
@@ -167,6 +173,7 @@ int main() {
       variant = names[set] + ("/" + std::to_string(threads));
       for (int type = 0; type <= int(Type::fp8); ++type)
         for (int rows : {1, 2, 7, 37}) check_linear(*kernels, Type{type}, rows);
+      for (int rows : {1, 2, 7, 37}) check_linear(*kernels, Type::bf16, rows, true);
       for (Type type : {Type::f32, Type::f16, Type::bf16, Type::q8_0})
         check_attention(*kernels, type, 64, 0), check_attention(*kernels, type, 42, 540);
       check_recurrent(*kernels);

@@ -14,9 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxllm.checkpoints.weights.codes import values as values_of
-from jaxllm.kernels import CpuKernels, XlaKernels, first_use
+from jaxllm.kernels import CpuKernels, FastCpuKernels, XlaKernels, first_use
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import AttentionParams, Placement
+from jaxllm.kernels.interface.layers import Activated, LayerKernels, Normed
 from jaxllm.kernels.quantized import DISTINCT, FORMATS
 from jaxllm.models import rope
 from jaxllm.models.config import Rope
@@ -82,6 +83,34 @@ def test_a_row_gives_the_same_bits_among_any_number_of_others(kind):
             assert_equal(part[:count], whole[1 : count + 1])
     looked_up = jax.jit(lambda matrix: matrix.rows(jnp.array([95, 0, 33])))(CPU[0].pack(tensor))
     assert_equal(looked_up, values[[95, 0, 33]].astype(np.float32))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "q4_k", "fp8_g128"])
+def test_a_fused_product_rounds_as_the_separate_kernels_do(kind):
+    tensor, _ = random_weights(kind, 2, 70, 256)
+    x, factor, (weight, bias) = normal(12, 256), normal(12, 256, seed=1), normal(2, 256, seed=2)
+    residual, bounds = normal(12, 70, seed=3), np.array([0, 1, 11], np.int32)
+    norms = Normed(x, weight, None, 1e-5), Normed(x, weight, bias, 1e-5)
+    for kernels in [*CPU, FastCpuKernels()]:
+        for inputs in (x, *norms, Activated("silu", x, factor), Activated("gelu", x, None)):
+            arguments = inputs, [kernels.pack(tensor)], bounds, residual
+            [fused] = kernels.fused_linears(*arguments)
+            [separate] = LayerKernels.fused_linears(kernels, *arguments)
+            assert_equal(np.asarray(fused)[:11], np.asarray(separate)[:11])
+
+
+def test_fast_arithmetic_is_one_chain_over_bf16_inputs_with_each_pair_swapped():
+    tensor, values = random_weights("bf16", 70, 78)
+    x, expected = normal(21, 78), np.zeros((21, 70), np.float32)
+    # A product of two bf16 values is exact in float32, so adding it is an FMA.
+    for k in np.arange(78) ^ 1:
+        expected += np.outer(
+            np.float32(x[:, k].astype(ml_dtypes.bfloat16)), np.float32(values[:, k])
+        )
+    for kernels in map(FastCpuKernels, library.instruction_sets()):
+        for count in 1, 2, 21:
+            result = kernels.linear(x, kernels.pack(tensor), np.array([0, count], np.int32))
+            assert_equal(np.asarray(result)[:count], expected[:count])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

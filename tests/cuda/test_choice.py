@@ -25,7 +25,6 @@ def identity(chosen):
     ("platform", "arguments", "cause"),
     [
         ("tpu", {"arithmetic": "portable"}, "a TPU has no portable arithmetic"),
-        ("cpu", {"arithmetic": "fast"}, "a CPU has no fast arithmetic"),
         ("gpu", {"arithmetic": "portable", "backend": "xla"}, "the xla back end sums in XLA's own"),
         ("gpu", {"arithmetic": "fast", "inexact": True}, "inexact sums in XLA's own order"),
         ("gpu", {"arithmetic": "Quick"}, "must be portable or fast, not 'Quick'"),

@@ -25,6 +25,7 @@ from jaxllm.kernels.interface import (
     Zeros,
     panel_shape,
 )
+from jaxllm.kernels.interface.layers import Activated, Inputs, Normed
 from jaxllm.kernels.interface.recurrent import (
     KEY_STEP,
     QKV,
@@ -57,6 +58,7 @@ class CpuKernels(Kernels):
 
     name = "cpu"
     revision = "1"
+    fast = False
 
     def __post_init__(self) -> None:
         if self.instruction_set not in library.instruction_sets():
@@ -100,8 +102,24 @@ class CpuKernels(Kernels):
         return self.linears(x, [matrix], bounds)[0]
 
     def linears(self, x: Array, matrices: Sequence[Matrix], bounds: Array) -> list[Array]:
+        return self.fused_linears(x, matrices, bounds)
+
+    def fused_linears(
+        self, x: Inputs, matrices: Sequence[Matrix], bounds: Array, residual: Array | None = None
+    ) -> list[Array]:
         """Neighbours of one kind share a call, which rounds x once and wakes the workers once."""
-        chex.assert_type([x, bounds], [jnp.float32, jnp.int32])
+        weight = bias = factor = None
+        before: dict[str, float] = {"function": -1, "eps": 0.0}
+        if isinstance(x, Normed):
+            x, weight, bias, before["eps"] = *x[:3], float(x.eps)
+        elif isinstance(x, Activated):
+            before["function"], x, factor = get_args(Function).index(x.function), x.x, x.factor
+        floats = x, weight, bias, factor, residual
+        chex.assert_type([each for each in floats if each is not None], jnp.float32)
+        chex.assert_type(bounds, jnp.int32)
+        assert weight is None or weight.shape == x.shape[1:]
+        assert factor is None or factor.shape == x.shape
+        assert residual is None or [residual.shape] == [(len(x), m.outputs) for m in matrices]
         chex.assert_scalar_in(len(matrices), 1, _MOST_PRODUCTS)
         results = []
         for kind, run in itertools.groupby(matrices, lambda matrix: matrix.kind):
@@ -113,8 +131,9 @@ class CpuKernels(Kernels):
             present = sum(1 << _PLANES.index(name) for name in names)
             form, number = FORMATS.get(kind), _TYPES.index(without_block(kind))
             attributes = {"type": number, "present": present, "block": form.block if form else 0}
-            operands = x, bounds, levels(form.table) if form and form.table else None, *planes
-            results += self._call("linear", out, *operands, aliases=None, **attributes)
+            operands = *floats, bounds, levels(form.table) if form and form.table else None, *planes
+            settings = attributes | before | {"fast": self.fast}
+            results += self._call("linear", out, *operands, aliases=None, **settings)
         return results
 
     def attention(
@@ -198,6 +217,14 @@ class CpuKernels(Kernels):
     def gumbel_argmax(self, logits: Array, key: Array) -> Array:
         token = jax.ShapeDtypeStruct((), jnp.int32)
         return self._call("gumbel_argmax", token, logits.astype(jnp.float32), key)
+
+
+@dataclass(frozen=True)
+class FastCpuKernels(CpuKernels):
+    """Also rounds activations to bf16 where the weights are bf16, alike on every CPU."""
+
+    name = "cpu-fast"
+    fast = True
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

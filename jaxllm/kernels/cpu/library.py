@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 PATH = Path(__file__).with_name("libjaxllm.so")
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni", "neon")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni", "neon", "i8mm")
 _HANDLERS = (
     *("linear", "attention", "norm", "apply", "multiply_add", "weighted_sum"),
     *("convolve", "recurrence"),

@@ -17,6 +17,7 @@ const Kernels* find_kernels(int32_t instruction_set) {
   if (instruction_set == 3 && has_avx512 && HAS("avx512vnni")) return &avx512vnni;
 #elif defined(__linux__)
   if (instruction_set == 4 && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return &neon;
+  if (instruction_set == 5 && getauxval(AT_HWCAP2) & HWCAP2_I8MM) return &i8mm;
 #elif defined(__APPLE__)
   if (instruction_set == 4) return &neon;
 #endif

@@ -12,6 +12,10 @@ enum class Type : int32_t {
   iq1, iq2, iq3_xxs, iq3_s, iq4_nl, iq4_xs, mxfp4, nvfp4, nvfp4div, int4, uint4, int8, fp8
 };
 
+enum class Function : int32_t {
+  exp, log, tanh, silu, gelu_tanh, sigmoid, softplus, relu2, gelu, quick_gelu
+};
+
 // Each plane is [matrices][panels][n][kPanel]; quantized.py gives their meaning.
 struct Planes {
   const void* low;  // or the plain values
@@ -28,6 +32,15 @@ struct Product {
   int64_t outputs;
 };
 
+// What happens to a product's x first: a norm, or `function(x) * factor`, or nothing.
+struct Before {
+  const float *norm_weight, *norm_bias;
+  float eps;
+  bool activated;
+  Function function;
+  const float* factor;  // like x, or null
+};
+
 // Several products of one input, with weights of one type.
 struct Linear {
   static constexpr int kMostProducts = 3;
@@ -39,6 +52,9 @@ struct Linear {
   int64_t block;        // inputs that share a factor
   int64_t matrices, inputs, count;
   Product products[kMostProducts];
+  Before before;
+  const float* residual;  // to add to a lone product, or null
+  bool fast;              // bf16 weights round their inputs to bf16
 };
 
 struct Attention {
@@ -93,10 +109,6 @@ struct WeightedSum {
   int64_t tokens, terms, size;
 };
 
-enum class Function : int32_t {
-  exp, log, tanh, silu, gelu_tanh, sigmoid, softplus, relu2, gelu, quick_gelu
-};
-
 struct Kernels {
   void (*linear)(const Linear&);
   void (*attention)(const Attention&);
@@ -114,7 +126,7 @@ struct Kernels {
   int32_t (*gumbel_argmax)(const float* logits, const uint32_t* key, int64_t n);
 };
 
-extern const Kernels portable, avx2, avx512, avx512vnni, neon;
+extern const Kernels portable, avx2, avx512, avx512vnni, neon, i8mm;
 
 // In the order of INSTRUCTION_SETS in library.py; null where this CPU cannot run the set.
 const Kernels* find_kernels(int32_t instruction_set);

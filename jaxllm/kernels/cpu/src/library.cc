@@ -45,12 +45,17 @@ ffi::Error with_kernels(int32_t instruction_set, const Body& body) {
 }
 
 // Each product has a result, and those planes whose bits are set in `present`.
-ffi::Error linear(int32_t isa, int32_t type, int32_t present, int32_t block, Buffer x,
-                  Buffer bounds, Buffer table, ffi::RemainingArgs planes,
-                  ffi::RemainingRets results) {
+// A `function` of -1 is none.
+ffi::Error linear(int32_t isa, int32_t type, int32_t present, int32_t block, int32_t fast,
+                  int32_t function, float eps, Buffer x, Buffer norm_weight, Buffer norm_bias,
+                  Buffer factor, Buffer residual, Buffer bounds, Buffer table,
+                  ffi::RemainingArgs planes, ffi::RemainingRets results) {
   return with_kernels(isa, [&](const Kernels& kernels) {
     Linear op{data(x), data<int32_t>(bounds), Type{type}, data<int8_t>(table), block,
               size(bounds) - 1, dim(x, 1)};
+    op.before = {data(norm_weight), data(norm_bias), eps, function >= 0, Function{function},
+                 data(factor)};
+    op.residual = data(residual), op.fast = fast;
     for (size_t next = 0; op.count < int64_t(results.size()); ++op.count) {
       const auto plane = [&](int bit) -> const void* {
         return present >> bit & 1 ? planes.get<Buffer>(next++)->untyped_data() : nullptr;
@@ -200,7 +205,9 @@ void pack_panels(const T* rows, T* panels, int64_t outputs, int64_t n) {
 
 HANDLER(linear, 0, 0,
         .Attr<int32_t>("type").Attr<int32_t>("present").Attr<int32_t>("block")
-        .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs().RemainingRets())
+        .Attr<int32_t>("fast").Attr<int32_t>("function").Attr<float>("eps")
+        .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
+        .Arg<Buffer>().Arg<Buffer>().RemainingArgs().RemainingRets())
 HANDLER(attention, 12, -1,
         .Attr<int32_t>("type").Attr<int32_t>("window").Attr<float>("scale").Attr<float>("cap"))
 HANDLER(convolve, 7, 2, .Attr<int32_t>("silu"))

@@ -3,7 +3,9 @@
 
 #include <vector>
 
+#include "bf16_pairs.h"
 #include "fp8.h"
+#include "inputs.h"
 #include "panel.h"
 #include "quantized.h"
 #include "threads.h"
@@ -15,8 +17,8 @@ using Sums = float (*)[kPanel];  // [panels][rows]
 
 // A task takes every `tasks`-th panel of a product, so the next task's follow its own in memory.
 template <class Multiply>
-INLINE void run_task(const Product& product, int64_t matrix, int64_t task, int64_t tasks,
-                     int64_t first, int64_t rows, const Multiply& multiply) {
+INLINE void run_task(const Product& product, const float* residual, int64_t matrix, int64_t task,
+                     int64_t tasks, int64_t first, int64_t rows, const Multiply& multiply) {
   const int64_t panels = ceil_div(product.outputs, kPanel);
   const int count = static_cast<int>(ceil_div(panels - task, tasks));
   const auto sums = (Sums)scratch(Purpose::task, count * rows * kPanel * sizeof(float));
@@ -26,8 +28,9 @@ INLINE void run_task(const Product& product, int64_t matrix, int64_t task, int64
     const int64_t width = std::min<int64_t>(kPanel, product.outputs - column);  // less if padded
     for (int64_t r = 0; r < rows; ++r)
       for_vectors(width, [&](int64_t i, int n) INLINE_LAMBDA {
-        float* out = product.out + (first + r) * product.outputs + column;
-        store(out + i, load(sums[p * rows + r] + i), n);
+        const int64_t at = (first + r) * product.outputs + column + i;
+        const Floats y = load(sums[p * rows + r] + i);
+        store(product.out + at, residual ? load(residual + at, n) + y : y, n);
       });
   }
 }
@@ -57,45 +60,58 @@ void for_panels(const Linear& op, int few, const Multiply& multiply) {
     const Part* part = parts.data();
     for (int64_t task = begin; task < end; ++task) {
       while (task >= part->start + part->tasks) ++part;
-      run_task(part->product, part->matrix, task - part->start, part->tasks, part->first,
-               part->rows, multiply);
+      run_task(part->product, op.residual, part->matrix, task - part->start, part->tasks,
+               part->first, part->rows, multiply);
     }
   };
   parallel_for(tasks, run_range, longest);
 }
 
-template <class T>
-void dense_linear(const Linear& op) {
+// `narrow` is the same inputs as bf16, if `Fast`.
+template <class T, bool Fast = false>
+void dense_linear(const Linear& op, const float* inputs, const BF16* narrow = nullptr) {
   constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 256;
   const int64_t size = op.inputs * kPanel;
   for_panels(op, 1, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
     const T* weights = static_cast<const T*>(w.low) + panels.first * size;
-    const float* x = op.x + first * op.inputs;
+    const float* x = inputs + first * op.inputs;
     if (rows == 1)
       return with_constant<kStreams>(panels.count, [&](auto streams) {
-        multiply_tile<1, streams>(x, 0, weights, op.inputs, sums[0], 0,
-                                  {(uintptr_t)weights + kAhead, kStep}, panels.stride * size);
+        const Prefetch prefetch{(uintptr_t)weights + kAhead, kStep};
+        multiply_tile<1, streams, Fast>(x, 0, weights, op.inputs, sums[0], 0, prefetch,
+                                        panels.stride * size);
       });
     // The passes over this panel share the fetching of the next.
     const int64_t passes = rows == 2 ? 1 : std::max(1, kPanel / (2 * kLanes));
     Prefetch prefetch{(uintptr_t)(weights + size),
                       ceil_div(kStep, passes * ceil_div(rows, kTileRows))};
     for_tiles<kTileRows>(rows, [&](int64_t row, auto height) {
-      multiply_tile<height>(x + row * op.inputs, op.inputs, weights, op.inputs, sums[row], kPanel,
-                            prefetch);
+      if (Fast && has_bf16_pairs())
+        multiply_pairs<height>(narrow + (first + row) * op.inputs, (const BF16*)weights, op.inputs,
+                               sums[row], prefetch);
+      else
+        multiply_tile<height, 1, Fast>(x + row * op.inputs, op.inputs, weights, op.inputs,
+                                       sums[row], kPanel, prefetch);
       prefetch.address += passes * op.inputs * prefetch.stride;
     });
   });
 }
 
+void bf16_linear(const Linear& op) {
+  if (!op.fast || op.inputs % 2) return dense_linear<BF16>(op, float_inputs(op));
+  const RoundedInputs x(op);
+  dense_linear<BF16, true>(op, x.wide, x.narrow);
+}
+
 void fp8_linear(const Linear& op) {
   constexpr int kFew = 4;
   const int64_t size = op.inputs * kPanel;
+  const float* inputs = float_inputs(op);
   for_panels(op, 0, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
     const Fp8Panel panel{static_cast<const E4M3*>(w.low) + panels.first * size,
                          static_cast<const float*>(w.d) + panels.first * size / op.block,
                          op.inputs, op.block};
-    const float* x = op.x + first * op.inputs;
+    const float* x = inputs + first * op.inputs;
     if (rows <= kFew)
       return with_constant<kFew>(rows, [&](auto height) { panel.multiply<height>(x, sums); });
     const auto wide = static_cast<float*>(scratch(Purpose::shared, size * sizeof(float)));
@@ -113,11 +129,9 @@ void quantized_linear(const Linear& op) {
   const int64_t blocks = op.inputs / kBlock, all_rows = op.bounds[op.matrices];
   const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(InputBlock);
   const Inputs x{static_cast<InputBlock*>(scratch(Purpose::shared, bytes)), all_rows};
-  parallel_for(all_rows, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row)
-      for (int64_t b = 0; b < blocks; ++b)
-        round_block<typename F::Sums>(op.x + row * op.inputs + b * kBlock, F::kExcess,
-                                      *x.at(row, b));
+  for_input_rows(op, [&](int64_t row, const float* inputs) {
+    for (int64_t b = 0; b < blocks; ++b)
+      round_block<typename F::Sums>(inputs + b * kBlock, F::kExcess, *x.at(row, b));
   });
   const auto multiply = [&](const Planes& planes, Panels panels, int64_t first, int64_t rows,
                             Sums sums) {
@@ -140,9 +154,9 @@ void linear(const Linear& op) {
   constexpr auto mins = Offsets::mins, zeros = Offsets::zeros;
   constexpr auto f16 = Factor::f16, f32 = Factor::f32;
   switch (op.type) {
-    case Type::f32: return dense_linear<float>(op);
-    case Type::f16: return dense_linear<F16>(op);
-    case Type::bf16: return dense_linear<BF16>(op);
+    case Type::f32: return dense_linear<float>(op, float_inputs(op));
+    case Type::f16: return dense_linear<F16>(op, float_inputs(op));
+    case Type::bf16: return bf16_linear(op);
     case Type::fp8: return fp8_linear(op);
     case Type::q8_0: return quantized_linear<Format<8, 0, 32>, 4>(op);
     case Type::q4_0: return quantized_linear<Format<4, 8, 32>, 4>(op);

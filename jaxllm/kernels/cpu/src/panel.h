@@ -45,14 +45,16 @@ INLINE void store_pair(float* out, const Floats* pair) {
   }
 }
 
-// Several panels lie `apart` in memory, and their outputs side by side.
-template <int Rows, int Streams = 1, class T>
+// Several panels lie `apart` in memory, and their outputs side by side. `Swapped` takes the second
+// of each pair of inputs before the first.
+template <int Rows, int Streams = 1, bool Swapped = false, class T>
 void multiply_tile(const float* x, int64_t x_stride, const T* panel, int64_t depth, float* out,
                    int64_t out_stride, Prefetch prefetch, int64_t apart = 0) {
   constexpr int kVectors = std::min(Rows <= 2 ? 4 : 2, kPanel / kLanes);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Floats sums[Streams][Rows][kVectors] = {};
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
+    _Pragma("GCC unroll 2") for (int64_t step = 0; step < depth; ++step) {
+      const int64_t k = step ^ Swapped;
       UNROLL for (int p = 0; p < Streams; ++p) {
         __builtin_prefetch((const T*)prefetch.address + p * apart);
         Floats weights[kVectors];

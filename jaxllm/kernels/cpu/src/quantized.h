@@ -4,11 +4,11 @@
 
 #include "blocks.h"
 #include "panel.h"
+#include "tile_dots.h"
 
 namespace jaxllm {
 namespace {
 
-constexpr bool kPortable = kLanes == 4 && kRegisters == 16;  // whose code is kept small
 constexpr int kQuantizedRows = kRegisters > 16 ? 6 : kPortable ? 2 : 5;
 constexpr int kChunk = 8;  // blocks that are unpacked at a time, and stay in the nearest cache
 
@@ -31,7 +31,9 @@ INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)
     asm volatile("" : "+r"(x), "+r"(sums));
     UNROLL for (int group = 0; group < A::kGroups; ++group) {
       Dot<A::kBits> dots[Rows][Vectors];
-      UNROLL for (int step = 0; step < kSteps; ++step) {
+      constexpr bool kByTiles = kHasTileDots && Rows > 1;
+      if constexpr (kByTiles) tile_dots<kSteps, kChunk>(dots, x, weights, group * kSteps, column);
+      UNROLL for (int step = 0; step < kSteps * !kByTiles; ++step) {
         // Both halves of a word in turn, so that it is loaded once.
         const int j = A::kGroups == 1 && Weights::kNibbles ? step / 2 + step % 2 * 4
                                                            : group * kSteps + step;

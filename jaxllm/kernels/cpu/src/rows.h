@@ -10,22 +10,23 @@ namespace {
 
 constexpr int64_t kGrain = 8192;  // fewer values than this are not worth another thread
 
+void norm_row(const float* x, const float* weight, const float* bias, float eps, float* out,
+              int64_t size) {
+  const auto value = [&](int64_t i, int n) { return load(x + i, n); };
+  const float mean = bias ? sum(size, value) / size : 0.f;
+  const auto square = [&](int64_t i, int n) { return (value(i, n) - mean) * (value(i, n) - mean); };
+  const float scale = 1.f / std::sqrt(sum(size, square) / size + eps);
+  for_vectors(size, [&](int64_t i, int n) {
+    const Floats y = (value(i, n) - mean) * scale * load(weight + i, n);
+    store(out + i, bias ? y + load(bias + i, n) : y, n);
+  });
+}
+
 void norm(const Norm& op) {
   const int64_t step = ceil_div(kGrain, op.size);
   parallel_for(ceil_div(op.rows, step), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin * step; row < std::min(end * step, op.rows); ++row) {
-      const float* x = op.x + row * op.size;
-      const auto value = [&](int64_t i, int n) { return load(x + i, n); };
-      const float mean = op.bias ? sum(op.size, value) / op.size : 0.f;
-      const auto square = [&](int64_t i, int n) {
-        return (value(i, n) - mean) * (value(i, n) - mean);
-      };
-      const float scale = 1.f / std::sqrt(sum(op.size, square) / op.size + op.eps);
-      for_vectors(op.size, [&](int64_t i, int n) {
-        const Floats y = (value(i, n) - mean) * scale * load(op.weight + i, n);
-        store(op.out + row * op.size + i, op.bias ? y + load(op.bias + i, n) : y, n);
-      });
-    }
+    for (int64_t row = begin * step; row < std::min(end * step, op.rows); ++row)
+      norm_row(op.x + row * op.size, op.weight, op.bias, op.eps, op.out + row * op.size, op.size);
   });
 }
 
@@ -34,16 +35,13 @@ INLINE Floats sparse_exp(Floats x) { return any(x != -INFINITY) ? exp(x) : Float
 
 template <Floats (*function)(Floats)>
 void apply_function(const float* x, const float* factor, float* out, int64_t size) {
-  parallel_for(ceil_div(size, kGrain), [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kGrain;
-    for_vectors(std::min(end * kGrain, size) - first, [&](int64_t i, int n) INLINE_LAMBDA {
-      const Floats y = function(load(x + first + i, n));
-      store(out + first + i, factor ? y * load(factor + first + i, n) : y, n);
-    });
+  for_vectors(size, [&](int64_t i, int n) INLINE_LAMBDA {
+    const Floats y = function(load(x + i, n));
+    store(out + i, factor ? y * load(factor + i, n) : y, n);
   });
 }
 
-void apply(Function function, const float* x, const float* factor, float* out, int64_t size) {
+void apply_run(Function function, const float* x, const float* factor, float* out, int64_t size) {
   switch (function) {
     case Function::exp: return apply_function<sparse_exp>(x, factor, out, size);
     case Function::log: return apply_function<log>(x, factor, out, size);
@@ -56,6 +54,13 @@ void apply(Function function, const float* x, const float* factor, float* out, i
     case Function::gelu: return apply_function<gelu>(x, factor, out, size);
     case Function::quick_gelu: return apply_function<quick_gelu>(x, factor, out, size);
   }
+}
+
+void apply(Function function, const float* x, const float* factor, float* out, int64_t size) {
+  parallel_for(ceil_div(size, kGrain), [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kGrain, count = std::min(end * kGrain, size) - first;
+    apply_run(function, x + first, factor ? factor + first : nullptr, out + first, count);
+  });
 }
 
 void multiply_add(const float* a, const float* b, const float* c, float* out, int64_t size) {

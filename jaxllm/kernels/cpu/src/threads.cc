@@ -153,7 +153,7 @@ void* scratch(Purpose purpose, size_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> buffers[2];
+  thread_local std::vector<Line> buffers[3];
   auto& buffer = buffers[static_cast<int>(purpose)];
   if (buffer.size() * sizeof(Line) < bytes) buffer.resize(bytes / sizeof(Line) + 1);
   return buffer.data();

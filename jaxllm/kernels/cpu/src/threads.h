@@ -22,7 +22,7 @@ void parallel_for(int64_t count, const Body& body, int64_t longest = INT64_MAX) 
 }
 
 // Aligned memory of the calling thread, valid until it asks for the same purpose again.
-enum class Purpose { shared, task };
+enum class Purpose { inputs, shared, task };
 void* scratch(Purpose purpose, size_t bytes);
 
 // Flushes subnormals to zero while it lives, so that no result depends on the caller's mode.
