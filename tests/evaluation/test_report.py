@@ -146,6 +146,7 @@ def test_pass_at_k_equals_a_count_of_subsets_and_the_bytes_repeat(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # as of a figure with no room left
+@pytest.mark.sweep
 def test_ten_thousand_samples_are_browsed_and_all_stays_text(tmp_path, new_tab):
     right = np.ones((2500, 2, 2), bool)
     right[1234, 1, 0] = False
