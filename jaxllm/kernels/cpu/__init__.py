@@ -111,9 +111,11 @@ class CpuKernels(Kernels):
         weight = bias = factor = None
         before: dict[str, float] = {"function": -1, "eps": 0.0}
         if isinstance(x, Normed):
-            x, weight, bias, before["eps"] = *x[:3], float(x.eps)
+            x, weight, bias, eps = x
+            before["eps"] = float(eps)
         elif isinstance(x, Activated):
-            before["function"], x, factor = get_args(Function).index(x.function), x.x, x.factor
+            function, x, factor = x
+            before["function"] = get_args(Function).index(function)
         floats = x, weight, bias, factor, residual
         chex.assert_type([each for each in floats if each is not None], jnp.float32)
         chex.assert_type(bounds, jnp.int32)
