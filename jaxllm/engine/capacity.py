@@ -26,7 +26,7 @@ _LARGEST_ADVISED = 256  # devices
 _USABLE = 0.9  # of a device's free memory; the rest is for programs and activations
 _LOGITS_COPIES = 4  # that a step may hold at once
 _SNAPSHOT_MEMORY = 1000  # MB, by default
-_FEWEST_SNAPSHOTS = 8  # by default, whatever they take: one chat needs about so many
+_FEWEST_SNAPSHOTS = 8  # by default, whatever they take: enough for one chat
 
 
 @dataclass(frozen=True)
