@@ -57,6 +57,7 @@ class Conversation:
         self._settings = merge(defaults, self._given)
         self._settings["seed"] = Options.parse(self._settings).seed
         self.messages: list[dict[str, Any]] = [dict(message) for message in messages]
+        self._closed: list[dict[str, Any]] = []  # a copy of the last message, unless it was given
         self._sample = 0  # of the last reply
         self._saved: SavedState | None = None  # cells that the engine may not have
 
@@ -70,14 +71,19 @@ class Conversation:
 
     @takes_options()
     def send(self, text: str | None = None, **options: Any) -> Completion:
-        """Adds a user's turn and the reply. Without text, goes on from `messages` as they are."""
+        """Adds a user's turn and the reply. Without text, goes on from `messages` as they are.
+
+        A last assistant's message that you wrote is continued. After a reply of the model's own,
+        a new turn opens, unless `continue_final_message` is true.
+        """
         return self.stream(text, **options).completion()
 
     @takes_options()
     def stream(self, text: str | None = None, **options: Any) -> Stream:
         """Like `send`. A reply that is cut short stays in the history as far as it got."""
         new = [] if text is None else [{"role": "user", "content": text}]
-        return self._reply([*self.messages, *new], options)
+        messages = [*self.messages, *new]
+        return self._reply(messages, options, closed=messages[-1:] == self._closed)
 
     @takes_options()
     async def asend(self, text: str | None = None, **options: Any) -> Completion:
@@ -95,13 +101,14 @@ class Conversation:
         """Replaces the last reply by the next sample."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
             raise InputError("there is no reply to retry")
-        return self._reply(self.messages[:-1], {"sample": self._sample + 1, **options})
+        return self._reply(self.messages[:-1], {"sample": self._sample + 1, **options}, closed=True)
 
     def undo(self) -> None:
         """Takes back the user's last turn and all that followed."""
         if not (turns := _turns(self.messages)):
             raise InputError("there is no turn to undo")
-        self.messages, self._sample = self.messages[: turns[-1]], 0
+        self._set_history(self.messages[: turns[-1]])
+        self._sample = 0
 
     def reset(self) -> None:
         """Forgets all but the system prompt."""
@@ -148,11 +155,19 @@ class Conversation:
         self._sample = stored.pop("sample")
         self._settings = merge(self._settings, {"lora": "", "steer": {}}, stored, self._given)
         self._settings["seed"] = Options.parse(self._settings).seed
-        self.messages, self._saved = list(state.messages), state
+        self._set_history(list(state.messages))
+        self._saved = state
 
-    def _reply(self, messages: list[dict[str, Any]], settings: Mapping[str, Any]) -> Stream:
+    def _set_history(self, messages: list[dict[str, Any]]) -> None:
+        self.messages, self._closed = messages, copy.deepcopy(messages[-1:])
+
+    def _reply(
+        self, messages: list[dict[str, Any]], settings: Mapping[str, Any], closed: bool
+    ) -> Stream:
         inputs = self._engine.inputs
         options = Options.parse(merge(self._settings, settings))
+        if closed and options.chat.continue_final_message is None:
+            options = replace(options, continue_final_message=False)
         kept, prompt = self._fit(messages, options)
         if options.context_shift and not options.keep:
             options = replace(options, keep=self._system_length(kept, options))
@@ -172,7 +187,7 @@ class Conversation:
 
         def record(completion: Completion) -> None:
             if not completion.error:
-                self.messages = _with_reply(kept, completion, options)
+                self._set_history(_with_reply(kept, completion, options))
                 self._sample = options.sample
                 self._saved = states.pop() if states else None
 

@@ -99,8 +99,19 @@ def test_a_resumed_reply_keeps_its_place(opener, tmp_path, cut):
 def test_a_conversation_joins_a_continued_reply_to_its_beginning(thinker):
     chat = thinker.chat([*HELLO, {"role": "assistant", "content": "", "reasoning_content": "a"}])
     with scripted(thinker, "b\n</think>\n\nc", "d"):
-        chat.send(), chat.send()
+        chat.send(), chat.send(continue_final_message=True)
     assert chat.messages[1:] == [{"role": "assistant", "content": "cd", "reasoning_content": "ab"}]
+
+
+def test_a_conversation_opens_a_new_turn_after_its_own_reply(thinker):
+    chat = thinker.chat()
+    with scripted(thinker, *"abcdef"):
+        chat.send("Hi"), chat.send(), chat.retry().completion(), chat.send("More")
+        chat.undo()
+        chat.send()
+        chat.messages[-1]["content"] += "!"  # Now it is the user's text, to be continued.
+        chat.send()
+    assert [x["content"] for x in chat.messages] == ["Hi", "a", "c", "e!f"]
 
 
 def test_raw_text_is_all_content_and_takes_no_option_of_a_chat(thinker):
