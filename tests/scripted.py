@@ -15,7 +15,8 @@ THINKING = (
     "{{ m.content }}{% for call in m.tool_calls or [] %}{{ '\n' if m.content or not loop.first }}"
     "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>{{ '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}"
-    "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}{% endif %}"
+    "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
+    "{{ '<think>\n' if opens_thought }}{% endif %}"
 )
 
 

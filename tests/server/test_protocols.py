@@ -190,6 +190,31 @@ def test_a_thought_can_stay_in_the_content(thinker):
     assert "reasoning_content" not in message and len(message["tool_calls"]) == 2
 
 
+@each_route
+def test_a_schema_starts_after_a_thought_that_the_template_opens(thinker, submitted, route):
+    [spellings] = (x for x in SETTINGS if "json_schema" in x[0])
+    request = asking(route, HELLO, **spellings[1 + ROUTES.index(route)]) | {"tools": []}
+    request["chat_template_kwargs"] = {"opens_thought": True}
+    thought, answer = "Free {text", '{"city":"Rome"}'
+    with scripted(thinker.llm, *(f"{thought}\n</think>\n\n{x}" for x in (answer, "Rome"))):
+        turns = sent_back(route, thinker.ask(route, **request))
+        assert "the grammar does not allow" in thinker.refusal(route, **request)["message"]
+    assert submitted[0].prompt.endswith("assistant\n<think>\n")
+    if route == CHAT:
+        parts = [turns[0]["reasoning_content"], turns[0]["content"]]
+    else:
+        parts = [x.get("thinking") or x["text"] for turn in turns for x in turn["content"]]
+    assert parts == [thought, answer]
+
+
+def test_a_stamp_that_changes_with_each_request_stays_out_of_the_prompt(thinker, submitted):
+    stamp = "x-anthropic-billing-header: cc_version=2.1.9.e51; cc_entrypoint=cli; cch=0b3f7;"
+    for texts in [stamp, "Be brief."], ["Be brief."]:
+        system = [{"type": "text", "text": x} for x in texts]
+        thinker.ask(MESSAGES, system=system, messages=HELLO, max_tokens=0)
+    assert submitted[0].prompt == submitted[1].prompt and "Be brief." in submitted[0].prompt
+
+
 def in_order(events):
     """Their types, with each run of deltas as one."""
     types = [event["type"] for event in events]

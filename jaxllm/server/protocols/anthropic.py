@@ -1,6 +1,7 @@
 """Anthropic's Messages: POST /v1/messages and /v1/messages/count_tokens."""
 
 import json
+import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -25,11 +26,13 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "unsigned"  # Clients send a thought back only if it has one.
+# Claude Code opens its system prompt with a stamp that changes each time, and would void the cache.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:( \w+=[^;\s]*;)*\n?")
 
 
 def read_chat(body: Fields) -> Chat:
     messages = [x for turn in conversation.turns(body, "messages") for x in _messages(turn)]
-    if system := conversation.text(body, "system", "text", default=""):
+    if system := _BILLING.sub("", conversation.text(body, "system", "text", default="")):
         messages.insert(0, {"role": "system", "content": system})
     options = [*given(body, stop_sequences="stop"), *_tools(body), *_thinking(body), *_output(body)]
     return Chat("messages", messages, options)
