@@ -12,7 +12,7 @@ from jaxllm.text.calls.prompts import ToolPrompts, Turn
 from jaxllm.text.least_prompt import LeastPrompt
 from jaxllm.text.messages import checked_messages
 from jaxllm.text.probes import CONTENT, NAMES, THOUGHT, USER, Prober, call
-from jaxllm.text.repairs import repairs
+from jaxllm.text.repairs import repairs, with_one_system
 from jaxllm.text.reply import Place, ReplyFormat
 from jaxllm.text.template import ChatTemplate, Message, plain_data
 from jaxllm.text.tools import Tool, choose
@@ -167,6 +167,8 @@ class ChatFormat:
         self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any], opens_turn: bool
     ) -> str:
         turns = [self._with_inline_thought(x, x is turns[-1] and not opens_turn) for x in turns]
+        if any(x["role"] == "system" for x in turns[1:]) and self._loses_systems:
+            turns = list(with_one_system(turns))
         uses_tools = tools or any("tool_calls" in x or x["role"] == "tool" for x in turns)
 
         def render(turns: list[Turn], tools: list[Tool]) -> str:
@@ -207,6 +209,13 @@ class ChatFormat:
         turns = self.tools.inputs([USER, turn] + [USER] * (not is_last), [])["messages"]
         _, _, reply = self._probe(turns, **_THINKING).partition(USER["content"])
         return THOUGHT in reply and reply.count(self.thought.close.strip()) == 1
+
+    @property
+    def _loses_systems(self) -> bool:
+        """Whether, of several system messages, it leaves some out without a word."""
+        system, reply = {"role": "system", "content": CONTENT}, USER | {"role": "assistant"}
+        text = self._probe([system, system, USER, reply, system, USER])
+        return bool(text) and text.count(CONTENT) < 3
 
     @property
     def _speaks_before_calls(self) -> bool:

@@ -1,7 +1,9 @@
 """One sequence's place in a grammar, and the tokens that may come next."""
 
 import copy
+import re
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -39,6 +41,17 @@ class Vocabulary:
             for id, piece in enumerate(self.pieces)
         ]
         self.trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TrieSource(flagged)))
+
+    @cached_property
+    def word_mask(self) -> np.ndarray:
+        """Tokens that may follow a digit in text, but never in a number."""
+        begins = re.compile(rb"""[a-df-zA-DF-Z"']""").match
+        return self.mask(id for id, piece in enumerate(self.pieces) if begins(piece))
+
+    def without_digits(self, mask: np.ndarray) -> np.ndarray:
+        """Unless nothing else is legal."""
+        others = mask & ~self.digit_mask
+        return others if others.any() else mask
 
     def mask(self, ids: Iterable[int]) -> np.ndarray:
         bits = np.zeros(-(-len(self.pieces) // 32) * 32, bool)
@@ -112,10 +125,7 @@ class Matcher:
         self._check()
         if not mask.any():
             raise InputError(f"the grammar failed: {DEAD_END}")
-        if self._places[-1].digits >= MAX_DIGITS:
-            without_digits = mask & ~vocabulary.digit_mask
-            return without_digits if without_digits.any() else mask
-        return mask
+        return vocabulary.without_digits(mask) if self._places[-1].digits >= MAX_DIGITS else mask
 
     def accept(self, token: int) -> None:
         """Advance by a token. One that the mask forbids is an error, and changes nothing."""

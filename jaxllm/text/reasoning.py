@@ -15,6 +15,8 @@ _USUAL = (
     ("[THINK]", "[/THINK]"),
     ("<think>\n", "\n</think>\n\n"),
 )
+# Harmony's template shows the first. Its models write the others before a call, and for JSON.
+_ANSWER_CHANNELS = ("final", "commentary", "final <|constrain|>json")
 
 
 class Thought(NamedTuple):
@@ -76,6 +78,6 @@ def _rendered(probe: Prober, key: str) -> Thought | None:
     # With channels, the answer is a message of its own, whose header is the end of the prompt.
     header = max((rest[:n] for n in range(len(rest) + 1) if prompt.endswith(rest[:n])), key=len)
     answer = rest[len(header) :]
-    final, preamble = (probe.template.mark(f"<|channel|>{x}") for x in ("final", "commentary"))
-    answers = dict.fromkeys([answer, answer.replace(final, preamble)] if answer else [])
+    channels = [probe.template.mark(f"<|channel|>{x}") for x in _ANSWER_CHANNELS]
+    answers = dict.fromkeys(answer.replace(channels[0], x) for x in channels if answer)
     return Thought(opening, close + header, tuple(answers))

@@ -40,6 +40,7 @@ def reply_grammar(
         "lark": "\n".join([f"start: {start}", *lark.lines]),
         "controls": sorted(tokenizer.special_ids[x] for x in reply.controls),
         "is_json": is_json and json_calls,
+        "may_call": bool(reply.tools),
         "place": reply.place,
         "marks": [markup.plain(x).strip() for x in thought[:2]] if thought else ["", ""],
         "budget": reply.budget,
@@ -76,7 +77,7 @@ def _calls(lark: Lark, reply: ReplyFormat, syntax: CallSyntax) -> str:
 
 
 def _call(lark: Lark, syntax: CallSyntax, tool: Tool) -> str:
-    name, strict = tool["function"]["name"], tool["function"].get("strict", False)
+    name, strict = tool["function"]["name"], bool(tool["function"].get("strict"))
     prepared = enforced_schema(tool)
     if syntax.pairs:
         pairs = PairGrammar(lark, syntax.pairs, prepared, name, strict)

@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 
 def checked_tools(tools: Sequence[Any]) -> list[Tool]:
-    """A copy in plain JSON. A tool may also be given as its function alone."""
+    """A copy in plain JSON, key for key. A tool may also be given as its function alone."""
     if len(tools) > MAX_TOOLS:
         raise InputError(f"tools holds more than {MAX_TOOLS} tools")
     try:
@@ -37,14 +37,22 @@ def checked_tools(tools: Sequence[Any]) -> list[Tool]:
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or not re.fullmatch(NAME, name) or name in checked:
             raise InputError(f"{where} needs a unique name of 1 to 64 letters, digits, _, . or -")
-        function = {key: x for key, x in function.items() if x is not None}
+        given = {key: x for key, x in function.items() if x is not None}
         for key, kind in ("description", str), ("strict", bool), ("parameters", dict):
-            if not isinstance(function.get(key, kind()), kind):
+            if not isinstance(given.get(key, kind()), kind):
                 raise InputError(f"the {key} of {where} cannot be {function[key]!r:.40}")
-        if function.get("parameters", {}).get("type", "object") != "object":
+        if given.get("parameters", {}).get("type", "object") != "object":
             raise InputError(f'the parameters of {where} must have the type "object"')
-        checked[name] = {"type": "function", "function": function}
+        is_whole = "type" in tool and "function" in tool
+        checked[name] = tool if is_whole else {"type": "function", "function": function}
     return list(checked.values())
+
+
+def without_nulls(tools: list[Tool]) -> list[Tool]:
+    return [
+        tool | {"function": {key: x for key, x in tool["function"].items() if x is not None}}
+        for tool in tools
+    ]
 
 
 def enforced_schema(tool: Tool) -> dict[str, Any]:
@@ -53,7 +61,7 @@ def enforced_schema(tool: Tool) -> dict[str, Any]:
     given = function.get("parameters") or {"properties": {}}
     closed = {"additionalProperties": False} if given.get("properties") == {} else {}
     whole = closed | given | {"type": "object"}
-    return schema.prepared(whole, tool=function["name"], strict=function.get("strict", False))
+    return schema.prepared(whole, tool=function["name"], strict=bool(function.get("strict")))
 
 
 def choose(tools: Sequence[Tool], choice: str | Mapping[str, Any] | None) -> Choice:

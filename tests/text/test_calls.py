@@ -15,7 +15,8 @@ from jaxllm.text import markup
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.reply import ReplyFormat
 from jaxllm.text.template import tokens_of
-from tests.text.chat_templates import RENDERING, SILENT
+from jaxllm.text.tools import checked_tools
+from tests.text.chat_templates import RENDERING, SILENT, chatml
 from tests.text.replies import ARGUMENTS, TOOLS, USER, Model, calls_of, check_round_trip, check_turn
 from tests.text.test_schema_corpus import BEYOND_PYTHONS_RE, CORPUS, UNENFORCEABLE, validate
 from tests.tiers import tiered
@@ -205,7 +206,53 @@ def test_a_template_that_insists_on_text_between_users_takes_a_reply_that_was_cu
         prompt, _ = model.prompt([USER, *reply, USER], tools=TOOLS)
         assert (prompt.count("Hello"), "Oslo" in prompt) == (2, calling in reply)
     with pytest.raises(InputError, match="take turns"):
-        model.prompt([USER, USER])
+        model.prompt([{"role": "assistant", "content": "Hi"}, USER])
+
+
+@pytest.mark.parametrize("loses", [False, True], ids=["refuses", "loses"])
+def test_a_template_that_takes_one_system_message_gets_the_words_of_all(loses):
+    losing = """{% set rest = messages[1:] | rejectattr('role', 'eq', 'system') | list -%}
+        {% set messages = messages[:1] + rest %}"""
+    refusing = """{% for x in messages[1:] -%}
+        {{- raise_exception('no') if x.role in ('system', messages[loop.index0].role) -}}
+        {%- endfor %}"""
+    roles = "system", "developer", "user", "assistant", "developer", "user"
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "ABCDEF", strict=True)]
+    prompt, _ = Model((losing if loses else refusing) + chatml("")).prompt(messages)
+    turns = markup.plain(prompt).replace("<|im_end|>", "").split("<|im_start|>")[1:-1]
+    last = ["user\nE", "user\nF"] if loses else ["user\nE\n\nF"]
+    assert turns == ["system\nA\n\nB", "user\nC", "assistant\nD", *last]
+
+
+@pytest.mark.parametrize("name", ["harmony", "bare json"])
+def test_a_template_that_takes_one_call_gets_several_in_turns(name):
+    model, calls = model_for(name), calls_of(OSLO, ("weather", {"city": "Rome"}))
+    first, second = ({"role": "assistant", "tool_calls": [x]} for x in calls)
+    cold, hot = ({"role": "tool", "tool_call_id": x["id"], "content": x["id"]} for x in calls)
+    together, _ = model.prompt([USER, first | {"tool_calls": calls}, hot, cold])
+    assert together == model.prompt([USER, first, cold, second, hot])[0]
+
+
+def test_a_tool_is_listed_as_it_was_given_unless_a_null_would_show_as_none():
+    tools = [
+        {"function": {"name": "f", "description": None, "parameters": None}, "type": "function"}
+    ]
+    model = model_for("xml")
+    assert json.dumps(tools) in model.prompt([USER], tools=checked_tools(tools))[0]
+    check_round_trip(model, turn_of(model, ("f", {})), tools=checked_tools(tools))
+    listing = "{% for x in tools %}{{ x.function.name }}: {{ x.function.description }}.{% endfor %}"
+    model = Model(chatml("", listing=listing + "<tool_call>"))
+    assert model.prompt([USER], tools=checked_tools(tools))[0].startswith("f: .")
+
+
+@pytest.mark.parametrize("name", tiered(RENDERING, ["json in tags", "xml"]))
+def test_a_number_in_a_call_comes_to_an_end_but_text_need_not(name):
+    model, tools = model_for(name), tool({"a": {"type": "number"}, "b": {"type": "string"}})
+    _, reply = model.prompt([USER], tools=tools)
+    for digits, expected in (40, True), (41, False):
+        text = written(model, ("f", {"a": int("7" * digits), "b": "7" * 50}), tools=tools)
+        assert model.allows(reply, text) == expected
+    assert model.allows(reply, written(model, content="7" * 50, tools=tools))
 
 
 def test_harmony_is_read_as_its_models_write_it():
@@ -214,6 +261,8 @@ def test_harmony_is_read_as_its_models_write_it():
     thought = "<|channel|>analysis<|message|>Hm, <tool_call>?<|end|><|start|>assistant"
     preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
     check_turn(model, thought + call, turn_of(model, OSLO), tools=TOOLS)
+    answer = "<|channel|>final <|constrain|>json<|message|>[1]"
+    assert model.read(model.prompt([USER])[1], thought + answer)[2] == "[1]"
     turn = turn_of(model, OSLO, content="Wait.")
     sent = check_turn(model, thought + preamble + call, turn, tools=TOOLS)
     assert "Hm, <tool_call>?\n\nWait." in model.prompt([USER, sent], tools=TOOLS)[0]

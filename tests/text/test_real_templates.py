@@ -131,6 +131,18 @@ def test_with_the_familys_own_vocabulary(name, words):
     check_thought_and_calls(Model(source_of(name), open_tokenizer(vocabulary(words))))
 
 
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_no_part_of_a_coding_agents_history_is_refused_or_lost(name):
+    calls = calls_of(("weather", {"city": "said0"}), ("weather", {"city": "said1"}))
+    roles = "system", "developer", "user", "user", "assistant", "tool", "tool", "developer", "user"
+    history = [{"role": x, "content": f"text{index}"} for index, x in enumerate(roles)]
+    history[4] |= {"content": "", "tool_calls": calls}
+    for turn, call in zip(history[5:], calls, strict=False):
+        turn["tool_call_id"] = call["id"]
+    prompt, _ = model_for(name).prompt(history, tools=TOOLS)
+    assert [x for x in re.findall(r"(?:text|said)\d", str(history)) if x not in prompt] == []
+
+
 def test_gemma_goes_on_after_a_result_although_it_spoke_before_its_call():
     model = model_for("google-gemma-4-31B-it")
     prompt, _ = model.prompt([USER, calling(model) | {"content": "Wait."}, RESULT], tools=TOOLS)

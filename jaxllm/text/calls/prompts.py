@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxllm.text import markup
 from jaxllm.text.calls import learning
 from jaxllm.text.probes import CONTENT, IDS, NAMES, TOOLS, USER, Prober, call
 from jaxllm.text.reasoning import Thought
-from jaxllm.text.tools import Tool
+from jaxllm.text.tools import Tool, without_nulls
 
 Turn = dict[str, Any]
 
@@ -37,6 +38,9 @@ class ToolPrompts:
         for key in _SYSTEM_KEYS:
             prompts["system", key] = probe([system | {key: json.dumps(TOOLS)}, USER])
         self._listing = next((way for way, text in prompts.items() if NAMES[0] in text), None)
+        null = TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": None}}
+        # Those that do not list tools as JSON would print "None", or fail.
+        self._lists_nulls = '"description": null' in probe([USER], tools=[null])
 
         rendered = learning.rendered_syntax(probe, thought)
         syntax = rendered[0] if rendered else None
@@ -63,6 +67,8 @@ class ToolPrompts:
         """The template's `messages`, and the variable that holds the tools."""
         turns: list[Turn] = []
         after_result = False
+        if self._passing and self.syntax.between is None:
+            messages = list(_one_call_at_a_time(messages))
         messages = list(_with_named_results(messages))
         for turn in map(_with_short_ids, messages) if self._needs_short_ids else messages:
             is_result = turn["role"] == "tool" and not self._result_role
@@ -78,7 +84,7 @@ class ToolPrompts:
             return {"messages": turns}
         place, key = self._listing or ("", "")
         if place == "variable":
-            return {"messages": turns, key: tools}
+            return {"messages": turns, key: tools if self._lists_nulls else without_nulls(tools)}
         role = "system" if place else self._instructor
         first = turns.pop(0) if turns[0]["role"] == role else {"role": role, "content": ""}
         functions = [tool["function"] for tool in tools]
@@ -102,6 +108,28 @@ class ToolPrompts:
 
 def _adding(turn: Turn, text: str, separator: str = "\n") -> Turn:
     return turn | {"content": separator.join(filter(None, [turn["content"], text]))}
+
+
+def _one_call_at_a_time(messages: list[Turn]) -> Iterator[Turn]:
+    """Each call as a turn of its own, with its result. A history may come from another model."""
+    rest = deque(messages)
+    while rest:
+        turn = rest.popleft()
+        if len(calls := turn.get("tool_calls", [])) < 2:
+            yield turn
+            continue
+        ids = {str(call["id"]) for call in calls}
+        results = defaultdict[str | None, deque[Turn]](deque)
+        while rest and rest[0]["role"] == "tool":
+            id = str(rest[0].get("tool_call_id"))
+            results[id if id in ids else None].append(rest.popleft())
+        for each in calls:
+            yield turn | {"tool_calls": [each]}
+            turn = {"role": "assistant", "content": ""}
+            if answers := results[str(each["id"])] or results[None]:
+                yield answers.popleft()
+        for unmatched in results.values():
+            yield from unmatched
 
 
 def _with_keyed_arguments(call: Turn) -> Turn:
