@@ -97,7 +97,8 @@ def _final_number(text: str) -> str:
     stated = _stated(text)
     bold = _BOLD.findall(text.rpartition("\n")[2])[-1:]
     stressed = [] if _opens_with_answer(stated) else _BOLD.findall(stated)[-1:]
-    for part in _last_list(text, _boxes(text)), *stressed, stated, *bold:
+    boxed = re.sub(r"!\Z", "!$", _last_list(text, _boxes(text)))  # It ends a formula, as $ does.
+    for part in boxed, *stressed, stated, *bold:
         if numbers := numbers_in(part := re.split(r"=|≈|\\approx", part)[-1]):
             # "18 eggs in 3 days" opens with its answer, and "In 3 days she lays 18" ends with it.
             if _opens_with_answer(part):

@@ -10,6 +10,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from jaxllm.evaluation.numerals import lone_number
 
 MAX_LENGTH = 1000  # characters of an answer
 MAX_SECONDS = 10.0  # of CPU time for one comparison, so that a busy machine changes no grade
+
+_BASE = re.compile(r"\b[0-9A-F]*[0-9][0-9A-F]*}?_\{?\(?([0-9]+)")  # the 8 of 52_8
 
 log = logging.getLogger("jaxllm")
 
@@ -34,6 +37,9 @@ def require_library() -> None:
 def equivalent(expected: str, answer: str) -> bool:
     if expected == answer or len(answer) > MAX_LENGTH:
         return expected == answer
+    bases = [{*_BASE.findall(x)} for x in (expected, answer)]
+    if all(bases) and bases[0] != bases[1]:  # The library ignores them. One may be left unsaid.
+        return False
     a, b = lone_number(expected), lone_number(answer)
     if a is None or b is None:
         return _worker.ask(expected, answer)

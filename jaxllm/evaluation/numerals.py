@@ -34,9 +34,18 @@ _RESPELLINGS = [
 ]
 _UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?-?[0-9]}?")  # of cm^2
 _BEFORE_IRRATIONAL = re.compile(r" ?(?:\\?(?:pi\b|sqrt)|[π√])")
-_OPERATOR = r" ?(?:[-+*/\u00d7÷]|\\times|\\cdot|\\div) ?"
-_BEFORE_OPERAND = re.compile(rf"(?:[0-9)]{_OPERATOR}\$?|\\(?:[dt]?frac|overline)\{{|}}\{{)\Z")
-_AFTER_OPERAND = re.compile(rf"(?:{_OPERATOR}| x )(?:\$?[0-9(√π]|\\(?!text))|\.\\overline|[xy]\b")
+_OPERATOR = r"\ ?(?:[-+*/\u00d7÷]|\\times|\\cdot|\\div)\ ?"
+_FUNCTION = r"\\(?:[dt]?(?:frac|binom)|overline|ln|log|sin|cos|tan|exp|lfloor|lceil|sqrt)"
+_BEFORE_OPERAND = re.compile(
+    rf"(?:[0-9)]!?{_OPERATOR}\$?|{_FUNCTION}[ _{{(\[]{{0,2}}|[\]}}]\{{|[0-9]_\{{?)\Z"
+)
+_AFTER_OPERAND = re.compile(
+    rf"""!?(?:{_OPERATOR}|\ x\ )(?:\$?[0-9(√π]|\\(?!text))
+    |\.\\overline|[inxy]\b|\^\{{?[a-z]\b
+    |_[{{0-9]  # a base
+    |!+(?:\$|\\[)\]])  # a factorial: outside a formula, it is an exclamation""",
+    re.VERBOSE,
+)
 _SMALL = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen twenty"
