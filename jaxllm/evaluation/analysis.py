@@ -9,7 +9,7 @@ from jaxllm.errors import InputError
 from jaxllm.evaluation.folder import Folder
 from jaxllm.evaluation.grading import Record
 from jaxllm.evaluation.manifest import differences
-from jaxllm.evaluation.statistics import DIGITS, estimate
+from jaxllm.evaluation.statistics import DIGITS, estimate, paired_gap
 from jaxllm.evaluation.task import GRADING, Task
 from jaxllm.text.prefix import common_prefix
 
@@ -86,7 +86,7 @@ def compare(first: Folder, second: Folder) -> dict[str, Any]:
     table = {}
     for name in (name for name in ours.values if name in theirs.values):
         a, b = ours.by_item(name), theirs.by_item(name)
-        gaps = [b[id] - a[id] for id in shared]
+        gaps = [paired_gap(a[id], b[id]) for id in shared]
         table[name] = {
             "first": _rounded(_mean(a[id] for id in shared)),
             "second": _rounded(_mean(b[id] for id in shared)),

@@ -17,8 +17,10 @@ from jaxllm.files.locks import lock
 log = logging.getLogger("jaxllm")
 
 
-def regrade(source: Path, path: Path, scorer: Scorer | None, settings: Mapping[str, Any]) -> None:
-    """Grades the outputs in `source` anew, and writes the run to `path`, which may be the same."""
+def regrade(
+    source: Path, path: Path, scorer: Scorer | None, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Grades the outputs in `source` anew into `path`, which may be the same. Returns a summary."""
     in_place = path.resolve() == source.resolve()
     if writing.holds_run(path) and not in_place:
         raise InputError(f"{path} holds another run; name another folder")
@@ -37,8 +39,9 @@ def regrade(source: Path, path: Path, scorer: Scorer | None, settings: Mapping[s
             changes.append(new["metrics"] != old["metrics"])
 
     with lock(path):
-        writing.commit(path, files | {MANIFEST: writing.pretty(description)}, records())
+        summary = writing.commit(path, files | {MANIFEST: writing.pretty(description)}, records())
     log.info(f"{path}: the scores of {sum(changes)} of {len(changes)} records have changed")
+    return summary
 
 
 def merge(parts: Sequence[Folder], path: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.api import LLM
-from jaxllm.errors import JaxllmError
+from jaxllm.errors import InputError, JaxllmError
 from jaxllm.evaluation import analysis, replay, revising, sweep_file
 from jaxllm.evaluation.folder import Folder
 from jaxllm.evaluation.grading import Record, Scorer, likeliest, scores_of
@@ -61,6 +61,8 @@ class Run(Folder):
     @property
     def score(self) -> float:
         """The main metric's mean."""
+        if not self.summary["metrics"]:
+            raise InputError(f"{self.path} has no record yet; run its command again")
         return self.summary["metrics"][self.metric]["mean"]
 
     @property
@@ -112,11 +114,14 @@ class Run(Folder):
 
         `settings` are any of answer, answer_format, extract, answer_extract, match and pass_at.
         """
-        revising.regrade(self.path, Path(out or self.path), scorer, settings)
+        summary = revising.regrade(self.path, Path(out or self.path), scorer, settings)
         if out and Path(out).resolve() != self.path.resolve():
-            return Run(out)
-        self.__dict__ = vars(Run(self.path, self._owner))  # without what it had read before
-        return self
+            run = Run(out)
+        else:
+            run = self
+            run.__dict__ = vars(Run(self.path, self._owner))  # without what it had read before
+        run.summary = summary  # which spares reading every record again
+        return run
 
     def replay(
         self,

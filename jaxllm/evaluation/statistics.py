@@ -12,6 +12,7 @@ from scipy.special import ndtri, stdtrit
 
 DIGITS = 6  # decimals in a summary
 _UPPER = 0.975  # the quantile that ends a 95% interval
+_ROUNDING = 1e-9  # An error below this is that of equal shares.
 
 
 @dataclass
@@ -56,6 +57,11 @@ def estimate(values: Sequence[float], paired: bool = False, shares: bool = True)
     } | ({} if shares else {"unbounded": True})
 
 
+def paired_gap(first: float, second: float) -> float:
+    """The second less the first. Equal means of other terms may differ in their last bits."""
+    return 0.0 if math.isclose(first, second, rel_tol=1e-12) else second - first
+
+
 def share_interval(mean: Mean) -> tuple[float, float]:
     """Wilson's 95% interval for the mean of values from 0 to 1.
 
@@ -63,7 +69,7 @@ def share_interval(mean: Mean) -> tuple[float, float]:
     so when they are few, since their variance is then uncertain.
     """
     p, z, size = mean.value, float(ndtri(_UPPER)), float(mean.count)
-    if mean.error and mean.error > 1e-9:
+    if mean.error and mean.error > _ROUNDING:
         size = max(size, p * (1 - p) * (z / _student(mean) / mean.error) ** 2)
     centre = p + z * z / (2 * size)
     reach = z * math.sqrt(p * (1 - p) / size + (z / (2 * size)) ** 2)
@@ -73,7 +79,8 @@ def share_interval(mean: Mean) -> tuple[float, float]:
 
 def difference_interval(mean: Mean) -> tuple[float, float]:
     """Student's 95% interval for the mean of paired differences from -1 to 1."""
-    if not mean.error:  # All are alike: bound the share of others that could have been missed.
+    if not mean.error or mean.error <= _ROUNDING:
+        # All are alike: bound the share of others that could have been missed.
         missed = 1 - (1 - _UPPER) ** (1 / mean.count)
         return mean.value - missed * (1 + mean.value), mean.value + missed * (1 - mean.value)
     reach = _student(mean) * mean.error

@@ -29,9 +29,14 @@ def holds_run(path: Path) -> bool:
     return False
 
 
-def commit(path: Path, files: Mapping[str, bytes], records: Iterable[Record] | None = None) -> None:
-    """Replaces these files at one stroke, and the results and summary too if there are records."""
-    draft = path / _DRAFT
+def commit(
+    path: Path, files: Mapping[str, bytes], records: Iterable[Record] | None = None
+) -> dict[str, Any]:
+    """Replaces these files at one stroke. With records, also the results and their summary.
+
+    It returns that summary.
+    """
+    draft, summary = path / _DRAFT, {}
     shutil.rmtree(draft, ignore_errors=True)
     try:
         draft.mkdir()
@@ -47,6 +52,7 @@ def commit(path: Path, files: Mapping[str, bytes], records: Iterable[Record] | N
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     settle(path)
+    return summary
 
 
 def settle(path: Path) -> None:

@@ -179,6 +179,24 @@ def test_ten_thousand_samples_are_browsed_and_all_stays_text(tmp_path, new_tab):
     assert shlex.split(last) == ["jaxllm", "eval", "replay", str(run)]
 
 
+def test_rounding_makes_no_difference_and_no_certainty(tmp_path):
+    def run(name, tenths):
+        return jaxllm.Run(made_up(tmp_path / name, np.arange(10) < np.array(tenths)[..., None]))
+
+    first = run("first", [[1, 2], [7, 7]])
+    tied = first.compare(run("tied", [[3, 0], [7, 7]]))["metrics"]["accuracy"]
+    assert (tied["better"], tied["worse"]) == (0, 0)
+    ahead = first.compare(run("ahead", [[2, 3], [8, 8]]))["metrics"]["accuracy"]
+    assert ahead["interval"][0] < 0 < ahead["mean"] == 0.1  # two items prove nothing
+
+
+def test_a_run_with_no_record_has_no_score_and_no_report(tmp_path):
+    (made_up(tmp_path / "run", np.ones((2, 1, 1))) / "results.jsonl").unlink()
+    for use in lambda run: run.score, lambda run: jaxllm.report(run, tmp_path):
+        with pytest.raises(jaxllm.InputError, match="run its command again"):
+            use(jaxllm.Run(tmp_path / "run"))
+
+
 def test_a_tables_text_is_escaped():
     cells = ["[a](b) ![c] <i> &amp; `d` ~~e~~ *f* _g_ a\\|b $1$", "50% #1 {x}^2 --\n\u22121"]
     made = Table(["h", "i"], [cells])

@@ -7,7 +7,7 @@ const { runs, metric, items } = JSON.parse(byId("data").textContent);
 const known = (item) => item.means.filter((mean) => mean !== null);
 const FILTERS = {
   "All items": () => true,
-  "Runs differ": (item) => new Set(known(item)).size > 1,
+  "Runs differ": (item) => new Set(known(item).map((mean) => mean.toPrecision(12))).size > 1,
   ...(metric.share && {
     "Always wrong": (item) => known(item).every((mean) => mean === 0),
     "Sometimes wrong": (item) => known(item).some((mean) => mean < 1),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxllm.errors import InputError
 from jaxllm.evaluation.analysis import Scores
 from jaxllm.evaluation.run import Run, Sample
-from jaxllm.evaluation.statistics import best_of, estimate
+from jaxllm.evaluation.statistics import best_of, estimate, paired_gap
 from jaxllm.evaluation.sweep import open_runs
 
 MAX_RUNS = 64
@@ -73,7 +73,7 @@ class Result:
     def gaps(self, other: "Result", metric: Metric) -> list[float]:
         """This run's score less the other's, for each item that both have."""
         ours, theirs = (x.by_item.get(metric.name, {}) for x in (self, other))
-        return [score - theirs[id] for id, score in ours.items() if id in theirs]
+        return [paired_gap(theirs[id], score) for id, score in ours.items() if id in theirs]
 
     def curve(self, metric: Metric) -> dict[int, Estimate | None]:
         """The best of k samples. They are of one seed, unless a seed has only one."""
