@@ -309,6 +309,37 @@ def test_a_full_context_offers_a_way_on(tab):
     assert longer.startswith(cut) and longer != cut and tab.error.text_content() == ""
 
 
+@pytest.mark.sweep
+def test_a_shift_keeps_the_system_prompt(tab, llm):
+    tab.send("z" * CONTEXT, system="Be brief.")
+    assert tab.press("Shift the context")[1]
+    request = tab.requests[-1]
+    kept = llm.tokenizer.decode(llm.encode_chat(request["messages"])[: request["n_keep"]])
+    assert "Be brief." in kept and "z" not in kept
+
+
+@pytest.mark.sweep
+def test_a_page_that_was_hidden_sees_another_model(tab, server):
+    first = tab.ask("Once", mode="text")
+    props = server.get("/props").json() | {"model_path": "other", "model_alias": "other"}
+    tab.page.route("**/props", lambda route: route.fulfill(json=props))
+    tab.page.evaluate("""new Promise(seen => Object.defineProperty(
+      document, "hidden", {configurable: true, get: () => !seen()}))""")
+    tab.page.evaluate("delete document.hidden")
+    expect(tab.find("#model")).to_contain_text("other")
+    tab.press("Continue")
+    assert tab.requests[-1]["prompt"] == "Once" + first  # and not the first model's tokens
+
+
+@pytest.mark.sweep
+def test_typing_while_the_page_loads_is_kept(tab):
+    tab.set()
+    tab.message.fill("Before")
+    typing = "document.getElementById('message').value ||= 'Early'"
+    tab.reload(f"document.addEventListener('readystatechange', () => {typing})")
+    expect(tab.message).to_have_value("Before\n\nEarly")
+
+
 def test_the_keyboard_inspects_tokens_and_scrolls_to_them(tab):
     tab.extra = saying("a\n" * 40 + "b")
     tab.send("Hello")

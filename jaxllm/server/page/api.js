@@ -27,10 +27,23 @@ async function call(path, details = {}) {
 
 export const get = async (path) => (await call(path)).json();
 
+const post = (path, request, signal) => call(path, { method: "POST", body: JSON.stringify(request), signal });
+
+// How many tokens come before the text of the first turn: the system prompt, given or the template's.
+export async function systemLength(messages, { chat_template_kwargs }, signal) {
+  const ask = async (path, request) => (await post(path, request, signal)).json();
+  async function tokensWith(content) {
+    const head = [...messages.filter(({ role }) => role === "system"), { role: "user", content }];
+    const { prompt } = await ask("apply-template", { messages: head, chat_template_kwargs });
+    return (await ask("tokenize", { content: prompt })).tokens;
+  }
+  const [a, b] = await Promise.all(["a", "1"].map(tokensWith));
+  return Math.max(a.findIndex((id, at) => id !== b[at]), 0);
+}
+
 // The last event has the timings, so a stream that ends without them was cut.
 async function* events(path, request, signal) {
-  const body = JSON.stringify({ ...request, stream: true });
-  const response = await call(path, { method: "POST", body, signal });
+  const response = await post(path, { ...request, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
     const { value, done } = await reader.read().catch(lost);

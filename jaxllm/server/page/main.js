@@ -48,11 +48,18 @@ function toComposer(text) {
   saveDraft();
 }
 
+// A shift keeps the system prompt, up to half the context, unless the server says what to keep.
+async function* chat(messages, options, signal) {
+  const keeps = options.context_shift && !server.keep;
+  const n_keep = keeps ? Math.min(await api.systemLength(messages, options, signal), server.context >> 1) : undefined;
+  yield* api.chat(messages, { ...options, n_keep }, signal);
+}
+
 function request({ mode }, turns, options, signal) {
   const last = turns.at(-1);
   if (mode === "text") return api.complete(rawPrompt(last, server.model), options, signal);
   const going = last.pieces.length && { continue_final_message: true, add_generation_prompt: false };
-  return api.chat(chatMessages(settings.fields.system.value, turns), { ...options, ...going }, signal);
+  return chat(chatMessages(settings.fields.system.value, turns), { ...options, ...going }, signal);
 }
 
 // Leaves out the older half of the history, if there is any, and otherwise lets the context shift.
@@ -74,6 +81,7 @@ async function write(history, turn, typed = "") {
   const stream = request(conversation, turns, options, controller.signal);
   const [pieces, draw, before] = [gatherer(turn.pieces), throttled(refresh), { ...turn, pieces: [...turn.pieces] }];
   Object.assign(turn, { seeds: [...turn.seeds, options.seed], speed: [], ending: "interrupted" });
+  if (turn.model !== server.model) turn.model = ""; // Its tokens are now of two models.
   writing = { conversation, turns, controller, typed, begun: false };
   if (typed) message.value = "";
   complain("");
@@ -173,11 +181,11 @@ settings.form.addEventListener("input", () => {
 addEventListener("pagehide", saveReply);
 document.addEventListener("visibilitychange", saveReply); // a phone may end a hidden page unannounced
 
-message.value = load("draft", "string", "");
+message.value = joined(load("draft", "string", ""), message.value); // typed while the page loaded
 refresh();
 watch(
-  () => {
-    if (server.state === "ready") complain("");
+  (changed) => {
+    if (changed && server.state === "ready") complain("");
     refresh();
   },
   () => (writing ? 200 : 600),
