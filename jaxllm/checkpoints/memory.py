@@ -29,6 +29,8 @@ def open_model(
     lazy = {str(name): _lazy(name, array) for name, array in tensors.items()}
     if "final_norm.weight" not in lazy:
         return huggingface.stored_model(given, lazy, _SOURCE, context, tokenizer)
+    for name in sorted(name for name, x in lazy.items() if x.kind not in FLOATS):
+        raise ModelError(f"tensor {name} has the unsupported type {lazy[name].kind}")
     settings = text_settings(given)
     model = StoredModel(settings, model_config(settings, context), lazy, (), tokenizer)
     for name in sorted(lazy.keys() - model.config.tensors().keys()):

@@ -58,10 +58,20 @@ def new_folder(destination: Path, prefix: str = ".saving-") -> Iterator[Path]:
         if destination.is_symlink() or (destination.exists() and not is_empty):
             raise InputError(f"{destination} already exists; name a new folder")
         destination = destination.resolve()
+        if destination.is_mount():
+            raise InputError(f"{destination} is a mount point; name a new folder inside it")
+        is_current = is_empty and destination.samefile(".")
         destination.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(destination.parent, prefix) as scratch:
             (draft := scratch / "draft").mkdir()
+            if is_empty:
+                shutil.copymode(destination, draft)
             yield draft
+            for path in filter(Path.is_file, draft.rglob("*")):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())  # A network's disk may only now say that it is full.
             draft.rename(destination)  # fails if anything has been put there meanwhile
+        if is_current:  # The process would be left in the folder that was replaced.
+            os.chdir(destination)
     except OSError as error:
         raise InputError(f"cannot write {destination}: {error.strerror or error}") from error

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ import jaxllm
 from jaxllm.checkpoints import convert, open_checkpoint
 from jaxllm.checkpoints.huggingface import writer
 from jaxllm.errors import InputError
+from jaxllm.files.locks import new_folder
 from tests.adapters.conftest import reference_logits, reference_model, save_adapter
 from tests.checkpoints import test_families
 from tests.checkpoints.helpers import refused
@@ -103,6 +105,14 @@ def test_saving_overwrites_nothing_and_leaves_nothing_half_written(tiny, tmp_pat
     assert not [*tmp_path.iterdir()]
 
 
+def test_an_empty_folder_stays_private_and_current(tmp_path, monkeypatch):
+    (folder := tmp_path / "empty").mkdir(0o700)
+    monkeypatch.chdir(folder)
+    with new_folder(Path()) as draft:
+        (draft / "config.json").write_text("{}")
+    assert Path("config.json").read_text() == "{}" and folder.stat().st_mode & 0o777 == 0o700
+
+
 @pytest.mark.sweep
 def test_a_model_of_another_format_is_saved_like_its_original(tiny, tmp_path):
     convert(open_checkpoint(tiny(), quantize="q8_0"), tmp_path / "orbax", progress=False)
@@ -145,6 +155,8 @@ def test_tensors_in_memory_are_checked_and_copied(tiny):
         load(config, tensors=given)
     with refused("beside tensors=", InputError):
         load(config)
+    with refused("unsupported type float64"):
+        load(config, tensors={"final_norm.weight": np.ones(64)}, **settings)
     checkpoint = open_checkpoint(tiny())
     with refused(r"has shape \(64, 320\), but must have \(320, 64\)"):
         load(dataclasses.replace(checkpoint, read=lambda name: checkpoint.read(name).T))
