@@ -131,7 +131,7 @@ class Options:
     reasoning_effort: str | None = _option(
         None,
         kinds.one_of("none", "minimal", "low", "medium", "high", "xhigh", "max"),
-        "How long to think: none, low, medium or high.",
+        "How long to think: none, minimal, low, medium, high, xhigh or max.",
     )
     reasoning_budget: int | None = _option(
         None,

@@ -123,6 +123,14 @@ def test_shots_follow_the_seed_and_never_give_the_item_away(llm, tmp_path):
     assert all(text(seed) == text(seed, SUMS[2::-1]) for seed in range(8))
 
 
+def test_a_chat_says_that_it_has_no_use_for_a_delimiter(caplog):
+    settings = {"prompt": "{q}", "answer": "a", "delimiter": "\n"}
+    Task.parse(settings)
+    assert not caplog.text
+    Task.parse(settings | {"chat": True})
+    assert "delimiter is not used" in caplog.text
+
+
 def test_chat_shots_are_turns(llm, tmp_path):
     tokens = prompt_of(llm, tmp_path, SUMS[0], examples=SUMS[:2], shots=1, system_prompt="Add.")
     turns = "system\nAdd.", "user\n1+4?", "assistant\nSo\n#### 5", "user\n0+3?"
