@@ -89,6 +89,16 @@ def test_a_saved_model_keeps_its_fingerprint_types_and_tokenizer(tiny, tmp_path,
     assert ids == llm.encode_chat("Hi") == again.encode_chat("Hi")
 
 
+def test_the_config_asks_for_float32_only_if_a_matrix_needs_it(tiny, tmp_path):
+    llm = load(tiny(layers=1, dtype="bfloat16"))
+    adapted = llm.model.with_lora("*.down.*", rank=4)
+    adapted = adapted.with_params({k: x + 0.01 for k, x in adapted.params("*.lora_up").items()})
+    for dtype, update in {"bfloat16": moved(llm.model), "float32": adapted}.items():
+        llm.update(update)
+        llm.save(tmp_path / dtype)
+        assert json.loads((tmp_path / dtype / "config.json").read_text())["dtype"] == dtype
+
+
 def test_saving_overwrites_nothing_and_leaves_nothing_half_written(tiny, tmp_path, monkeypatch):
     llm = load(tiny())
     with refused("already exists", InputError):

@@ -30,17 +30,20 @@ _SAMPLING = {"repeat_penalty": "repetition_penalty"}
 
 def write_model(folder: Path, checkpoint: Checkpoint, original: Original) -> None:
     """An adapter is merged into the weights."""
-    shards = []
+    shards, config = [], _unquantized(original.config)
     for number, shard in enumerate(_shards(_tensors(checkpoint, original)), 1):
         shards.append((f"model-{number:05}.safetensors", {k: x.nbytes for k, x in shard.items()}))
         (folder / shards[-1][0]).write_bytes(safetensors.numpy.save(shard, {"format": "pt"}))
+        wide = (name for name, x in shard.items() if x.ndim > 1 and x.dtype == np.float32)
+        if any(original.tensors[name].kind != "float32" for name in wide):
+            config["dtype"] = "float32"  # or transformers would round what was kept whole
     if len(shards) == 1:
         (folder / shards[0][0]).rename(folder / WEIGHT_FILES[0])
     else:
         size = sum(sum(sizes.values()) for _, sizes in shards)
         places = {name: file for file, sizes in shards for name in sizes}
         _write(folder / WEIGHT_FILES[1], {"metadata": {"total_size": size}, "weight_map": places})
-    _write(folder / "config.json", _unquantized(original.config))
+    _write(folder / "config.json", config)
     advice = {_SAMPLING.get(name, name): x for name, x in checkpoint.recommended.items()}
     advice |= {"do_sample": True} if advice.keys() - {BANNED} else {}
     ends = {"eos_token_id": sorted(checkpoint.tokenizer.end_tokens)}
