@@ -24,7 +24,10 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*
 
 # The examples that need a server run among its tests.
 RUNNING = [x for x in PAGES if examples(x) and x not in ("docs/server.md", "docs/clients.md")]
-SLOW = {f"docs/{name}.md" for name in ("evaluation", "inside", "moving", "training", "weights")}
+SLOW = {
+    f"docs/{name}.md"
+    for name in ("evaluation", "inside", "moving", "pure-steps", "sampling", "training", "weights")
+}
 
 
 @pytest.mark.parametrize("page", tiered(RUNNING, set(RUNNING) - SLOW))

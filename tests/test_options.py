@@ -102,6 +102,7 @@ print(options.patience, np.isfinite(logits).tolist())
 """
 
 
+@pytest.mark.sweep
 def test_a_new_stage_takes_one_file_and_one_line_and_a_new_option_one_line(tmp_path):
     package = shutil.copytree(ROOT / "jaxllm", tmp_path / "jaxllm")
 

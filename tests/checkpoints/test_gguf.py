@@ -147,6 +147,6 @@ def test_what_is_not_understood_is_refused(write, edit, message):
 
 def test_an_unknown_pre_tokenizer_can_be_replaced(write, saved):
     path = write(edit=lambda writer: writer.add_tokenizer_pre("novel"))
-    with refused("'novel' is not supported; .* --tokenizer"):
+    with refused("'novel' is not supported; .*tokenizer=.*--tokenizer"):
         open_checkpoint(path)
     assert open_checkpoint(path, tokenizer=saved("llama")).tokenizer.vocab_size == 320

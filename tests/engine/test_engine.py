@@ -68,12 +68,12 @@ def test_on_an_accelerator_the_pool_follows_the_free_memory(load, alone, monkeyp
 def test_ctrl_c_while_a_replica_is_allocated_leaves_no_request_behind(load):
     engine = load().engine
 
-    def allocate():
+    def allocate(model):
         signal.raise_signal(signal.SIGINT)
         with engine.paused() as core:
             return core
 
-    replicas = Replicas(engine.inputs, {0: allocate}, count=2)
+    replicas = Replicas(engine.inputs, engine.weights, {0: allocate}, count=2)
     with pytest.raises(KeyboardInterrupt):
         list(replicas.run([request_for(engine, [5, 6])]))
     stats = replicas.stats()

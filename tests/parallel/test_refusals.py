@@ -25,7 +25,7 @@ def refusal(source, arguments):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"tensor_parallel": 3}, "3 devices .* 2 KV heads .* --tensor-parallel 2 or 4"),
+        ({"tensor_parallel": 3}, "3 devices .* 2 KV heads .*--tensor-parallel 2 or 4"),
         ({"tensor_parallel": 4, "data_parallel": 2}, "8 devices, but JAX sees 4.*DEVICES=8"),
         ({"tensor_parallel": 0}, "tensor_parallel"),
         ({"data_parallel": 1.5}, "data_parallel"),

@@ -30,6 +30,7 @@ def test_attention_agrees_with_xla(dtype, heads, head_dim, rope_dims, window, ca
     assert_close(result, expected, max(jnp.finfo(dtype).eps, 1e-5))
 
 
+@pytest.mark.sweep
 def test_a_token_has_the_same_bits_in_any_step_and_layout():
     """The window spans up to three blocks, and the row's first lies outside it."""
     rows = Rows(820, 4, 2, 16, 16, jnp.dtype("bfloat16"), 330)
