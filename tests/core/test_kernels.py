@@ -96,7 +96,7 @@ def test_a_fused_product_rounds_as_the_separate_kernels_do(kind):
             arguments = inputs, [kernels.pack(tensor)], bounds, residual
             [fused] = kernels.fused_linears(*arguments)
             [separate] = LayerKernels.fused_linears(kernels, *arguments)
-            assert_equal(np.asarray(fused)[:11], np.asarray(separate)[:11])
+            assert_equal(np.asarray(fused), np.asarray(separate))
 
 
 def test_fast_arithmetic_is_one_chain_over_bf16_inputs_with_each_pair_swapped():

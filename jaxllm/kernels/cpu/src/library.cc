@@ -61,7 +61,8 @@ ffi::Error linear(int32_t isa, int32_t type, int32_t present, int32_t block, int
         return present >> bit & 1 ? planes.get<Buffer>(next++)->untyped_data() : nullptr;
       };
       const Buffer out = **results.get<Buffer>(op.count);
-      clear_padding(out, op.bounds[op.matrices]);
+      const int64_t used = clear_padding(out, op.bounds[op.matrices]);
+      if (op.residual) std::copy(op.residual + used, op.residual + size(out), data(out) + used);
       op.products[op.count] = {{plane(0), plane(1), (const uint32_t*)plane(2),
                                 (const int8_t*)plane(3), (const uint16_t*)plane(4),
                                 (const int8_t*)plane(5)},
