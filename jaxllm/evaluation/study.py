@@ -50,7 +50,7 @@ def evaluate(
     """Evaluates a model on a file, a list of dicts, a DataFrame or a Hugging Face dataset.
 
     >>> rows = [{"question": "1+1", "sum": 2}, {"question": "2+3", "sum": 5}]
-    >>> run = evaluate(llm, rows, prompt="{question}=", answer="sum", match="number", max_tokens=2)
+    >>> run = jaxllm.evaluate(llm, rows, prompt="{question}=", answer="sum", max_tokens=2)
     >>> sorted(sample.prompt for sample in run.samples())
     ['1+1=', '2+3=']
 

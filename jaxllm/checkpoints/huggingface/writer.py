@@ -31,11 +31,12 @@ _SAMPLING = {"repeat_penalty": "repetition_penalty"}
 def write_model(folder: Path, checkpoint: Checkpoint, original: Original) -> None:
     """An adapter is merged into the weights."""
     shards, config = [], _unquantized(original.config)
+    narrow = {name for name, x in original.tensors.items() if x.kind != "float32"}
     for number, shard in enumerate(_shards(_tensors(checkpoint, original)), 1):
         shards.append((f"model-{number:05}.safetensors", {k: x.nbytes for k, x in shard.items()}))
         (folder / shards[-1][0]).write_bytes(safetensors.numpy.save(shard, {"format": "pt"}))
         wide = (name for name, x in shard.items() if x.ndim > 1 and x.dtype == np.float32)
-        if any(original.tensors[name].kind != "float32" for name in wide):
+        if not narrow.isdisjoint(wide):
             config["dtype"] = "float32"  # or transformers would round what was kept whole
     if len(shards) == 1:
         (folder / shards[0][0]).rename(folder / WEIGHT_FILES[0])
