@@ -54,8 +54,9 @@ def test_the_real_back_end_passes(cli, tiny):
 def test_an_inexact_back_end_fails(load):
     @dataclass(frozen=True)
     class Inexact(CpuKernels):
-        def norm(self, x, weight, bias, eps, count):
-            return super().norm(x, weight, bias, eps, count) * jnp.where(count > 1, 1 + 2**-23, 1)
+        def fused_linears(self, x, matrices, bounds, residual=None):
+            products = super().fused_linears(x, matrices, bounds, residual)
+            return [y * jnp.where(bounds[-1] > 1, 1 + 2**-23, 1) for y in products]
 
     verdict = next(verify(Probe.fitting(load(backend=Inexact()), 8, 8, 0)))
     assert verdict[:2] == ("batch and neighbours", "differs")
