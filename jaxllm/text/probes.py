@@ -15,7 +15,7 @@ _PARAMETERS = {
     "properties": {key: {"type": "string", "description": "A key."} for key in KEYS},
     "required": [],
 }
-TOOLS = [
+TOOLS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": x, "description": "A.", "parameters": _PARAMETERS}}
     for x in NAMES
 ]
