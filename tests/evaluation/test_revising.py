@@ -110,9 +110,10 @@ def test_a_regraded_run_keeps_its_ids_when_it_grows(llm, tmp_path):
     rows = [{"q": "a", "a": "1,000", "other": 7}, {"q": "b", "a": "2.50", "other": 8}]
     settings = {"prompt": "{q}", "answer": "a", "regex": "1e3", "out": tmp_path}
     first = jaxllm.evaluate(llm, rows, limit=1, **settings)
+    [kept] = first.items
     assert (first.score, first.regrade(match="number").score) == (0, 1)
     grown = jaxllm.evaluate(llm, rows, match="number", **settings)
-    assert grown.score == 0.5 and first.items[0].id in [item.id for item in grown.items]
+    assert grown.score == 0.5 and kept.id in [item.id for item in grown.items]
     assert sorted(x.expected for x in grown.regrade(answer="other").samples()) == [["7"], ["8"]]
 
 
