@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import json
 import os
 import re
@@ -172,3 +173,15 @@ def client(server):
 
     http = openai.DefaultHttpxClient(trust_env=False)
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0, http_client=http)
+
+
+def spoiled(request, odd, rng):
+    """A copy with one of the `odd` values in some place, at any depth."""
+    request = place = json.loads(json.dumps(request))
+    while True:
+        key = rng.choice(list(place) if isinstance(place, dict) else range(len(place)))
+        if not (isinstance(place[key], dict | list) and place[key] and rng.random() < 0.8):
+            break
+        place = place[key]
+    place[key] = copy.deepcopy(rng.choice(odd))
+    return request

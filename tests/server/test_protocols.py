@@ -1,6 +1,5 @@
 """Chat, Responses and Messages are three spellings of one conversation."""
 
-import copy
 import json
 import random
 
@@ -12,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from jaxllm.engine.runner.runner import Runner
 from jaxllm.options import Options
 from tests.scripted import scripted
-from tests.server.conftest import CONTEXT, HELLO, calling, thinking
+from tests.server.conftest import CONTEXT, HELLO, calling, spoiled, thinking
 from tests.tiers import tiered
 
 CHAT, RESPONSES, MESSAGES = ROUTES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -332,13 +331,7 @@ def test_no_wrong_value_anywhere_is_a_server_error(thinker, route):
     rng, statuses = random.Random(0), set()
     for _ in range(300):
         fields = rng.choice(SETTINGS)[1 + ROUTES.index(route)] or {}
-        request = place = json.loads(json.dumps(HISTORY[route] | fields))
-        while True:
-            key = rng.choice(list(place) if isinstance(place, dict) else range(len(place)))
-            if not (isinstance(place[key], dict | list) and place[key] and rng.random() < 0.8):
-                break
-            place = place[key]
-        place[key] = copy.deepcopy(rng.choice(odd))
+        request = spoiled(HISTORY[route] | fields, odd, rng)
         body = json.dumps(request | {"max_tokens": 1}).replace("Infinity", "1e999")
         statuses.add(status := thinker.post(route, content=body).status_code)
         assert status in (200, 400), request

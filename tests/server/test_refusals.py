@@ -1,13 +1,12 @@
 """Bad requests, and who may ask."""
 
-import copy
 import json
 import random
 
 import pytest
 
 from jaxllm.server.settings import MAX_BODY_BYTES
-from tests.server.conftest import CONTEXT, HELLO, QUEUE, SLOTS, server_thread
+from tests.server.conftest import CONTEXT, HELLO, QUEUE, SLOTS, server_thread, spoiled
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -139,13 +138,7 @@ def test_no_wrong_value_anywhere_is_a_server_error(server):
     odd = [None, True, -3, 2**70, 0.5, "", "\udc00", [], [[]], [None], {}, {"type": []}]
     rng, statuses = random.Random(0), set()
     for path in list(requests) * 100:
-        request = place = json.loads(json.dumps(shared | requests[path]))
-        while True:
-            key = rng.choice(list(place) if isinstance(place, dict) else range(len(place)))
-            if not (isinstance(place[key], dict | list) and place[key] and rng.random() < 0.8):
-                break
-            place = place[key]
-        place[key] = copy.deepcopy(rng.choice(odd))
+        request = spoiled(shared | requests[path], odd, rng)
         statuses.add(status := server.post(path, content=json.dumps(request)).status_code)
         assert status in (200, 400), request
     assert statuses == {200, 400}
