@@ -39,6 +39,9 @@ class Job:
         writes: bool = True,
     ) -> None:
         self.path, self.task, self.writes = path, task, writes
+        for name in "delimiter", "separator":
+            if task.chat and getattr(task, name) != getattr(Task, name):
+                log.warning(f"{name} is not used, as a chat has turns")
         self.grader = Grader(task, scorer)
         self.examples = examples_of(task, examples)
         self.items = _with_stored_ids(items, Folder(path)) if writing.holds_run(path) else items

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -70,9 +69,6 @@ class Task:
         task = cls(**values)
         implied = task.system_prompt is not None or merge(task.sampling).keys() & CHAT_OPTIONS
         task = dataclasses.replace(task, chat=task.chat or bool(implied))
-        for name in "delimiter", "separator":
-            if task.chat and getattr(task, name) != getattr(cls, name):
-                logging.getLogger("jaxllm").warning(f"{name} is not used, as a chat has turns")
         if task.choices is not None:
             unused = [x for x in _FOR_GENERATION if getattr(task, x) != getattr(cls(""), x)]
             if unused := unused + [x for x in task.sampling if x not in _FOR_PROMPTS]:

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+import jaxllm
 from jaxllm.evaluation.answers import extract_answer
 from jaxllm.evaluation.config import read_config
 from jaxllm.evaluation.grading import metrics
@@ -123,12 +124,14 @@ def test_shots_follow_the_seed_and_never_give_the_item_away(llm, tmp_path):
     assert all(text(seed) == text(seed, SUMS[2::-1]) for seed in range(8))
 
 
-def test_a_chat_says_that_it_has_no_use_for_a_delimiter(caplog):
-    settings = {"prompt": "{q}", "answer": "a", "delimiter": "\n"}
-    Task.parse(settings)
-    assert not caplog.text
-    Task.parse(settings | {"chat": True})
-    assert "delimiter is not used" in caplog.text
+def test_a_chat_says_that_it_has_no_use_for_a_delimiter(llm, caplog):
+    settings = {"prompt": "{q}", "answer": "a", "delimiter": "\n", "max_tokens": 1}
+    rows = [{"q": "a", "a": "b"}]
+    with caplog.at_level("WARNING", "jaxllm"):
+        jaxllm.evaluate(llm, rows, **settings)
+        assert not caplog.text
+        jaxllm.evaluate(llm, rows, chat=True, **settings)
+    assert caplog.text.count("delimiter is not used") == 1
 
 
 def test_chat_shots_are_turns(llm, tmp_path):
