@@ -74,9 +74,8 @@ def _as_recorded(manifest: dict[str, Any], values: flags.Values) -> flags.Values
     """The flags, with the manifest's values for those that were not given."""
     model = manifest["model"]
     settings = {name: model.get(name) for name in ("context", "cache_type")} | manifest["load"]
-    if "{" in str(
-        settings.get("chat_template")
-    ):  # The library takes the text, and the flag a file.
+    # The library takes the text, and the flag a file.
+    if "{" in str(settings.get("chat_template")):
         settings["template"] = settings.pop("chat_template")
     if isinstance(settings.get("lora"), dict):  # named adapters, which no one flag holds
         values["lora"] = values["lora"] or settings["lora"]

@@ -3,7 +3,6 @@
 import functools
 import gc
 import inspect
-import os
 import shutil
 import tempfile
 import weakref
@@ -15,6 +14,7 @@ import jax
 
 from jaxllm import loading
 from jaxllm.api import LLM
+from jaxllm.checkpoints import PathLike
 from jaxllm.errors import InputError, argument
 from jaxllm.evaluation import sweep_file
 from jaxllm.evaluation.config import overlaid, read_config
@@ -27,7 +27,6 @@ from jaxllm.evaluation.sweep import Point, Sweep, points
 from jaxllm.evaluation.task import Task
 from jaxllm.options import number
 
-PathLike = str | os.PathLike[str]
 Source = LLM | PathLike
 
 

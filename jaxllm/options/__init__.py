@@ -36,8 +36,8 @@ _SPARSE: tuple[str, ...] = (
     "min_tokens",
     "penalize_generated_only",
     *CHAT_OPTIONS,
+    *VARIANT_OPTIONS,
 )
-_SPARSE += VARIANT_OPTIONS
 
 
 class Option(NamedTuple):
