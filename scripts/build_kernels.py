@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).resolve().parent.parent / "jaxllm" / "kernels" / "cpu"
 SOURCES = PACKAGE / "src"
 LIBRARY = PACKAGE / "libjaxllm.so"
 LAUNCHER = PACKAGE.parent / "cuda" / "liblauncher.so"
+PLAIN = ("threads", "dispatch", "read_ahead", "read_probe")  # the same for every instruction set
 
 # Without -ffp-contract=off the compiler would fuse multiplies and adds wherever it liked.
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
@@ -45,8 +46,7 @@ def link(
     # Plain code comes first: of several copies of an inline function, the linker keeps the first.
     units = [
         (main, ["-O2", *main_flags]),
-        (SOURCES / "threads.cc", ["-O2"]),
-        (SOURCES / "dispatch.cc", ["-O2"]),
+        *((SOURCES / f"{name}.cc", ["-O2"]) for name in PLAIN),
         (SOURCES / "kernels.cc", ["-O2", "-DINSTRUCTION_SET=portable"]),
     ]
     for name, flags in INSTRUCTION_SETS.get(target, {}).items():

@@ -1,7 +1,10 @@
 """The most that one device can do, measured, for a model's speed to be set against."""
 
+import contextlib
+import functools
+import itertools
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +18,8 @@ from jaxllm.kernels.cpu import library
 _WORDS = 1 << 28  # of four bytes: far more than any cache holds
 _QUEUED = 8  # calls at a time on an accelerator, which hides the cost of starting one
 
+Work = Callable[[np.ndarray], Any]
+
 
 def read_bandwidth(threads: int | None = None) -> float:
     """Bytes a second, at best, when the device reads a large array."""
@@ -22,12 +27,14 @@ def read_bandwidth(threads: int | None = None) -> float:
         array, total = jnp.ones(_WORDS, jnp.float32), jax.jit(jnp.sum)
         seconds = _fastest(lambda: jax.block_until_ready([total(array) for _ in range(_QUEUED)]))
         return array.nbytes * _QUEUED / seconds
-    return _on_threads(np.max, threads)
+    return _on_threads(_best_reader(threads), threads)
 
 
 def sustained_read_bandwidth(threads: int) -> float:
     """A CPU's mean over ten passes. On a shared machine, that is what a run of steps can have."""
-    return _on_threads(np.max, threads, lambda work: timeit.timeit(work, number=10) / 10)
+    return _on_threads(
+        _best_reader(threads), threads, lambda run: timeit.timeit(run, number=10) / 10
+    )
 
 
 def copy_bandwidth(threads: int | None = None) -> float:
@@ -63,11 +70,27 @@ def _fastest(work: Callable[[], Any], repeats: int = 10) -> float:
     return min(timeit.repeat(work, number=1, repeat=repeats))
 
 
-def _on_threads(
-    work: Callable[[np.ndarray], Any], threads: int | None, timer: Callable[..., float] = _fastest
-) -> float:
+@functools.cache
+def _best_reader(threads: int | None) -> Work:
+    """CPUs differ in how many streams, and what prefetching, get the most from their memory."""
+    if not library.PATH.exists():
+        return np.max
+    ways = itertools.product((2, 4, 7), (0, 512, 4096))
+    readers = [functools.partial(library.read, streams=n, ahead=ahead) for n, ahead in ways]
+    with _large_array(threads) as (_, run):
+        return min(readers, key=lambda reader: _fastest(lambda: run(reader), repeats=3))
+
+
+def _on_threads(work: Work, threads: int | None, timer: Callable[..., float] = _fastest) -> float:
+    with _large_array(threads) as (size, run):
+        return size / timer(lambda: run(work))
+
+
+@contextlib.contextmanager
+def _large_array(threads: int | None) -> Iterator[tuple[int, Callable[[Work], Any]]]:
+    """Its bytes, and a function that runs some work on a part of it in each thread."""
     threads = threads or library.default_threads()
     array = np.ones(min(_WORDS, psutil.virtual_memory().available // 16), np.int32)
     parts = np.array_split(array, threads)
     with ThreadPoolExecutor(threads) as pool:
-        return array.nbytes / timer(lambda: list(pool.map(work, parts)))
+        yield array.nbytes, lambda work: list(pool.map(work, parts))

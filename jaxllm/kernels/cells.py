@@ -3,11 +3,12 @@
 A `q8_0` head is its int8 codes, then the two bytes of a float16 scale for each 32 of them.
 """
 
-import chex
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
+
+from jaxllm import asserts
 
 DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "q8_0": jnp.int8}
 _SCALED = 32
@@ -26,7 +27,7 @@ def check_pools(k: Array, v: Array, keys: Array, values: Array) -> None:
     """For kernels that read raw memory, in which a cell is its heads and no padding."""
     for new, pool in (k, keys), (v, values):
         size = stored_size(new.shape[2], cache_type_of(keys.dtype))
-        chex.assert_shape(pool, (None, new.shape[1], size))
+        asserts.assert_shape(pool, (None, new.shape[1], size))
 
 
 def encode(x: Float[Array, "*heads head_dim"], dtype: DTypeLike) -> Shaped[Array, "*heads stored"]:

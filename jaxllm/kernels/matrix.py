@@ -5,11 +5,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxllm import pytrees
 from jaxllm.display import brief
 from jaxllm.kernels.quantized import FORMATS, Format, Quantized, Tensor, levels
 
@@ -18,7 +18,7 @@ PLAIN_TYPES = {short: jnp.dtype(name) for name, short in PLAIN_KINDS.items()}
 CODES = "low", "high"  # the other planes hold factors
 
 
-class Matrix(struct.PyTreeNode):
+class Matrix(pytrees.PyTreeNode):
     """One matrix, or a stack of experts. A plain one has only the plane `low`.
 
     A plane of uint16 holds the bits of 16-bit floats. No gradient can pass through bits, so while
@@ -26,9 +26,9 @@ class Matrix(struct.PyTreeNode):
     """
 
     planes: dict[str, Shaped[Array, "matrices panels _ width"]]
-    kind: str = struct.field(pytree_node=False)
-    outputs: int = struct.field(pytree_node=False)
-    master: Float[Array, "matrices outputs inputs"] | None = struct.field(
+    kind: str = pytrees.field(pytree_node=False)
+    outputs: int = pytrees.field(pytree_node=False)
+    master: Float[Array, "matrices outputs inputs"] | None = pytrees.field(
         default=None, kw_only=True
     )
 
@@ -47,7 +47,7 @@ class Matrix(struct.PyTreeNode):
         return as_rows(self.kind, columns)
 
 
-class Reordered(struct.PyTreeNode):
+class Reordered(pytrees.PyTreeNode):
     """A matrix whose column i multiplies input `order[i]`."""
 
     matrix: Matrix

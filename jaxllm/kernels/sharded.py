@@ -5,7 +5,7 @@ one device alone would, and the parts are gathered. So the mesh changes no bit.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -13,9 +13,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
@@ -34,41 +33,13 @@ from jaxllm.kernels.interface import (
 )
 from jaxllm.kernels.interface.recurrent import QKV, Gates, Matrices, RecurrenceParams, Tails
 from jaxllm.kernels.matrix import Matrix
+from jaxllm.kernels.mesh import AXES, RULES, ShardedMatrix, on_each, spread
 from jaxllm.kernels.quantized import Tensor
-
-# Devices along "heads" hold different KV heads. A mesh with more devices than the model has KV
-# heads repeats each along "copies", and still splits the weights over all its devices.
-AXES = ("heads", "copies")
-
-RULES: dict[Part, PartitionSpec] = {
-    "panels": PartitionSpec(None, AXES),  # every plane of every matrix
-    "heads": PartitionSpec(None, "heads"),  # the cache's pools, and attention's q, k and v
-    "whole": PartitionSpec(),  # activations, norms, biases, rope, rows and samplers
-}
-
-
-def _on_each(mesh: Mesh, function: Callable, takes: Any = "whole", gives: Any = "whole") -> Any:
-    """Runs a function on every device's own parts, hidden from XLA's partitioner."""
-    in_specs, out_specs = jax.tree.map(RULES.__getitem__, (takes, gives))
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
 
 
 def _part_of_heads(x: Array, part: Array, parts: int) -> Array:
     size = x.shape[1] // parts
     return lax.dynamic_slice_in_dim(x, part * size, size, axis=1)
-
-
-class ShardedMatrix(Matrix):
-    """Every device holds as many panels as the others; those past the last output are zeros."""
-
-    mesh: Mesh = struct.field(pytree_node=False)
-
-    def local(self) -> Matrix:
-        """One device's panels, inside `_on_each`."""
-        _, panels, _, width = self.planes["low"].shape
-        return Matrix(self.planes, self.kind, panels * width)
 
 
 @dataclass(frozen=True)
@@ -106,6 +77,10 @@ class ShardedKernels(Kernels):
     def rows_at_once(self) -> bool:
         return self.inner.rows_at_once
 
+    @property
+    def sums_in_lanes(self) -> bool:
+        return self.inner.sums_in_lanes
+
     def sharding(self, part: Part = "whole") -> NamedSharding:
         return NamedSharding(self.mesh, RULES[part])
 
@@ -134,27 +109,10 @@ class ShardedKernels(Kernels):
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         return self.inner.panels(tensor, zeros)
 
-    def padded(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of a plane, once every device has as many panels."""
-        matrices, panels, *rest = shape
-        return matrices, panels + -panels % self.mesh.size, *rest
-
-    def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
-        """Sends each device of this host its own panels, and no others."""
-        kind, planes = self.panels(tensor)
-        sharding = self.sharding("panels")
-
-        def spread(plane: np.ndarray) -> Array:
-            shape = self.padded(plane.shape)
-
-            def part(index: Any) -> np.ndarray:
-                own, real = zeros(sharding.shard_shape(shape), plane.dtype), plane[index]
-                own[:, : real.shape[1]] = real
-                return own
-
-            return jax.make_array_from_callback(shape, sharding, part)
-
-        return ShardedMatrix(jax.tree.map(spread, planes), kind, tensor.shape[-2], self.mesh)
+    def put_panels(
+        self, kind: str, planes: Panels, outputs: int, zeros: Zeros = np.zeros
+    ) -> Matrix:
+        return spread(self.mesh, kind, planes, outputs, zeros)
 
     def unpack(self, matrix: Matrix) -> dict[str, Array]:
         return self.inner.unpack(matrix)
@@ -171,7 +129,7 @@ class ShardedKernels(Kernels):
             held = device[:, None] == lax.axis_index(AXES)
             return lax.psum(jnp.where(held, bits, 0), AXES).view(jnp.float32)
 
-        return _on_each(self.mesh, read, ("panels", "whole"))(matrix.replace(master=None), outputs)
+        return on_each(self.mesh, read, ("panels", "whole"))(matrix.replace(master=None), outputs)
 
     def linear(self, x: Array, matrix: Matrix, bounds: Array) -> Array:
         return self.linears(x, [matrix], bounds)[0]
@@ -194,7 +152,7 @@ class ShardedKernels(Kernels):
             return [part.reshape(len(x), -1)[:, : matrix.outputs] for part, matrix in pairs]
 
         gives = "heads" if by_head else "whole"
-        run = _on_each(self.mesh, multiply, ("whole", "panels", "whole"), gives)
+        run = on_each(self.mesh, multiply, ("whole", "panels", "whole"), gives)
         return run(x, [matrix.replace(master=None) for matrix in matrices], bounds)
 
     def _falls_on_heads(self, matrix: Matrix) -> bool:
@@ -224,7 +182,7 @@ class ShardedKernels(Kernels):
                 out = lax.all_gather(out, "copies", axis=1, tiled=True)[:, : parts * q.shape[1]]
             return lax.all_gather(out, "heads", axis=1, tiled=True), keys, values
 
-        run = _on_each(self.mesh, attend, ("heads", "whole", "whole"), ("whole", "heads", "heads"))
+        run = on_each(self.mesh, attend, ("heads", "whole", "whole"), ("whole", "heads", "heads"))
         sinks = None if params.sinks is None else params.sinks[None]
         out, *pools = run((q, sinks, k, v, keys, values), at, params.rope)
         return out, pools[0] if k.size else keys, pools[1] if v.size else values
@@ -236,7 +194,7 @@ class ShardedKernels(Kernels):
     def convolve(
         self, x: Array, weight: Array, bias: Array | None, tails: Tails, at: Placement, silu: bool
     ) -> tuple[Array, Tails]:
-        whole = _on_each(self.mesh, partial(self.inner.convolve, silu=silu))
+        whole = on_each(self.mesh, partial(self.inner.convolve, silu=silu))
         return whole(x, weight, bias, tails, at)
 
     def recurrence(
@@ -250,7 +208,7 @@ class ShardedKernels(Kernels):
             y, states = self.inner.recurrence((q, k, v), own, states, at, params)
             return lax.all_gather(y, "heads", axis=1, tiled=True), states
 
-        run = _on_each(self.mesh, advance, ("heads", *["whole"] * 3), ("whole", "heads"))
+        run = on_each(self.mesh, advance, ("heads", *["whole"] * 3), ("whole", "heads"))
         return run((qkv[2], jax.tree.map(jnp.atleast_2d, gates), states), *qkv[:2], at)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
@@ -263,35 +221,35 @@ class ShardedKernels(Kernels):
             whole = jnp.concatenate([own] * (x.shape[1] // own.shape[1]), 1)
             return self.inner.norm(whole, weight, bias, eps, count)[:, : own.shape[1]]
 
-        return _on_each(self.mesh, normalize, (part, *["whole"] * 3), part)(x, weight, bias, count)
+        return on_each(self.mesh, normalize, (part, *["whole"] * 3), part)(x, weight, bias, count)
 
     # The rest is cheap, so every device does all of it.
 
     def apply(
         self, function: Function, x: Array, factor: Array | None = None, count: Count | None = None
     ) -> Array:
-        return _on_each(self.mesh, partial(self.inner.apply, function))(x, factor, count)
+        return on_each(self.mesh, partial(self.inner.apply, function))(x, factor, count)
 
     def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
-        return _on_each(self.mesh, self.inner.multiply_add)(a, b, c)
+        return on_each(self.mesh, self.inner.multiply_add)(a, b, c)
 
     def weighted_sum(self, x: Array, rows: Array, shares: Array, count: Count) -> Array:
-        return _on_each(self.mesh, self.inner.weighted_sum)(x, rows, shares, count)
+        return on_each(self.mesh, self.inner.weighted_sum)(x, rows, shares, count)
 
     def divide(self, a: ArrayLike, b: ArrayLike) -> Array:
-        return _on_each(self.mesh, self.inner.divide)(a, b)
+        return on_each(self.mesh, self.inner.divide)(a, b)
 
     def sqrt(self, x: Array) -> Array:
-        return _on_each(self.mesh, self.inner.sqrt)(x)
+        return on_each(self.mesh, self.inner.sqrt)(x)
 
     def total(self, x: Array) -> Array:
-        return _on_each(self.mesh, self.inner.total)(x)
+        return on_each(self.mesh, self.inner.total)(x)
 
     def log_softmax(self, x: Array) -> Array:
-        return _on_each(self.mesh, self.inner.log_softmax)(x)
+        return on_each(self.mesh, self.inner.log_softmax)(x)
 
     def shortest_prefix(self, scores: Array, weights: Array, target: Array) -> Array:
-        return _on_each(self.mesh, self.inner.shortest_prefix)(scores, weights, target)
+        return on_each(self.mesh, self.inner.shortest_prefix)(scores, weights, target)
 
     def gumbel_argmax(self, logits: Array, key: Array) -> Array:
-        return _on_each(self.mesh, self.inner.gumbel_argmax)(logits, key)
+        return on_each(self.mesh, self.inner.gumbel_argmax)(logits, key)

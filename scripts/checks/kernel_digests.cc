@@ -157,6 +157,8 @@ void check_rows(const Kernels& kernels) {
   report("shortest_prefix", keep.get(), n);
   const int32_t token = kernels.gumbel_argmax(x.data(), bits<uint32_t>(2).data(), n);
   report("gumbel_argmax", &token, 1);
+  kernels.score({x.data(), chosen, out.data(), keep.get(), 6, size});
+  report("score", out.data(), 6);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 """Every back end against NumPy in float64, and every instruction set against the others."""
 
+import itertools
 import math
 import threading
 import time
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from jaxllm.checkpoints.weights.codes import values as values_of
 from jaxllm.kernels import CpuKernels, FastCpuKernels, XlaKernels, first_use
 from jaxllm.kernels.cpu import library
-from jaxllm.kernels.interface import AttentionParams, Placement
+from jaxllm.kernels.interface import AttentionParams, Placement, SamplerKernels
 from jaxllm.kernels.interface.layers import Activated, LayerKernels, Normed
 from jaxllm.kernels.quantized import DISTINCT, FORMATS
 from jaxllm.models import rope
@@ -97,6 +98,44 @@ def test_a_fused_product_rounds_as_the_separate_kernels_do(kind):
             [fused] = kernels.fused_linears(*arguments)
             [separate] = LayerKernels.fused_linears(kernels, *arguments)
             assert_equal(np.asarray(fused), np.asarray(separate))
+
+
+def test_extreme_8_bit_codes_do_not_overflow_a_product():
+    tensor, _ = random_weights("q8_0", 32, 64)
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (8, 64))
+    signs[0], signs[1] = -1, 1
+    for code, count in itertools.product((-128, 127), (1, 8)):
+
+        def product(kernels, code=code, count=count):
+            matrix = kernels.pack(tensor)
+            low, d = matrix.planes["low"], matrix.planes["d"]
+            codes = np.full(low.nbytes, code, np.int8).view(low.dtype).reshape(low.shape)
+            ones = np.ones(d.shape, np.float16).view(d.dtype)
+            matrix = matrix.replace(planes={"low": codes, "d": ones})
+            return kernels.linear(127 * signs, matrix, np.array([0, count], np.int32))[:count]
+
+        assert (on_cpu(product) == 127 * code * signs[:count].sum(1, keepdims=True)).all()
+
+
+def test_weights_that_were_read_ahead_may_be_freed():
+    kernels, x, bounds = CPU[-1], normal(1, 1024), np.array([0, 1], np.int32)
+    linear, kept = jax.jit(kernels.linear), kernels.pack(normal(256, 1024))
+    expected = np.asarray(linear(x, kept, bounds))
+    library.set_threads(3)
+    try:
+        for outputs in 256, 9000, 256:  # so large that its memory goes back to the system
+            linear(
+                x, kernels.pack(np.ones((outputs, 1024), np.float32)), bounds
+            ).block_until_ready()
+            assert_equal(np.asarray(linear(x, kept, bounds)), expected)
+    finally:
+        library.set_threads(library.default_threads())
+
+
+@pytest.mark.parametrize(("streams", "ahead"), [(2, 0), (4, 512), (7, 4096)])
+def test_the_bandwidth_probe_reads_every_cache_line_once(streams, ahead):
+    lines = np.random.default_rng(0).integers(0, 100, (280, 64), np.int8)
+    assert library.read(lines, streams, ahead) == lines[:, 0].sum()
 
 
 def test_fast_arithmetic_is_one_chain_over_bf16_inputs_with_each_pair_swapped():
@@ -318,6 +357,17 @@ def test_both_back_ends_draw_with_the_same_noise():
     cpu, xla = both(lambda k: jax.lax.map(lambda key: k.gumbel_argmax(logits, key), keys))
     assert_equal(cpu, xla)
     assert len(set(cpu.tolist())) > 100
+
+
+def test_a_score_has_the_bits_of_log_softmax_and_the_first_of_equals_is_best():
+    logits, tokens = normal(5, 1001), np.array([3, 1000, 7, 500, -1], np.int32)
+    logits[:2, [3, 1000]], logits[2, 7] = 9, -np.inf
+    for kernels in CPU:
+        logprobs, best = kernels.score(logits, tokens)
+        assert best.tolist() == [True, False, False, False, False]
+        assert_equal(logprobs[:4], CPU[0].log_softmax(logits)[np.arange(4), tokens[:4]])
+    twin = SamplerKernels.score(kernels, jnp.asarray(logits), jnp.asarray(tokens))
+    jax.tree.map(assert_equal, tuple(twin), (logprobs, best))
 
 
 def test_rope_tables_match_numpy():

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from jaxllm import asserts
 from jaxllm.kernels.cells import cache_type_of, check_pools
 from jaxllm.kernels.cpu import library
 from jaxllm.kernels.interface import (
@@ -59,6 +59,7 @@ class CpuKernels(Kernels):
     name = "cpu"
     revision = "1"
     fast = False
+    sums_in_lanes = True
 
     def __post_init__(self) -> None:
         if self.instruction_set not in library.instruction_sets():
@@ -117,18 +118,18 @@ class CpuKernels(Kernels):
             function, x, factor = x
             before["function"] = get_args(Function).index(function)
         floats = x, weight, bias, factor, residual
-        chex.assert_type([each for each in floats if each is not None], jnp.float32)
-        chex.assert_type(bounds, jnp.int32)
+        asserts.assert_type([each for each in floats if each is not None], jnp.float32)
+        asserts.assert_type(bounds, jnp.int32)
         assert weight is None or weight.shape == x.shape[1:]
         assert factor is None or factor.shape == x.shape
         assert residual is None or [residual.shape] == [(len(x), m.outputs) for m in matrices]
-        chex.assert_scalar_in(len(matrices), 1, _MOST_PRODUCTS)
+        asserts.assert_scalar_in(len(matrices), 1, _MOST_PRODUCTS)
         results = []
         for kind, run in itertools.groupby(matrices, lambda matrix: matrix.kind):
             alike = list(run)
             names = [name for name in _PLANES if name in alike[0].planes]
             planes = [matrix.planes[name] for matrix in alike for name in names]
-            chex.assert_shape(planes, (len(bounds) - 1, None, None, _PANEL))
+            asserts.assert_shape(planes, (len(bounds) - 1, None, None, _PANEL))
             out = [_floats(len(x), matrix.outputs) for matrix in alike]
             present = sum(1 << _PLANES.index(name) for name in names)
             form, number = FORMATS.get(kind), _TYPES.index(without_block(kind))
@@ -149,7 +150,7 @@ class CpuKernels(Kernels):
         params: AttentionParams,
     ) -> tuple[Array, Pool, Pool]:
         check_pools(k, v, keys, values)
-        chex.assert_type([q, k, v, params.rope], jnp.float32)
+        asserts.assert_type([q, k, v, params.rope], jnp.float32)
         pools = [keys, values]
         written = [pool for pool, new in zip(pools, (k, v), strict=True) if new.size]
         out, *pools[: len(written)] = self._call(
@@ -167,8 +168,8 @@ class CpuKernels(Kernels):
     def convolve(
         self, x: Array, weight: Array, bias: Array | None, tails: Tails, at: Placement, silu: bool
     ) -> tuple[Array, Tails]:
-        chex.assert_type([x, weight, tails], jnp.float32)
-        chex.assert_shape(tails, (None, len(weight) - 1, x.shape[1]))
+        asserts.assert_type([x, weight, tails], jnp.float32)
+        asserts.assert_shape(tails, (None, len(weight) - 1, x.shape[1]))
         out = _floats(*x.shape), _floats(*tails.shape)
         operands = tails, x, weight, bias, at.seq, at.column, at.real
         return self._call("convolve", out, *operands, aliases={0: 1}, silu=silu)
@@ -177,16 +178,16 @@ class CpuKernels(Kernels):
         self, qkv: QKV, gates: Gates, states: Matrices, at: Placement, params: RecurrenceParams
     ) -> tuple[Array, Matrices]:
         (_, heads, value_dim), key_dim = qkv[2].shape, qkv[1].shape[2]
-        chex.assert_type([*qkv, states], jnp.float32)
-        chex.assert_shape(states, (None, heads, value_dim // _PANEL, key_dim, _PANEL))
-        chex.assert_is_divisible(key_dim, KEY_STEP)
+        asserts.assert_type([*qkv, states], jnp.float32)
+        asserts.assert_shape(states, (None, heads, value_dim // _PANEL, key_dim, _PANEL))
+        asserts.assert_is_divisible(key_dim, KEY_STEP)
         out = _floats(*qkv[2].shape), _floats(*states.shape)
         operands = states, *qkv, *gates, at.seq, at.column, at.real
         settings: dict[str, Any] = {name: float(x) for name, x in params._asdict().items()}
         return self._call("recurrence", out, *operands, aliases={0: 1}, **settings)
 
     def norm(self, x: Array, weight: Array, bias: Array | None, eps: float, count: Count) -> Array:
-        chex.assert_type([x, weight], jnp.float32)
+        asserts.assert_type([x, weight], jnp.float32)
         return self._call("norm", _floats(*x.shape), x, weight, bias, count, eps=float(eps))
 
     def apply(
@@ -203,7 +204,7 @@ class CpuKernels(Kernels):
         return self._call("multiply_add", _floats(*operands[0].shape), *operands)
 
     def weighted_sum(self, x: Array, rows: Array, shares: Array, count: Count) -> Array:
-        chex.assert_type([x, rows, shares], [jnp.float32, jnp.int32, jnp.float32])
+        asserts.assert_type([x, rows, shares], [jnp.float32, jnp.int32, jnp.float32])
         return self._call("weighted_sum", _floats(len(rows), x.shape[1]), x, rows, shares, count)
 
     def total(self, x: Array) -> Array:
@@ -219,6 +220,11 @@ class CpuKernels(Kernels):
     def gumbel_argmax(self, logits: Array, key: Array) -> Array:
         token = jax.ShapeDtypeStruct((), jnp.int32)
         return self._call("gumbel_argmax", token, logits.astype(jnp.float32), key)
+
+    def score(self, logits: Array, tokens: Array) -> tuple[Array, Array]:
+        assert tokens.shape == logits.shape[:1]
+        out = _floats(len(tokens)), jax.ShapeDtypeStruct(tokens.shape, bool)
+        return self._call("score", out, logits.astype(jnp.float32), tokens.astype(jnp.int32))
 
 
 @dataclass(frozen=True)

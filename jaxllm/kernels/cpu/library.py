@@ -17,7 +17,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni", "neon", "i8mm")
 _HANDLERS = (
     *("linear", "attention", "norm", "apply", "multiply_add", "weighted_sum"),
     *("convolve", "recurrence"),
-    *("total", "log_softmax", "shortest_prefix", "gumbel_argmax"),
+    *("total", "log_softmax", "shortest_prefix", "gumbel_argmax", "score"),
 )
 
 
@@ -28,6 +28,8 @@ def _library() -> ctypes.CDLL:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxllm_{name}"))
         jax.ffi.register_ffi_target(f"jaxllm_{name}", handler, platform="cpu")
     library.jaxllm_pack.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c_int]
+    library.jaxllm_read.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
+    library.jaxllm_read.restype = ctypes.c_int64
     library.jaxllm_set_threads(default_threads())
     return library
 
@@ -71,3 +73,8 @@ def set_threads(count: int) -> None:
 def pack(rows: np.ndarray, panels: np.ndarray) -> None:
     rows = np.require(rows, requirements=["C", "A"])
     _library().jaxllm_pack(rows.ctypes.data, panels.ctypes.data, *rows.shape, rows.itemsize)
+
+
+def read(array: np.ndarray, streams: int, ahead: int) -> int:
+    """The sum of one byte from each cache line of a contiguous array, on the calling thread."""
+    return _library().jaxllm_read(array.ctypes.data, array.nbytes, streams, ahead)

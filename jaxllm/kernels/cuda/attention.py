@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxllm import asserts
 from jaxllm.kernels.cells import cache_type_of, check_pools
 from jaxllm.kernels.cuda.driver import Card
 from jaxllm.kernels.cuda.launch import Buffer, Launch, ceil_div, run, template
@@ -42,7 +42,7 @@ def attend(
     (tokens, heads, head_dim), kv_heads, kind = q.shape, k.shape[1], cache_type_of(keys.dtype)
     (sequences, context), rope_dims = at.cells.shape, params.rope.shape[1]
     check_pools(k, v, keys, values)
-    chex.assert_type([q, k, v, params.rope], jnp.float32)
+    asserts.assert_type([q, k, v, params.rope], jnp.float32)
 
     # A step this short is most likely one token for each sequence.
     decoding = tokens <= max(sequences, 16)

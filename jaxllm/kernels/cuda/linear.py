@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxllm import asserts
 from jaxllm.kernels.cuda import tiles
 from jaxllm.kernels.cuda.driver import Card
 from jaxllm.kernels.cuda.launch import Buffer, Launch, ceil_div, run, template
@@ -30,7 +30,7 @@ def multiply(
 ) -> list[Float[Array, "tokens _"]]:
     """The matrices are of one kind."""
     rows = x.x if isinstance(x, Normed | Activated) else x
-    chex.assert_type([rows, bounds], [jnp.float32, jnp.int32])
+    asserts.assert_type([rows, bounds], [jnp.float32, jnp.int32])
     (tokens, inputs), stack = rows.shape, len(bounds) - 1
     usual = tokens if stack == 1 else ceil_div(tokens, stack)
     tile = tiles.choose(card, fast, matrices[0].kind, usual, sum(m.outputs for m in matrices))
@@ -46,7 +46,7 @@ def multiply(
     }
     weights: dict[str, Any] = {}
     for place, matrix, out in zip(_PLACES[: len(matrices)], matrices, results, strict=True):
-        chex.assert_shape(list(matrix.planes.values()), (stack, None, None, PANEL))
+        asserts.assert_shape(list(matrix.planes.values()), (stack, None, None, PANEL))
         common |= {f"{place}.out": out, f"{place}.outputs": matrix.outputs}
         weights |= {f"{place}.{name}": plane for name, plane in sorted(matrix.planes.items())}
 

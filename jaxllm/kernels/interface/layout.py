@@ -44,10 +44,15 @@ class Layout(ABC):
     def panels(self, tensor: Tensor, zeros: Zeros = np.zeros) -> tuple[str, Panels]:
         """A host tensor's kind, and its planes laid out in panels, in memory from `zeros`."""
 
-    def pack(self, tensor: Tensor, zeros: Zeros = np.zeros) -> Matrix:
+    def put_panels(
+        self, kind: str, planes: Panels, outputs: int, zeros: Zeros = np.zeros
+    ) -> Matrix:
+        """Puts what `panels` gave on the device. Any copy on the host is in memory from `zeros`."""
+        return Matrix(jax.device_put(planes, may_alias=True), kind, outputs)
+
+    def pack(self, tensor: Tensor) -> Matrix:
         """Puts a host tensor on the device, in panels."""
-        kind, planes = self.panels(tensor, zeros)
-        return Matrix(jax.device_put(planes, may_alias=True), kind, tensor.shape[-2])
+        return self.put_panels(*self.panels(tensor), tensor.shape[-2])
 
     def unpack(self, matrix: Matrix) -> dict[str, Shaped[Array, "matrices _n outputs"]]:
         """Undoes `pack` on the device: each plane as one panel. Its `n` may still be padded."""

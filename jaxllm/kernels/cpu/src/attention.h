@@ -11,6 +11,7 @@ namespace jaxllm {
 namespace {
 
 constexpr int kQueries = 384;        // that share the work of unpacking a block
+constexpr int kFewQueries = 4;       // that are not worth unpacking the values for
 constexpr int kLongRow = 8 * kKeys;  // from here on, a lone token's row is worth sharing out
 
 // The queries of some neighbouring tokens of one sequence, for one key head.
@@ -32,15 +33,15 @@ class QueryTile {
   }
 
   void run() {
+    const int64_t first = oldest_seen(op_, newest(0)) / kKeys * kKeys;
+    row_.fetch_block(op_.keys, first), row_.fetch_block(op_.values, first);
     std::fill(sums_, peaks_, 0.f);
     std::fill_n(peaks_, rows_, -INFINITY);
     for (int64_t row = 0; row < rows_; ++row)
-      rotate(op_, op_.q + query(row) * op_.head_dim, row_.pos[newest(row)],
-             queries_ + row * width_);
-    const int64_t first = oldest_seen(op_, newest(0)) / kKeys * kKeys;
+      rotate_query(op_, query(row), row_.pos[newest(row)], queries_ + row * width_);
     for (int64_t start = first; start <= row_.last; start += kKeys) {
       row_.unpack_keys(start, keys_);
-      unpack_values(start);
+      if (rows_ > kFewQueries) unpack_values(start);
       for_tiles<kTileRows>(rows_, [&](int64_t row, auto height) {
         if (newest(row + height - 1) >= start) attend<height>(row, start);
       });
@@ -53,12 +54,12 @@ class QueryTile {
   int64_t query(int64_t row) const {
     return (first_token_ + row / group_) * op_.heads + kv_head_ * group_ + row % group_;
   }
-  int64_t newest(int64_t row) const { return op_.index[first_token_ + row / group_]; }
+  int64_t newest(uint32_t row) const { return op_.index[first_token_ + row / uint32_t(group_)]; }
 
   // Lays a block's values out as panels of 32 dimensions.
   void unpack_values(int64_t start) {
     for (int key = 0; key < row_.count(start); ++key) {
-      row_.fetch_ahead(op_.values, start, key);
+      row_.fetch(row_.at(op_.values, std::min(start + kKeys + key, row_.last)));
       const T* value = row_.at(op_.values, start + key);
       for_vectors(op_.head_dim, [&](uint64_t i, int n) INLINE_LAMBDA {
         store(values_ + (i / kPanel * kKeys + key) * kPanel + i % kPanel,
@@ -70,8 +71,10 @@ class QueryTile {
   template <int Rows>
   void attend(int64_t first, int64_t start) {
     alignas(64) float scores[Rows][kKeys];
-    if (row_.count(start) < kKeys) std::fill_n(scores[0], Rows * kKeys, 0.f);
-    row_.template multiply_keys<Rows>(queries_ + first * width_, keys_, start, scores[0]);
+    // Later keys would only add zeros.
+    const int keys = std::min<int64_t>(kKeys, newest(first + Rows - 1) + 1 - start);
+    if (keys <= kPanel) std::fill_n(scores[0], Rows * kKeys, 0.f);
+    row_.template multiply_keys<Rows>(queries_ + first * width_, keys_, keys, scores[0]);
     float peaks[Rows], factors[Rows];
     for (int r = 0; r < Rows; ++r) {
       const int64_t last = newest(first + r), from = oldest_seen(op_, last) - start;
@@ -82,9 +85,13 @@ class QueryTile {
       const float total = weigh(scores[r], peaks[r] > -INFINITY ? peaks[r] : 0.f);
       totals_[first + r] = totals_[first + r] * factors[r] + total, peaks_[first + r] = peaks[r];
     }
-    for (int64_t i = 0; i < width_; i += kPanel)
-      multiply_tile<Rows>(scores[0], kKeys, values_ + i * kKeys, row_.count(start), products_ + i,
-                          width_, {(uintptr_t)scores});
+    if (rows_ <= kFewQueries) {
+      row_.multiply_values(scores[0], Rows, start, products_);
+    } else {
+      for (int64_t i = 0; i < width_; i += kPanel)
+        multiply_tile<Rows>(scores[0], kKeys, values_ + i * kKeys, keys, products_ + i, width_,
+                            NoPrefetch{});
+    }
     for (int r = 0; r < Rows; ++r)
       add_block(sums_ + (first + r) * width_, factors[r], products_ + r * width_, width_);
   }
@@ -98,8 +105,8 @@ class QueryTile {
 template <class T>
 void write_cells(const Attention& op) {
   const int64_t size = stored_size<T>(op.head_dim), step = 16;
-  parallel_for(ceil_div(op.tokens, step), [&](int64_t begin, int64_t end) {
-    for (int64_t t = begin * step; t < std::min(end * step, op.tokens); ++t) {
+  parallel_for(ceil_div(op.tokens, step), [&](int64_t task) {
+    for (int64_t t = task * step; t < std::min((task + 1) * step, op.tokens); ++t) {
       const int64_t cell = op.cells[op.seq[t] * op.context + op.index[t]];
       for (int64_t head = 0; head < op.kv_heads; ++head) {
         const int64_t from = (t * op.kv_heads + head) * op.head_dim;
@@ -131,13 +138,10 @@ void write_and_attend(const Attention& op) {
     else
       tiles.push_back({t, tokens});
   }
-  const auto run_tiles = [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const Tile tile = tiles.rbegin()[task / op.kv_heads];  // later tokens have more to read
-      QueryTile<T>(op, tile.first, tile.tokens, task % op.kv_heads).run();
-    }
-  };
-  parallel_for(tiles.size() * op.kv_heads, run_tiles, 1);
+  parallel_for(tiles.size() * op.kv_heads, [&](int64_t task) {
+    const Tile tile = tiles.rbegin()[task % tiles.size()];  // later tokens have more to read
+    QueryTile<T>(op, tile.first, tile.tokens, task / tiles.size()).run();
+  });
 }
 
 void attention(const Attention& op) {

@@ -10,8 +10,6 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kBlock = 32;
-
 // All that a product depends on once the weights are unpacked. Formats that agree share its code.
 template <int Bits, int Group, bool HasExcess, bool HasOffsets>
 struct Arithmetic {
@@ -39,17 +37,19 @@ struct Format {
   // A Dot of 4 bits widens its sums only after 32 inputs.
   static constexpr int kDotBits = std::max(kHasTable ? TableBits : Bits, Group == 32 ? 4 : 5);
   static constexpr int kExcess = Zero + kRaised + Dot<kDotBits>::kExcess;
-  using Sums = Arithmetic<kDotBits, Group, kExcess != 0, O != Offsets::none>;
+  static constexpr bool kHasExcess = kExcess != 0 || takes_magnitudes(kDotBits);
+  using Sums = Arithmetic<kDotBits, Group, kHasExcess, O != Offsets::none>;
 };
 
+template <class A>
 struct InputBlock {
-  int8_t codes[kBlock];
-  int32_t excess[2];  // for each group, what a dot product gains from the weights' zero point
+  int8_t codes[takes_magnitudes(A::kBits) ? 2 * kBlock : kBlock];
+  int32_t excess[2];  // for each group, by how much a Dot's total is over
   float scale, negated_sums[2];
 };
 
 template <class A>
-void round_block(const float* x, int excess, InputBlock& block) {
+void round_block(const float* x, int excess, InputBlock<A>& block) {
   const float peak = largest_magnitude(x, kBlock), inverse = peak > 1e-30f ? 127.f / peak : 0.f;
   block.scale = peak / 127.f;
   int32_t codes[kBlock];
@@ -59,11 +59,15 @@ void round_block(const float* x, int excess, InputBlock& block) {
   }
   for (int i = 0; i < kBlock; ++i) block.codes[i] = static_cast<int8_t>(codes[i]);
   for (int group = 0; group < A::kGroups; ++group) {
-    int32_t total = 0;
-    for (int i = 0; i < A::kGroup; ++i) total += block.codes[A::kGroup * group + i];
-    block.excess[group] = excess * total;
+    const int8_t* own = block.codes + A::kGroup * group;
+    int32_t total = 0, negative = 0;
+    for (int i = 0; i < A::kGroup; ++i) total += own[i], negative += std::min<int8_t>(own[i], 0);
+    block.excess[group] = excess * total + (takes_magnitudes(A::kBits) ? negative : 0);
     block.negated_sums[group] = -block.scale * total;
   }
+  if constexpr (takes_magnitudes(A::kBits))
+    for (int i = 0; i < kBlock; ++i)
+      block.codes[kBlock + i] = -(block.codes[i] < 0), block.codes[i] = std::abs(block.codes[i]);
 }
 
 // What the blocks of a product's weights are read from.
@@ -109,8 +113,10 @@ struct PackedBlock {
     return dmin;
   }
 
-  // The block may lie past the planes' end, which a prefetch does not mind.
+  // Into the first cache if `Near`, else the second. The block may lie past the planes' end.
+  template <bool Near = false>
   INLINE void prefetch() const {
+    const auto fetch = [](const void* p) INLINE_LAMBDA { __builtin_prefetch(p, 0, Near ? 3 : 2); };
     UNROLL for (int i = 0; i < F::kLowBits * kPanel; i += 16) fetch(low() + i);
     UNROLL for (int i = 0; i < F::kHighBits * kPanel; i += 16) fetch(high() + i);
     UNROLL for (int i = 0; i < kPanel; i += 64 / sizeof(D)) fetch(d() + i);
@@ -141,8 +147,6 @@ struct PackedBlock {
       return load(d() + column);
   }
 
-  // Into the second cache: on Zen 4, fetching into the first costs a third of the bandwidth.
-  static INLINE void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
   const uint32_t* low() const { return (const uint32_t*)w.low + at * F::kLowBits * kPanel; }
   const uint32_t* high() const { return w.high + at * F::kHighBits * kPanel; }
   const D* d() const { return static_cast<const D*>(w.d) + factors(); }

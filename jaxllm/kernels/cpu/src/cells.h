@@ -47,26 +47,48 @@ inline void store_head(int8_t* head, const float* x, int64_t head_dim) {
   }
 }
 
-// Widens one head and rotates it to `position`.
+// A head, and the row of the rotary table for its position.
 template <class T>
-INLINE void rotate(const Attention& op, const T* head, int64_t position, float* out) {
+struct Head {
+  const T* values;
+  const float* angles;
+};
+
+// Widens some heads and rotates them, into rows that are `stride` apart.
+template <class T, int Count>
+INLINE void rotate(const Head<T> (&heads)[Count], int64_t head_dim, int64_t rope_dims, float* out,
+                   int64_t stride) {
   if constexpr (std::is_same_v<T, int8_t>) {
-    for_vectors(op.head_dim, [&](int64_t i, int n) INLINE_LAMBDA {
-      store(out + i, load_head(head, op.head_dim, i, n), n);
+    Head<float> wide[Count];
+    for (int h = 0; h < Count; ++h) {
+      wide[h] = {out + h * stride, heads[h].angles};
+      for_vectors(head_dim, [&](int64_t i, int n) INLINE_LAMBDA {
+        store(out + h * stride + i, load_head(heads[h].values, head_dim, i, n), n);
+      });
+    }
+    rotate(wide, head_dim, rope_dims, out, stride);
+  } else {
+    const int64_t half = rope_dims / 2;
+    for_vectors(half, [&](int64_t i, int n) INLINE_LAMBDA {
+      for (int h = 0; h < Count; ++h) {
+        const auto [values, angles] = heads[h];
+        const Floats a = load(values + i, n), b = load(values + half + i, n);
+        const Floats cos = load(angles + i, n), sin = load(angles + half + i, n);
+        store(out + h * stride + i, fma(a, cos, -(b * sin)), n);
+        store(out + h * stride + half + i, fma(b, cos, a * sin), n);
+      }
     });
-    return rotate(op, out, position, out);
+    for_vectors(head_dim - 2 * half, [&](int64_t i, int n) INLINE_LAMBDA {
+      for (int h = 0; h < Count; ++h)
+        store(out + h * stride + 2 * half + i, load(heads[h].values + 2 * half + i, n), n);
+    });
   }
-  const int64_t half = op.rope_dims / 2;
-  const float* angles = op.rope + position * op.rope_dims;
-  for_vectors(half, [&](int64_t i, int n) INLINE_LAMBDA {
-    const Floats a = load(head + i, n), b = load(head + half + i, n);
-    const Floats cos = load(angles + i, n), sin = load(angles + half + i, n);
-    store(out + i, fma(a, cos, -(b * sin)), n);
-    store(out + half + i, fma(b, cos, a * sin), n);
-  });
-  for_vectors(op.head_dim - 2 * half, [&](int64_t i, int n) INLINE_LAMBDA {
-    store(out + 2 * half + i, load(head + 2 * half + i, n), n);
-  });
+}
+
+// `query` counts the heads of all tokens.
+void rotate_query(const Attention& op, int64_t query, int64_t position, float* out) {
+  const Head<float> head[] = {{op.q + query * op.head_dim, op.rope + position * op.rope_dims}};
+  rotate(head, op.head_dim, op.rope_dims, out, 0);
 }
 
 }  // namespace

@@ -7,18 +7,16 @@
 namespace jaxllm {
 namespace {
 
+constexpr int kBlock = 32;  // inputs that are rounded together
+
 // Without VNNI, x86 adds neighbours twice: products of bytes into 16 bits, and those into 32.
-// Its first factor is unsigned, so a signed code hands its sign to the input.
+// Its first factor is unsigned.
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
 #if defined(__AVX512F__)
 
-template <bool Signed>
-INLINE Shorts pair_products(Words codes, int32_t inputs) {
-  const __m512i w = (__m512i)codes, x = _mm512_set1_epi32(inputs);
-  if (!Signed) return (Shorts)_mm512_maddubs_epi16(w, x);
-  const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
-  return (Shorts)_mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+INLINE Shorts pair_products(Words a, Words b) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
 INLINE Ints pair_sums(Shorts x) {
   return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
@@ -26,16 +24,22 @@ INLINE Ints pair_sums(Shorts x) {
 
 #elif defined(__AVX2__)
 
-template <bool Signed>
-INLINE Shorts pair_products(Words codes, int32_t inputs) {
-  const __m256i w = (__m256i)codes, x = _mm256_set1_epi32(inputs);
-  if (!Signed) return (Shorts)_mm256_maddubs_epi16(w, x);
-  return (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+INLINE Shorts pair_products(Words a, Words b) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
 INLINE Ints pair_sums(Shorts x) {
   return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
 }
 
+#endif
+
+// There, signed codes multiply the inputs' magnitudes, and a mask of the negative inputs follows
+// `kBlock` bytes later. It flips a code's bits, which gives -code - 1, so the total is short by the
+// magnitudes of those inputs.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+constexpr bool takes_magnitudes(int bits) { return bits == 8; }
+#else
+constexpr bool takes_magnitudes(int) { return false; }
 #endif
 
 // Codes of 8 bits are signed and go through `prepare`; narrower ones are unsigned. `add` takes the
@@ -60,7 +64,10 @@ struct Dot {
   Ints wide;
 
   INLINE void add(int step, Words codes, const int8_t* x) {
-    const Shorts pairs = pair_products<Bits == 8>(codes, read<int32_t>(x));
+    const auto copies = [](const int8_t* four) { return Words{} + read<uint32_t>(four); };
+    const Shorts pairs = takes_magnitudes(Bits)
+                             ? pair_products(copies(x), codes ^ copies(x + kBlock))
+                             : pair_products(codes, copies(x));
     narrow = step % kSafeAdds ? narrow + pairs : pairs;
     // The empty asm keeps the compiler from putting off the additions and spilling their terms.
     if ((step + 1) % kSafeAdds) {

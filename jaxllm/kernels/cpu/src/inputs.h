@@ -10,16 +10,15 @@ namespace {
 template <class Body>
 void for_input_rows(const Linear& op, const Body& body) {
   const Before& before = op.before;
-  parallel_for(op.bounds[op.matrices], [&](int64_t begin, int64_t end) {
+  parallel_for(op.bounds[op.matrices], [&](int64_t row) {
     const auto room = static_cast<float*>(scratch(Purpose::task, op.inputs * sizeof(float)));
-    for (int64_t row = begin, at = begin * op.inputs; row < end; ++row, at += op.inputs) {
-      if (before.norm_weight)
-        norm_row(op.x + at, before.norm_weight, before.norm_bias, before.eps, room, op.inputs);
-      if (before.activated)
-        apply_run(before.function, op.x + at, before.factor ? before.factor + at : nullptr, room,
-                  op.inputs);
-      body(row, before.norm_weight || before.activated ? room : op.x + at);
-    }
+    const int64_t at = row * op.inputs;
+    if (before.norm_weight)
+      norm_row(op.x + at, before.norm_weight, before.norm_bias, before.eps, room, op.inputs);
+    if (before.activated)
+      apply_run(before.function, op.x + at, before.factor ? before.factor + at : nullptr, room,
+                op.inputs);
+    body(row, before.norm_weight || before.activated ? room : op.x + at);
   });
 }
 

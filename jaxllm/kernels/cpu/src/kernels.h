@@ -55,6 +55,7 @@ struct Linear {
   Before before;
   const float* residual;  // to add to a lone product, or null
   bool fast;              // bf16 weights round their inputs to bf16
+  int32_t panel_bytes[6];  // in each plane; only for reading ahead
 };
 
 struct Attention {
@@ -109,6 +110,14 @@ struct WeightedSum {
   int64_t tokens, terms, size;
 };
 
+struct Score {
+  const float* logits;    // [rows][size]
+  const int32_t* tokens;  // [rows]; a row of -1 is skipped
+  float* logprobs;        // [rows]
+  bool* best;             // [rows]: whether the token is the first of the highest
+  int64_t rows, size;
+};
+
 struct Kernels {
   void (*linear)(const Linear&);
   void (*attention)(const Attention&);
@@ -124,6 +133,7 @@ struct Kernels {
   void (*shortest_prefix)(const float* scores, const int32_t* weights, int32_t target, bool* keep,
                           int64_t n);
   int32_t (*gumbel_argmax)(const float* logits, const uint32_t* key, int64_t n);
+  void (*score)(const Score&);
 };
 
 extern const Kernels portable, avx2, avx512, avx512vnni, neon, i8mm;

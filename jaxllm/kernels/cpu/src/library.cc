@@ -58,7 +58,10 @@ ffi::Error linear(int32_t isa, int32_t type, int32_t present, int32_t block, int
     op.residual = data(residual), op.fast = fast;
     for (size_t next = 0; op.count < int64_t(results.size()); ++op.count) {
       const auto plane = [&](int bit) -> const void* {
-        return present >> bit & 1 ? planes.get<Buffer>(next++)->untyped_data() : nullptr;
+        if (!(present >> bit & 1)) return nullptr;
+        const Buffer stack = *planes.get<Buffer>(next++);
+        op.panel_bytes[bit] = dim(stack, 2) * kPanel * ffi::ByteWidth(stack.element_type());
+        return stack.untyped_data();
       };
       const Buffer out = **results.get<Buffer>(op.count);
       const int64_t used = clear_padding(out, op.bounds[op.matrices]);
@@ -169,6 +172,13 @@ ffi::Error gumbel_argmax(int32_t isa, Buffer logits, Buffer key, Result token) {
   });
 }
 
+ffi::Error score(int32_t isa, Buffer logits, Buffer tokens, Result logprobs, Result best) {
+  return with_kernels(isa, [&](const Kernels& kernels) {
+    kernels.score({data(logits), data<int32_t>(tokens), data(*logprobs), data<bool>(*best),
+                   dim(logits, 0), dim(logits, 1)});
+  });
+}
+
 // Outputs of -1 means any number.
 template <int Inputs, int Outputs, class Binding, class Function>
 const auto* finish(Binding&& binding, Function function) {
@@ -185,13 +195,11 @@ const auto* finish(Binding&& binding, Function function) {
 
 template <class T>
 void pack_panels(const T* rows, T* panels, int64_t outputs, int64_t n) {
-  parallel_for((outputs + kPanel - 1) / kPanel, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin * kPanel; first < end * kPanel; first += kPanel) {
-      const int64_t width = std::min<int64_t>(kPanel, outputs - first);
-      for (int64_t k = 0; k < n; ++k)
-        for (int64_t lane = 0; lane < width; ++lane)
-          panels[first * n + k * kPanel + lane] = rows[(first + lane) * n + k];
-    }
+  parallel_for((outputs + kPanel - 1) / kPanel, [&](int64_t panel) {
+    const int64_t first = panel * kPanel, width = std::min<int64_t>(kPanel, outputs - first);
+    for (int64_t k = 0; k < n; ++k)
+      for (int64_t lane = 0; lane < width; ++lane)
+        panels[first * n + k * kPanel + lane] = rows[(first + lane) * n + k];
   });
 }
 
@@ -221,6 +229,7 @@ HANDLER(total, 1, 1, )
 HANDLER(log_softmax, 1, 1, )
 HANDLER(shortest_prefix, 3, 1, )
 HANDLER(gumbel_argmax, 2, 1, )
+HANDLER(score, 2, 2, )
 
 EXPORT int jaxllm_supports(int instruction_set) { return find_kernels(instruction_set) != nullptr; }
 

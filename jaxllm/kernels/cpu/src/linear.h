@@ -8,6 +8,7 @@
 #include "inputs.h"
 #include "panel.h"
 #include "quantized.h"
+#include "read_ahead.h"
 #include "threads.h"
 
 namespace jaxllm {
@@ -29,50 +30,64 @@ INLINE void run_task(const Product& product, const float* residual, int64_t matr
     for (int64_t r = 0; r < rows; ++r)
       for_vectors(width, [&](int64_t i, int n) INLINE_LAMBDA {
         const int64_t at = (first + r) * product.outputs + column + i;
+        // Rows lie pages apart, which is further than the hardware looks ahead.
+        if (r + 8 < rows) __builtin_prefetch(product.out + at + 8 * product.outputs, 1);
         const Floats y = load(sums[p * rows + r] + i);
         store(product.out + at, residual ? load(residual + at, n) + y : y, n);
       });
   }
 }
 
+// What a call will read if it waits for memory, unless that depends on the choice of experts.
+Reads reads_of(const Linear& op, int few, int streams) {
+  Reads reads{};
+  if (op.matrices > 1 || op.bounds[1] > few) return reads;
+  std::copy_n(op.panel_bytes, kPlanes, reads.panel_bytes);
+  for (int i = 0; i < op.count; ++i) {
+    auto& product = reads.products[i];
+    std::memcpy(product.planes, &op.products[i].weights, sizeof product.planes);
+    product.panels = ceil_div(op.products[i].outputs, kPanel);
+    product.tasks = ceil_div(product.panels, streams);
+  }
+  return reads;
+}
+
 // Calls multiply(weights, panels, first row, rows, sums), and puts the sums in their places.
-// Up to `few` rows wait for memory, which serves several panels at once faster than one.
+// Up to `few` rows wait for memory, which serves several `streams` of panels faster than one.
 template <class Multiply>
-void for_panels(const Linear& op, int few, const Multiply& multiply) {
+void for_panels(const Linear& op, int few, int streams, const Multiply& multiply) {
   // The tasks of all the matrices that have rows form one job, as an expert's alone are too few.
   struct Part {
     const Product& product;
     int64_t matrix, first, rows, start, tasks;
   };
   std::vector<Part> parts;
-  int64_t tasks = 0, longest = INT64_MAX;
+  int64_t tasks = 0;
   for (int64_t matrix = 0; matrix < op.matrices; ++matrix) {
-    const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first, before = tasks;
+    const int64_t first = op.bounds[matrix], rows = op.bounds[matrix + 1] - first;
     for (int i = 0; i < op.count && rows > 0; ++i) {
-      const int64_t own = ceil_div(op.products[i].outputs, kPanel * (rows <= few ? kStreams : 1));
+      const int64_t own = ceil_div(op.products[i].outputs, kPanel * (rows <= few ? streams : 1));
       parts.push_back({op.products[i], matrix, first, rows, tasks, own});
       tasks += own;
     }
-    // Long ranges suit memory. Arithmetic takes shorter ones, in case one core is the slower.
-    if (rows > few) longest = std::min(longest, ceil_div(tasks - before, 2 * thread_count()));
   }
-  const auto run_range = [&](int64_t begin, int64_t end) {
+  const auto run = [&](int64_t task) {
     const Part* part = parts.data();
-    for (int64_t task = begin; task < end; ++task) {
-      while (task >= part->start + part->tasks) ++part;
-      run_task(part->product, op.residual, part->matrix, task - part->start, part->tasks,
-               part->first, part->rows, multiply);
-    }
+    while (task >= part->start + part->tasks) ++part;
+    run_task(part->product, op.residual, part->matrix, task - part->start, part->tasks, part->first,
+             part->rows, multiply);
   };
-  parallel_for(tasks, run_range, longest);
+  const Reads next = note_and_predict(op.products[0].weights.low, reads_of(op, few, streams));
+  parallel_for(tasks, run, &next);
 }
 
 // `narrow` is the same inputs as bf16, if `Fast`.
 template <class T, bool Fast = false>
 void dense_linear(const Linear& op, const float* inputs, const BF16* narrow = nullptr) {
-  constexpr int64_t kStep = kPanel * sizeof(T), kAhead = 256;
+  constexpr int64_t kStep = kPanel * sizeof(T), kAhead = kLanes == 8 ? 512 : 256;
   const int64_t size = op.inputs * kPanel;
-  for_panels(op, 1, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
+  const auto multiply = [&](const Planes& w, Panels panels, int64_t first, int64_t rows,
+                            Sums sums) {
     const T* weights = static_cast<const T*>(w.low) + panels.first * size;
     const float* x = inputs + first * op.inputs;
     if (rows == 1)
@@ -94,7 +109,8 @@ void dense_linear(const Linear& op, const float* inputs, const BF16* narrow = nu
                                        sums[row], kPanel, prefetch);
       prefetch.address += passes * op.inputs * prefetch.stride;
     });
-  });
+  };
+  for_panels(op, 1, kStreams, multiply);
 }
 
 void bf16_linear(const Linear& op) {
@@ -107,7 +123,7 @@ void fp8_linear(const Linear& op) {
   constexpr int kFew = 4;
   const int64_t size = op.inputs * kPanel;
   const float* inputs = float_inputs(op);
-  for_panels(op, 0, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
+  for_panels(op, 0, 1, [&](const Planes& w, Panels panels, int64_t first, int64_t rows, Sums sums) {
     const Fp8Panel panel{static_cast<const E4M3*>(w.low) + panels.first * size,
                          static_cast<const float*>(w.d) + panels.first * size / op.block,
                          op.inputs, op.block};
@@ -117,7 +133,8 @@ void fp8_linear(const Linear& op) {
     const auto wide = static_cast<float*>(scratch(Purpose::shared, size * sizeof(float)));
     panel.widen(wide);
     for_tiles<kTileRows>(rows, [&](int64_t row, auto height) {
-      multiply_tile<height>(x + row * op.inputs, op.inputs, wide, op.inputs, sums[row], kPanel, {});
+      multiply_tile<height>(x + row * op.inputs, op.inputs, wide, op.inputs, sums[row], kPanel,
+                            NoPrefetch{});
     });
   });
 }
@@ -127,11 +144,12 @@ template <class F, int Few = 2>
 void quantized_linear(const Linear& op) {
   constexpr int kFew = kPortable ? 1 : Few;
   const int64_t blocks = op.inputs / kBlock, all_rows = op.bounds[op.matrices];
-  const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(InputBlock);
-  const Inputs x{static_cast<InputBlock*>(scratch(Purpose::shared, bytes)), all_rows};
+  using Block = InputBlock<typename F::Sums>;
+  const size_t bytes = all_rows * ceil_div(blocks, kChunk) * kChunk * sizeof(Block);
+  const Inputs<typename F::Sums> x{static_cast<Block*>(scratch(Purpose::shared, bytes)), all_rows};
   for_input_rows(op, [&](int64_t row, const float* inputs) {
     for (int64_t b = 0; b < blocks; ++b)
-      round_block<typename F::Sums>(inputs + b * kBlock, F::kExcess, *x.at(row, b));
+      round_block(inputs + b * kBlock, F::kExcess, *x.at(row, b));
   });
   const auto multiply = [&](const Planes& planes, Panels panels, int64_t first, int64_t rows,
                             Sums sums) {
@@ -143,7 +161,7 @@ void quantized_linear(const Linear& op) {
       multiply_packed<F, height>(x, first, w, panels, blocks, sums);
     });
   };
-  for_panels(op, kFew, multiply);
+  for_panels(op, kFew, kPackedStreams, multiply);
 }
 
 template <int Bits, int TableBits, int Block, int Group, Scales S, Factor D>

@@ -26,14 +26,12 @@ class LoneQuery {
   void run() {
     const int64_t position = op_.pos[op_.seq[token_] * op_.context + newest_];
     for (int64_t head = 0; head < op_.heads; ++head)
-      rotate(op_, op_.q + query(head) * op_.head_dim, position, queries_ + head * width_);
+      rotate_query(op_, query(head), position, queries_ + head * width_);
     for_blocks([&](auto... at) { score(at...); });
     for (int64_t part = op_.heads; part < blocks_ * op_.heads; ++part)
       peaks_[part] = std::max(peaks_[part - op_.heads], peaks_[part]);
     for_blocks([&](auto... at) { mix(at...); });
-    parallel_for(op_.heads, [&](int64_t begin, int64_t end) {
-      for (int64_t head = begin; head < end; ++head) join(head);
-    });
+    parallel_for(op_.heads, [&](int64_t head) { join(head); });
   }
 
  private:
@@ -43,11 +41,10 @@ class LoneQuery {
   // A task takes all the heads of a block, which lie together in memory.
   template <class Body>
   void for_blocks(const Body& body) const {
-    parallel_for(blocks_, [&](int64_t begin, int64_t end) {
-      for (int64_t block = begin; block < end; ++block)
-        for (int64_t head = 0; head < op_.heads; head += group_)
-          body(RowHead<T>(op_, op_.seq[token_], head / group_, newest_, op_.kv_heads),
-               (oldest_ / kKeys + block) * kKeys, head, block * op_.heads + head);
+    parallel_for(blocks_, [&](int64_t block) {
+      for (int64_t head = 0; head < op_.heads; head += group_)
+        body(RowHead<T>(op_, op_.seq[token_], head / group_, newest_, op_.kv_heads),
+             (oldest_ / kKeys + block) * kKeys, head, block * op_.heads + head);
     });
   }
 
@@ -55,7 +52,7 @@ class LoneQuery {
     auto* panels = (float*)scratch(Purpose::task, (kKeys + 8) * width_ * sizeof(float));
     row.unpack_keys(start, panels);
     for_tiles<kTileRows>(group_, [&](int64_t r, auto height) {
-      row.template multiply_keys<height>(queries_ + (head + r) * width_, panels, start,
+      row.template multiply_keys<height>(queries_ + (head + r) * width_, panels, row.count(start),
                                          scores_ + (part + r) * kKeys);
     });
     for (int64_t p = part; p < part + group_; ++p)
@@ -65,38 +62,7 @@ class LoneQuery {
   void mix(const RowHead<T>& row, int64_t start, int64_t, int64_t part) const {
     for (int64_t p = part; p < part + group_; ++p)
       totals_[p] = weigh(scores_ + p * kKeys, peaks_[p]);
-    const T* values[kKeys];
-    const int count = row.count(start);
-    for (int key = 0; key < count; ++key) values[key] = row.at(op_.values, start + key);
-    int fetched = 0;
-    for_tiles<4>(group_, [&](int64_t r, auto height) {
-      int64_t i = 0;
-      for (; i + 2 * kLanes <= op_.head_dim; i += 2 * kLanes) {
-        const int64_t due = kKeys * (i + 2 * kLanes) / op_.head_dim;
-        while (fetched < due) row.fetch_ahead(op_.values, start, fetched++);
-        multiply_values<height, 2>(values, count, i, kLanes, part + r);
-      }
-      for (; i < op_.head_dim; i += kLanes)
-        multiply_values<height, 1>(values, count, i, std::min<int64_t>(kLanes, op_.head_dim - i),
-                                   part + r);
-    });
-  }
-
-  // So few queries read the values straight from their cells, `lanes` of each vector.
-  template <int Rows, int Vectors>
-  INLINE void multiply_values(const T* const* values, int count, int64_t i, int lanes,
-                              int64_t part) const {
-    const float* weights = scores_ + part * kKeys;
-    Floats sums[Rows][Vectors] = {};
-    for (int key = 0; key < count; ++key)
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Floats value = load_head(values[key], op_.head_dim, i + v * kLanes, lanes);
-        UNROLL for (int r = 0; r < Rows; ++r)
-          sums[r][v] = fma(splat(weights[r * kKeys + key]), value, sums[r][v]);
-      }
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < Vectors; ++v)
-        store(products_ + (part + r) * width_ + i + v * kLanes, sums[r][v]);
+    row.multiply_values(scores_ + part * kKeys, group_, start, products_ + part * width_);
   }
 
   void join(int64_t head) const {

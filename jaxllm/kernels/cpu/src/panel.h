@@ -12,7 +12,8 @@ namespace {
 // Two accumulators each. Rows that lie a multiple of 4 KB apart share one set of the nearest cache,
 // which has room for eight.
 constexpr int kTileRows = std::min(kRegisters * 3 / 8, 8);
-constexpr int kStreams = 2;  // panels that a lone row reads at once
+// Panels that a lone row reads at once. Zen 3, which runs the AVX2 code, is faster with three.
+constexpr int kStreams = kLanes == 8 ? 3 : 2;
 
 struct Panels {
   int64_t first, stride;
@@ -24,6 +25,8 @@ struct Prefetch {
   uintptr_t address = 0;
   int64_t stride = 0;
 };
+
+struct NoPrefetch {};  // for weights that are in the cache already
 
 // Two vectors of weights. A shift and a mask widen bf16, but part even outputs from odd ones.
 template <class T>
@@ -47,16 +50,17 @@ INLINE void store_pair(float* out, const Floats* pair) {
 
 // Several panels lie `apart` in memory, and their outputs side by side. `Swapped` takes the second
 // of each pair of inputs before the first.
-template <int Rows, int Streams = 1, bool Swapped = false, class T>
+template <int Rows, int Streams = 1, bool Swapped = false, class T, class Ahead>
 void multiply_tile(const float* x, int64_t x_stride, const T* panel, int64_t depth, float* out,
-                   int64_t out_stride, Prefetch prefetch, int64_t apart = 0) {
+                   int64_t out_stride, Ahead prefetch, int64_t apart = 0) {
+  constexpr bool kFetches = std::is_same_v<Ahead, Prefetch>;
   constexpr int kVectors = std::min(Rows <= 2 ? 4 : 2, kPanel / kLanes);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Floats sums[Streams][Rows][kVectors] = {};
     _Pragma("GCC unroll 2") for (int64_t step = 0; step < depth; ++step) {
       const int64_t k = step ^ Swapped;
       UNROLL for (int p = 0; p < Streams; ++p) {
-        __builtin_prefetch((const T*)prefetch.address + p * apart);
+        if constexpr (kFetches) __builtin_prefetch((const T*)prefetch.address + p * apart);
         Floats weights[kVectors];
         UNROLL for (int v = 0; v < kVectors; v += 2)
           load_pair(panel + p * apart + k * kPanel + column + v * kLanes, weights + v);
@@ -64,7 +68,7 @@ void multiply_tile(const float* x, int64_t x_stride, const T* panel, int64_t dep
           UNROLL for (int v = 0; v < kVectors; ++v)
             sums[p][r][v] = fma(splat(x[r * x_stride + k]), weights[v], sums[p][r][v]);
       }
-      prefetch.address += prefetch.stride;
+      if constexpr (kFetches) prefetch.address += prefetch.stride;
     }
     UNROLL for (int p = 0; p < Streams; ++p)
       UNROLL for (int r = 0; r < Rows; ++r)

@@ -9,22 +9,29 @@
 namespace jaxllm {
 namespace {
 
-constexpr int kQuantizedRows = kRegisters > 16 ? 6 : kPortable ? 2 : 5;
+// The tile of many rows. Where each input takes two registers, AVX2 spreads it over more outputs.
+template <class A>
+constexpr int kOpenVectors = kLanes == 8 && takes_magnitudes(A::kBits) ? 4 : 2;
+template <class A>
+constexpr int kOpenRows = kRegisters > 16 ? 6 : kPortable ? 2 : 10 / kOpenVectors<A>;
+
+constexpr int kPackedStreams = 2;  // each has several planes, and more would crowd the cache
 constexpr int kChunk = 8;  // blocks that are unpacked at a time, and stay in the nearest cache
 
 // Rounded inputs, as [chunks][rows][kChunk]: the order in which many rows read them.
+template <class A>
 struct Inputs {
-  InputBlock* blocks;
+  InputBlock<A>* blocks;
   int64_t rows;
 
-  InputBlock* at(int64_t row, uint64_t block) const {
+  InputBlock<A>* at(int64_t row, uint64_t block) const {
     return blocks + (block / kChunk * rows + row) * kChunk + block % kChunk;
   }
 };
 
 // Adds one block of weights to the sums of some rows, `Vectors` of outputs at a time.
 template <class A, int Rows, int Vectors, class Weights>
-INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)[kPanel]) {
+INLINE void add_block(const InputBlock<A>* x, const Weights& weights, float (*sums)[kPanel]) {
   constexpr int kSteps = A::kGroup / 4;
   _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += Vectors * kLanes) {
     // Hides that these stay the same, or the compiler would copy all their values to the stack.
@@ -49,7 +56,7 @@ INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)
         const Floats step = weights.step(group, lane);
         const Floats offset = A::kHasOffsets ? weights.offset(group, lane) : Floats{};
         UNROLL for (int r = 0; r < Rows; ++r) {
-          const InputBlock& block = x[r * kChunk];
+          const InputBlock<A>& block = x[r * kChunk];
           Ints dot = dots[r][v].total();
           if constexpr (A::kHasExcess) dot -= block.excess[group];
           Floats sum = fma(to_floats(dot), step * block.scale, load(sums[r] + lane));
@@ -63,28 +70,32 @@ INLINE void add_block(const InputBlock* x, const Weights& weights, float (*sums)
 
 // A few rows wait for memory, and unpack the weights as they come: `sums` is [panels][Rows].
 template <class F, int Rows>
-void multiply_packed(Inputs x, int64_t row, Packed w, Panels panels,
-                     int64_t blocks, float (*sums)[kPanel]) {
+__attribute__((noinline)) void multiply_packed(Inputs<typename F::Sums> x, int64_t row, Packed w,
+                                               Panels panels, int64_t blocks,
+                                               float (*sums)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, Rows == 1 ? 4 : 2);
-  constexpr int kAhead = 4096 / (F::kLowBits * kPanel * 4);  // blocks
+  // Zen 4 reads half as fast again by fetching far ahead into its second cache. Zen 3 is faster
+  // with a short way into its first.
+  constexpr bool kNear = kLanes == 8;
+  constexpr int kAhead = (kNear ? 1024 : 4096) / (F::kLowBits * kPanel * 4);  // blocks
   for (int64_t b = 0; b < blocks; ++b)
     for (int p = 0; p < panels.count; ++p) {
       const uint64_t at = (panels.first + p * panels.stride) * blocks + b;
-      PackedBlock<F>{w, at + kAhead}.prefetch();
+      PackedBlock<F>{w, at + kAhead}.template prefetch<kNear>();
       add_block<typename F::Sums, Rows, kVectors>(x.at(row, b), PackedBlock<F>{w, at},
                                                   sums + p * Rows);
     }
 }
 
 template <class A, int Rows>
-__attribute__((noinline)) void add_open_blocks(const InputBlock* x, const OpenBlock<A>* open,
+__attribute__((noinline)) void add_open_blocks(const InputBlock<A>* x, const OpenBlock<A>* open,
                                                int count, float (*sums)[kPanel]) {
-  for (int b = 0; b < count; ++b) add_block<A, Rows, 2>(x + b, open[b], sums);
+  for (int b = 0; b < count; ++b) add_block<A, Rows, kOpenVectors<A>>(x + b, open[b], sums);
 }
 
 // More rows share the unpacking of one panel.
 template <class F>
-void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Packed w,
+void multiply_unpacked(Inputs<typename F::Sums> x, int64_t first_row, int64_t rows, Packed w,
                        int64_t panel, int64_t blocks, float (*sums)[kPanel]) {
   OpenBlock<typename F::Sums> open[kChunk];
   for (int64_t first = 0; first < blocks; first += kChunk) {
@@ -92,7 +103,7 @@ void multiply_unpacked(Inputs x, int64_t first_row, int64_t rows, Packed w,
     const uint64_t at = panel * blocks + first;
     for (int b = 0; b < count; ++b) open[b].unpack(PackedBlock<F>{w, at + b});
     int fetched = 0;
-    for_tiles<kQuantizedRows>(rows, [&](int64_t row, auto height) {
+    for_tiles<kOpenRows<typename F::Sums>>(rows, [&](int64_t row, auto height) {
       const auto* inputs = x.at(first_row + row, first);
       // The first tiles fetch the next chunk, a little at a time.
       for (int b = 0, run; b < count; b += run) {

@@ -15,8 +15,8 @@ constexpr int64_t kChannels = 512;  // in one task of a convolution
 
 void convolve(const Convolution& op) {
   const int64_t earlier = op.width - 1, stride = op.channels;
-  const auto run = [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kChannels, count = std::min(end * kChannels, stride) - first;
+  const auto run = [&](int64_t task) {
+    const int64_t first = task * kChannels, count = std::min(kChannels, stride - first);
     for (int64_t t = 0; t < op.tokens; ++t) {
       float* tail = op.tails + op.seq[t] * earlier * stride + first;
       if (op.column[t] == 0)
@@ -61,7 +61,7 @@ INLINE Rates rates_of(const Recurrence& op, int64_t t, int64_t head) {
   return {decay, decay * key, beta * key, overlap, op.scale * unit(op.q), 0.f};
 }
 
-constexpr int kParts = 4;  // a sum over the keys is four chains, so that a GPU has four lanes for it
+constexpr int kParts = 4;  // a sum over the keys is four chains, to give a GPU four lanes for it
 constexpr int kAcross = kPanel / kLanes;
 
 // Advances one panel of a head's matrix by one token. The panel stays in the first-level cache.
@@ -122,10 +122,9 @@ void walk(const Recurrence& op, const Rates* rates, const int32_t* tokens, int64
 
 void recurrence(const Recurrence& op) {
   auto* rates = static_cast<Rates*>(scratch(Purpose::shared, op.heads * op.tokens * sizeof(Rates)));
-  parallel_for(op.tokens, [&](int64_t begin, int64_t end) {
-    for (int64_t t = begin; t < end; ++t)
-      for (int64_t head = 0; head < op.heads; ++head)
-        rates[head * op.tokens + t] = rates_of(op, t, head);
+  parallel_for(op.tokens, [&](int64_t t) {
+    for (int64_t head = 0; head < op.heads; ++head)
+      rates[head * op.tokens + t] = rates_of(op, t, head);
   });
 
   std::vector<int32_t> order(op.tokens), starts;
@@ -134,14 +133,12 @@ void recurrence(const Recurrence& op) {
   for (int32_t i = 0; i <= op.tokens; ++i)
     if (i == 0 || i == op.tokens || op.seq[order[i]] != op.seq[order[i - 1]]) starts.push_back(i);
 
-  // Sequences take turns, so that every range of tasks has its share of a long prompt.
+  // Sequences take turns, so that every thread has its share of a long prompt.
   const int64_t sequences = starts.size() - 1, panels = op.heads * op.value_dim / kPanel;
-  parallel_for(panels * sequences, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int32_t* start = &starts[task % sequences];
-      (op.beta ? walk<true> : walk<false>)(op, rates, &order[*start], start[1] - *start,
-                                           task / sequences);
-    }
+  parallel_for(panels * sequences, [&](int64_t task) {
+    const int32_t* start = &starts[task % sequences];
+    (op.beta ? walk<true> : walk<false>)(op, rates, &order[*start], start[1] - *start,
+                                         task / sequences);
   });
 }
 

@@ -24,8 +24,8 @@ void norm_row(const float* x, const float* weight, const float* bias, float eps,
 
 void norm(const Norm& op) {
   const int64_t step = ceil_div(kGrain, op.size);
-  parallel_for(ceil_div(op.rows, step), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin * step; row < std::min(end * step, op.rows); ++row)
+  parallel_for(ceil_div(op.rows, step), [&](int64_t task) {
+    for (int64_t row = task * step; row < std::min((task + 1) * step, op.rows); ++row)
       norm_row(op.x + row * op.size, op.weight, op.bias, op.eps, op.out + row * op.size, op.size);
   });
 }
@@ -57,8 +57,8 @@ void apply_run(Function function, const float* x, const float* factor, float* ou
 }
 
 void apply(Function function, const float* x, const float* factor, float* out, int64_t size) {
-  parallel_for(ceil_div(size, kGrain), [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kGrain, count = std::min(end * kGrain, size) - first;
+  parallel_for(ceil_div(size, kGrain), [&](int64_t task) {
+    const int64_t first = task * kGrain, count = std::min(kGrain, size - first);
     apply_run(function, x + first, factor ? factor + first : nullptr, out + first, count);
   });
 }
@@ -71,8 +71,8 @@ void multiply_add(const float* a, const float* b, const float* c, float* out, in
 
 void weighted_sum(const WeightedSum& op) {
   const int64_t step = ceil_div(4 * kGrain, op.terms * op.size);
-  parallel_for(ceil_div(op.tokens, step), [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin * step; token < std::min(end * step, op.tokens); ++token)
+  parallel_for(ceil_div(op.tokens, step), [&](int64_t task) {
+    for (int64_t token = task * step; token < std::min((task + 1) * step, op.tokens); ++token)
       for_vectors(op.size, [&](int64_t i, int n) INLINE_LAMBDA {
         Floats sum = {};
         for (int64_t term = token * op.terms; term < (token + 1) * op.terms; ++term)
@@ -86,12 +86,15 @@ float total(const float* x, int64_t size) {
   return sum(size, [&](int64_t i, int n) { return load(x + i, n); });
 }
 
+Floats log_mass(const float* x, float peak, int64_t size) {
+  const auto p = [&](int64_t i, int n) INLINE_LAMBDA { return sparse_exp(load(x + i, n) - peak); };
+  return log(splat(sum(size, p)));
+}
+
 void log_softmax(const float* x, float* out, int64_t size) {
   const float peak = largest(x, size);
-  const float mass =
-      sum(size, [&](int64_t i, int n) INLINE_LAMBDA { return sparse_exp(load(x + i, n) - peak); });
-  const Floats log_mass = log(splat(mass));
-  for_vectors(size, [&](int64_t i, int n) { store(out + i, load(x + i, n) - peak - log_mass, n); });
+  const Floats shift = log_mass(x, peak, size);
+  for_vectors(size, [&](int64_t i, int n) { store(out + i, load(x + i, n) - peak - shift, n); });
 }
 
 }  // namespace

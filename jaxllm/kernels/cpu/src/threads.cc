@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "read_ahead.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
@@ -39,7 +41,10 @@ void relax() { asm volatile("yield"); }
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
 template <class Condition>
-bool spin_until(const Condition& condition) {
+bool spin_until(const Condition& condition, ReadAhead& ahead) {
+  do {
+    if (condition()) return true;
+  } while (ahead.advance());
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int i = 0; i < 32; ++i) {
@@ -61,8 +66,9 @@ class Pool {
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_ = false;
+    shares_ = std::vector<Share>(std::max(threads, 1));
     try {
-      for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
+      for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
     } catch (const std::system_error&) {  // the system allows no more, so these will do
     }
     threads_ = static_cast<int>(workers_.size()) + 1;
@@ -70,47 +76,58 @@ class Pool {
 
   int size() const { return threads_; }
 
-  void run(int64_t count, int64_t longest, Task task, const void* closure) {
+  void run(int64_t count, Task task, const void* closure, const Reads* next) {
     std::lock_guard turn(turn_);
-    task_ = task, closure_ = closure, count_ = count;
-    longest_.store(longest, std::memory_order_relaxed);
+    task_ = task, closure_ = closure, next_ = next;
     unfinished_.store(count, std::memory_order_relaxed);
-    unclaimed_ = count;
-    if (sleepers_ > 0) wake();
-    work();
-    while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
+    for (int64_t threads = threads_, i = threads - 1; i >= 0; --i) {
+      shares_[i].end = count * (i + 1) / threads;
+      shares_[i].left.store(shares_[i].end - count * i / threads, std::memory_order_release);
+    }
+    // An addition, since a mere load could overtake the stores above and miss a new sleeper.
+    if (sleepers_.fetch_add(0) > 0) wake();
+    work(0, ahead_);
+    while (!spin_until([&] { return unfinished_ == 0; }, ahead_)) std::this_thread::yield();
     if (out_of_memory_ && out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
-  // Ranges start long, so that each thread streams through memory, and shrink to end together.
-  void work() {
-    int64_t left = unclaimed_;
-    while (left > 0) {
-      const int64_t share = std::clamp<int64_t>(left / threads_, 1, longest_);
-      if (!unclaimed_.compare_exchange_weak(left, left - share)) continue;
-      // The job cannot end while this claim is open, so its fields are safe to read.
-      try {
-        task_(closure_, count_ - left, count_ - left + share);
-      } catch (const std::bad_alloc&) {
-        out_of_memory_ = true;
+  // Neighbouring tasks read neighbouring memory, so each thread has a run of them to itself.
+  struct alignas(64) Share {
+    std::atomic<int64_t> left{0};
+    int64_t end = 0;
+  };
+
+  void work(int thread, ReadAhead& ahead) {
+    int64_t done = 0;
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      Share& share = shares_[(thread + i) % shares_.size()];
+      // The job cannot end before this thread has counted its claims, so its fields stay valid.
+      for (int64_t left; share.left > 0 && (left = share.left--) > 0; ++done) {
+        try {
+          task_(closure_, share.end - left);
+        } catch (const std::bad_alloc&) {
+          out_of_memory_ = true;
+        }
       }
-      unfinished_ -= share;
-      left = unclaimed_;
     }
+    if (!done) return;
+    if (next_) ahead.start(*next_, thread, threads_);
+    unfinished_ -= done;
   }
 
-  void serve() {
+  void serve(int thread) {
     FlushSubnormals mode;
-    const auto wanted = [&] { return unclaimed_ > 0 || stopping_; };
+    ReadAhead ahead;
+    const auto wanted = [&] { return shares_[thread].left > 0 || stopping_; };
     while (!stopping_) {
-      if (!spin_until(wanted)) {
+      if (!spin_until(wanted, ahead)) {
         std::unique_lock lock(sleep_);
         ++sleepers_;
         if (!wanted()) alarm_.wait(lock);
         --sleepers_;
       }
-      work();
+      work(thread, ahead);
     }
   }
 
@@ -119,17 +136,18 @@ class Pool {
     alarm_.notify_all();
   }
 
-  std::mutex turn_, sleep_;
-  std::condition_variable alarm_;
+  // Fields that different threads write lie on different cache lines.
   std::vector<std::thread> workers_;
+  std::vector<Share> shares_ = std::vector<Share>(1);
   std::atomic<int> threads_{1};
   std::atomic<bool> stopping_{false}, out_of_memory_{false};
+  alignas(64) std::mutex turn_, sleep_;
+  std::condition_variable alarm_;
   std::atomic<int> sleepers_{0};
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
-  std::atomic<int64_t> longest_{1};
-  Task task_ = nullptr;
+  ReadAhead ahead_;  // the calling thread's
+  alignas(64) Task task_ = nullptr;
   const void* closure_ = nullptr;
-  int64_t count_ = 0;
+  const Reads* next_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };
 
@@ -144,9 +162,9 @@ Pool& pool() {
 void set_threads(int count) { pool().resize(count); }
 int thread_count() { return pool().size(); }
 
-void run_tasks(int64_t count, int64_t longest, Task task, const void* closure) {
-  if (count == 1) task(closure, 0, 1);
-  if (count > 1) pool().run(count, longest, task, closure);
+void run_tasks(int64_t count, Task task, const void* closure, const Reads* next) {
+  if (count == 1) task(closure, 0);
+  if (count > 1) pool().run(count, task, closure, next);
 }
 
 void* scratch(Purpose purpose, size_t bytes) {

@@ -9,16 +9,18 @@ namespace jaxllm {
 void set_threads(int count);
 int thread_count();
 
-using Task = void (*)(const void* closure, int64_t begin, int64_t end);
-void run_tasks(int64_t count, int64_t longest, Task task, const void* closure);
+struct Reads;
+using Task = void (*)(const void* closure, int64_t task);
+void run_tasks(int64_t count, Task task, const void* closure, const Reads* next);
 
-// Calls body(begin, end) on ranges that cover 0 to count, none longer than `longest`.
+// Calls body(task) for each task below `count`. A thread takes its own share of them in order, and
+// then helps the others. When it is idle after that, it fetches its share of `next`.
 template <class Body>
-void parallel_for(int64_t count, const Body& body, int64_t longest = INT64_MAX) {
-  const Task task = [](const void* closure, int64_t begin, int64_t end) {
-    (*static_cast<const Body*>(closure))(begin, end);
+void parallel_for(int64_t count, const Body& body, const Reads* next = nullptr) {
+  const Task run = [](const void* closure, int64_t task) {
+    (*static_cast<const Body*>(closure))(task);
   };
-  run_tasks(count, longest, task, &body);
+  run_tasks(count, run, &body, next);
 }
 
 // Aligned memory of the calling thread, valid until it asks for the same purpose again.

@@ -14,8 +14,8 @@ constexpr bool kHasTileDots = false;
 #endif
 
 // Sets the dots of `Steps` words of levels, from word `first` on. Rows are `Apart` blocks apart.
-template <int Steps, int Apart, class Dots, int Rows, int Vectors, class Weights>
-INLINE void tile_dots(Dots (&dots)[Rows][Vectors], const InputBlock* x, const Weights& weights,
+template <int Steps, int Apart, class Dots, int Rows, int Vectors, class Input, class Weights>
+INLINE void tile_dots(Dots (&dots)[Rows][Vectors], const Input* x, const Weights& weights,
                       int first, int column) {
 #if defined(__ARM_FEATURE_MATMUL_INT8)
   // Each tile holds two outputs of one row, then those of the next. An odd row pairs with itself.
