@@ -12,7 +12,6 @@ from jaxllm import kernels
 from jaxllm.api import LLM
 from jaxllm.checkpoints import Checkpoint, PathLike, from_memory, open_checkpoint, with_adapter
 from jaxllm.checkpoints.checkpoint import BANNED
-from jaxllm.checkpoints.digest import Digest
 from jaxllm.checkpoints.named_adapters import open_adapters
 from jaxllm.checkpoints.placing import kernels_for, place, unshared
 from jaxllm.engine.capacity import MAX_CONTEXT, Capacity, available_memory
@@ -25,6 +24,7 @@ from jaxllm.engine.engine import Engine
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.parallel.devices import arrange, on_this_host
 from jaxllm.engine.parallel.replicas import Replicas
+from jaxllm.engine.runner.programs import preload
 from jaxllm.engine.scheduler.lookahead import DraftLimits
 from jaxllm.engine.scheduler.window import Window
 from jaxllm.engine.weights import Weights
@@ -99,6 +99,8 @@ def load(
     replicas = arrange(tensor_parallel, data_parallel)
     devices: list[Any] = next(filter(on_this_host, replicas), [])
 
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "model"
+    preload(name, chosen, context, cache_type, quantize, slots, cells, draft_ngram, draft_mtp)
     checkpoint, longest = model, MAX_CONTEXT if context == 0 else context
     if tensors is not None:
         if params is not None:
@@ -157,17 +159,16 @@ def load(
             f"the model was trained on {config.trained_context} tokens, not {capacity.context}"
         )
 
-    hashed = Digest(checkpoint)
-    target = place(*both[0], capacity.context, progress, hashed).replace(cache_type=cache_type)
+    target, hashed = place(*both[0], capacity.context, progress)
+    target = target.replace(cache_type=cache_type)
     target = adapters.attach(target, adapter) if adapter else target
     digest = hashed.result(progress)
-    guide = place(*both[1], capacity.context, progress) if small else None
+    guide = place(*both[1], capacity.context, progress)[0] if small else None
     if head:  # It keeps none of the model's matrices, which an update may replace.
         guide = mtp.build(target, head.config, head.read).replace(embedding=None, head=None)
     backend_used = target.kernels.name, target.kernels.revision + hashed.revision
     text = checkpoint.tokenizer
     identity = Identity(digest, text.identity, cache_type, *backend_used, text.former_identity)
-    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "model"
     template = chat_template or text.chat_template
     _, layout = sharding.cell_layouts(target, cache_type)
     inputs = InputProcessor(

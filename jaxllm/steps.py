@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm import asserts
 from jaxllm.arrays import for_each_row, integers, is_batch, packed, resized, take, token_rows
 from jaxllm.errors import CacheFullError, InputError
 from jaxllm.kernels.interface import Placement
@@ -165,7 +165,7 @@ def _rows(
 
 def _step(model: Model, cache: KVCache, batch: Batch) -> tuple[KVCache, StepOutput]:
     tokens, seq, outputs = (jnp.asarray(array, jnp.int32) for array in batch)
-    chex.assert_equal_shape([tokens, seq])
+    asserts.assert_equal_shape([tokens, seq])
     limits = {"vocab_size": model.config.vocab_size, "positions": model.positions}
     gaps = (seq < 0) & (jnp.arange(len(seq)) < (seq >= 0).sum())  # refused, as bad sequences
     cache, at, status = append(cache, tokens, jnp.where(gaps, cache.sequences, seq), **limits)

@@ -24,7 +24,7 @@ class Program:
 
     @classmethod
     def of(cls, jaxpr: core.Jaxpr, captured: tuple[Any, ...]) -> "Program":
-        numbers = *captured, *_constants(jaxpr)
+        numbers = *captured, *_constants(_parts(jaxpr))
         constants = ("traced" if x is None or is_traced(x) else digest(x) for x in numbers)
         return cls(str(jaxpr), " ".join(constants), jaxpr, captured)
 
@@ -39,14 +39,18 @@ def _constants(part: Any) -> Iterator[Any]:
     """Every number in a part of a program, as the program's text leaves some out."""
     if isinstance(part, core.Literal):
         yield part.val
-    elif isinstance(part, core.ClosedJaxpr):
+    elif isinstance(part, core.ClosedJaxpr):  # In JAX 0.12 every Jaxpr is one, and its own `jaxpr`.
         yield from part.consts
-        yield from _constants(part.jaxpr)
+        yield from _constants(_parts(part.jaxpr))
     elif isinstance(part, core.Jaxpr):
-        yield from _constants([*((*x.invars, *x.params.values()) for x in part.eqns), part.outvars])
+        yield from _constants(_parts(part))
     elif isinstance(part, list | tuple):
         for each in part:
             yield from _constants(each)
+
+
+def _parts(jaxpr: core.Jaxpr) -> list[Any]:
+    return [*((*x.invars, *x.params.values()) for x in jaxpr.eqns), jaxpr.outvars]
 
 
 def frozen(x: Any) -> Any:

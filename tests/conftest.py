@@ -19,7 +19,7 @@ from hypothesis import settings
 
 import jaxllm
 from jaxllm import loading
-from jaxllm.engine.runner.programs import count_maps
+from jaxllm.engine.runner.maps import count_maps
 from jaxllm.kernels.cpu import library
 from tests import tiny_models
 from tests.browser import browser, new_tab, profile  # noqa: F401

@@ -6,6 +6,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 import jaxllm
 
 PACKAGE = Path(jaxllm.__file__).parent
@@ -14,7 +16,7 @@ LAYERS = [
     *("__main__", "__init__", "cli", "server", "evaluation", "finetune", "diagnostics"),
     *("loading", "api", "engine", "options", "checkpoints", "files", "text"),
     *("inside", "rollouts", "scoring", "steps", "sampling", "models", "kv", "kernels"),
-    *("tracing", "arrays", "deferred", "display", "errors", "_version"),
+    *("pytrees", "asserts", "tracing", "arrays", "deferred", "display", "errors", "_version"),
 ]
 
 
@@ -53,6 +55,7 @@ def test_no_module_uses_another_packages_underscored_name():
     for path, package in files.items():
         own[package] |= set(defined_names(path))
     public = {"_replace", "_asdict", "_fields", "_exit"}  # of a named tuple, and of `os`
+    public |= {"_executable", "_unloaded_executable", "_params"}  # of JAX, in files/executables.py
     foreign = [
         f"{path.relative_to(PACKAGE)}: {name}"
         for path, package in files.items()
@@ -73,6 +76,19 @@ def test_every_public_name_exists():
 
 
 def test_the_engine_imports_nothing_heavy_that_it_does_not_use():
-    heavy = "{'torch', 'transformers', 'gguf', 'llguidance', 'orbax', 'sentencepiece'}"
-    code = f"import sys, jaxllm; jaxllm.load; print({heavy} & set(sys.modules))"
+    heavy = {"torch", "transformers", "gguf", "llguidance", "orbax", "sentencepiece"}
+    heavy |= {"flax", "chex"}
+    as_a_command = "import sys, jaxllm.pytrees; jaxllm.pytrees.with_flax = False"
+    code = f"{as_a_command}; jaxllm.load; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.sweep
+def test_a_program_that_uses_flax_can_serialize_our_pytrees():
+    code = """
+from jaxllm.kernels.matrix import Matrix
+from flax import serialization
+print(serialization.to_state_dict(Matrix({"low": 1}, "f32", 2)))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == "{'planes': {'low': 1}, 'master': None}\n"

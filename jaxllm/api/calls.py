@@ -10,7 +10,7 @@ from jaxllm.api.stream import Stream
 from jaxllm.display import is_watched
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Output
-from jaxllm.engine.prompts import for_pairs, for_prompts, is_chat
+from jaxllm.engine.prompts import for_embeddings, for_pairs, for_prompts, is_chat
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Completion
 from jaxllm.errors import InputError
@@ -19,6 +19,7 @@ from jaxllm.options import merge, variant_settings
 T = TypeVar("T")
 
 _QUIET_SECONDS = 2.0
+_CUT_SHORT = ("cancelled", "error")
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -52,6 +53,18 @@ def scorings(
     labelled = {f"pair {index}": pair for index, pair in enumerate(pairs)}
     variant = variant_settings(defaults, {"lora": lora, "steer": steer})
     return for_pairs(engine.inputs, labelled, top, **variant)
+
+
+def embeddings(
+    engine: Engine, texts: Any, pooling: str, point: str, variant: Mapping[str, Any]
+) -> list[Request]:
+    labelled = {f"text {index}": text for index, text in enumerate(as_batch(texts))}
+    return for_embeddings(engine.inputs, labelled, pooling, point, **variant)
+
+
+def whole_embedding(output: Output, normalize: bool) -> Any:
+    """None if it was cut short, since the mean of a part would pass for an embedding."""
+    return None if output.finish_reason in _CUT_SHORT else output.embedding(normalize)
 
 
 def whole_score(output: Output) -> Any:
@@ -105,6 +118,6 @@ class Calls:
         except KeyboardInterrupt as interrupt:
             ended = map(outputs.get, range(total))
             self.interrupted = [result(x) if x and x.finished else None for x in ended]
-            whole = sum(x.finish_reason not in ("cancelled", "error") for x in outputs.values())
+            whole = sum(x.finish_reason not in _CUT_SHORT for x in outputs.values())
             interrupt.add_note(f"{whole} of {total} had finished: see llm.interrupted")
             raise

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +13,15 @@ from jaxllm.api import cache_file
 from jaxllm.api.async_stream import AsyncStream
 from jaxllm.api.awaiting import Dispatcher
 from jaxllm.api.cache_file import PromptCache
-from jaxllm.api.calls import Calls, as_batch, generations, only_prompt, scorings, whole_score
+from jaxllm.api.calls import (
+    Calls,
+    embeddings,
+    generations,
+    only_prompt,
+    scorings,
+    whole_embedding,
+    whole_score,
+)
 from jaxllm.api.conversation import Conversation
 from jaxllm.api.loaded import LoadedModel
 from jaxllm.api.signatures import takes_options
@@ -22,7 +29,7 @@ from jaxllm.api.stream import Stream
 from jaxllm.display import brief
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.output import Output
-from jaxllm.engine.prompts import PROMPT_OPTIONS, for_embeddings, for_prompt, system
+from jaxllm.engine.prompts import PROMPT_OPTIONS, for_prompt, system
 from jaxllm.engine.results import Completion, Score
 from jaxllm.errors import InputError
 from jaxllm.models.points import FINAL_NORM
@@ -178,16 +185,15 @@ class LLM(LoadedModel):
         normalize: bool = False,
         lora: str | None = None,
         steer: Mapping[str, ArrayLike] | None = None,
+        progress: bool | None = None,
     ) -> Float[np.ndarray, "texts hidden"]:
         """For each text, the mean over its tokens, or the last, of the values at a named point.
 
         >>> llm.embed(["a text", "another"]).shape == (2, llm.model.config.hidden_size)
         True
         """
-        inputs = self.engine.inputs
-        labelled = {f"text {index}": text for index, text in enumerate(as_batch(texts))}
         variant = variant_settings(self.defaults, {"lora": lora, "steer": steer})
-        requests = for_embeddings(inputs, labelled, pooling, point, **variant)
-        with closing(self.engine.run(requests)) as outputs:
-            vectors = [output.check().embedding(normalize) for output in outputs]
-        return np.array(vectors, np.float32).reshape(-1, inputs.config.hidden_size)
+        prepare = partial(embeddings, self.engine, texts, pooling, point, variant)
+        result = partial(whole_embedding, normalize=normalize)
+        vectors = self._calls.run(prepare, result, progress=progress)
+        return np.array(vectors, np.float32).reshape(-1, self.engine.inputs.config.hidden_size)

@@ -1,6 +1,7 @@
 """What every model format opens to."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +21,36 @@ def _no_mtp() -> NoReturn:
 def dropped(*_: str) -> NoReturn:
     """Stands for a `read` that would keep values in memory which nobody needs."""
     raise AssertionError("only the shape of this tensor was kept")
+
+
+class FileState(NamedTuple):
+    """What changes whenever a file does, or a link on the way to it."""
+
+    real_path: Path
+    size: int
+    times: tuple[int, int]
+
+
+def state_of(files: Iterable[Path]) -> dict[Path, FileState]:
+    """A missing file is left out."""
+    states = {}
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            state = file.stat()
+            times = state.st_mtime_ns, state.st_ctime_ns
+            states[file] = FileState(file.resolve(), state.st_size, times)
+    return states
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FileTensors:
+    """A checkpoint's `read` that knows its source. One that is put in its place knows none."""
+
+    tensors: Mapping[str, LazyTensor]
+    files: dict[Path, FileState]  # their `state_of` when they were opened
+
+    def __call__(self, name: str) -> Tensor:
+        return self.tensors[name].read()
 
 
 class Original(NamedTuple):
@@ -80,12 +111,13 @@ class StoredModel:
                 raise ModelError(f"tensor {name} is quantized, which only a matrix can be")
 
     def checkpoint(self, tokenizer: Tokenizer | None = None) -> Checkpoint:
+        files = state_of(self.files)  # close to the headers' reading: a tokenizer takes a while
         tokenizer = tokenizer or self.tokenizer()
         require_room(tokenizer, self.config)
         return Checkpoint(
             config=self.config,
             tokenizer=tokenizer,
-            read=lambda name: self.tensors[name].read(),
+            read=FileTensors(self.tensors, files),
             nbytes=sum(tensor.nbytes for tensor in self.tensors.values()),
             recommended=self.recommended,
             settings=self.settings,

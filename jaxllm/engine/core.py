@@ -42,8 +42,9 @@ class Core(NamedTuple):
         sizes = capacity.cells, page_size or model.kernels.page_size, window_cells
         table = Table(capacity.rows, capacity.context, *sizes, model.config.has_sequence_state)
         reuse, outputs = Reuse(IdleRows(table, larger), inputs.window), capacity.max_outputs
+        cache_type = inputs.identity.cache_type
         keeps_hidden = drafter is not None and drafter.reads_hidden
-        cache = DeviceCache(model, table, inputs.identity.cache_type, keeps_hidden)
+        cache = DeviceCache(model, table, cache_type, keeps_hidden, max(larger, default=0))
         free_tokens = 8 if jax.default_backend() == "cpu" else 128
         lookahead = Lookahead(burst_length(model), free_tokens, drafts if drafter else None)
         variants = Variants(model, inputs.adapters, table.rows)

@@ -8,45 +8,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
-import numpy as np
-from jaxtyping import Int
-
-from jaxllm.engine import saving
+from jaxllm.engine import occupancy, saving
 from jaxllm.engine.background import Background
 from jaxllm.engine.core import Core
 from jaxllm.engine.inputs import InputProcessor
 from jaxllm.engine.interrupts import deferred_interrupt
 from jaxllm.engine.output import Output
 from jaxllm.engine.request import Request
-from jaxllm.engine.scheduler.edits import CELL
-from jaxllm.engine.sequence import Sequence
-from jaxllm.engine.texts import Text, text_stream
+from jaxllm.engine.roster import Roster
+from jaxllm.engine.texts import text_stream
 from jaxllm.engine.weights import Update, Weights
 from jaxllm.errors import JaxllmError
 from jaxllm.files.prompt_cache import SavedState
 from jaxllm.models.model import Model
-
-
-class Stats(NamedTuple):
-    slots: int
-    batch_size: int
-    cells: int
-    used: int  # cells, those of cached prefixes included
-    running: int
-    waiting: int
-    preemptions: int
-
-
-class Row(NamedTuple):
-    """A row of the KV cache that is in use."""
-
-    number: int
-    running: bool
-    prefix: int
-    cells: Int[np.ndarray, " tokens"]
 
 
 class Engine:
@@ -60,8 +36,7 @@ class Engine:
         weights.engines[self] = None
         self._allocate = allocate
         self._core: Core | None = None
-        self._sequences: dict[Output, Sequence] = {}  # the unfinished
-        self._saved = WeakKeyDictionary[Output, SavedState]()
+        self._roster = Roster(inputs)
         self._lock = threading.RLock()
         self._callers: list[None] = []  # one for each call that holds or wants the lock
         self._depth = 0
@@ -75,10 +50,7 @@ class Engine:
         self.weights.release_old()
         self.wake()
         with self.paused() as core:
-            sequences = [self._sequence(request, text) for request, text in texts]
-            core.scheduler.waiting += sequences
-            self._sequences |= {sequence.output: sequence for sequence in sequences}
-        return [sequence.output for sequence in sequences]
+            return self._roster.add(core, texts)
 
     def step(self) -> None:
         """Runs one step, for everyone. If it raises, every request has failed."""
@@ -87,18 +59,11 @@ class Engine:
                 plan = core.scheduler.plan(core.runner.masks.late)
                 result = core.runner.run(plan)
                 endings = core.scheduler.commit(plan, result)
-                for sequence in (each.sequence for each in plan.scheduled):
-                    request, done = sequence.request, sequence.evaluated
-                    first = len(sequence.output.chunks) <= 1  # A recurrent state can come back.
-                    if request.save_prompt and first and done == len(request.tokens):
-                        self._keep(core, sequence, replace(request, evaluated=done))
-                    if sequence in endings:
-                        self._finish(core, sequence, *endings[sequence])
+                self._roster.settle(core, plan, endings)
             except BaseException as cause:
                 # The cache may have been given away, or the plan be half made, so start afresh.
-                self._core, failed, self._sequences = None, self._sequences, {}
-                for output in failed:
-                    output.end("error", JaxllmError(f"a step failed: {cause!r}"))
+                self._core = None
+                self._roster.fail(f"a step failed: {cause!r}")
                 raise
 
     def wake(self) -> None:
@@ -134,25 +99,18 @@ class Engine:
         if self.weights.edited:
             self.update(self.weights.shown)
 
-    def stats(self) -> Stats:
-        with self.paused() as (scheduler, _):
-            cells, free = scheduler.table.pools[0].size, scheduler.table.pools[0].free
-            counts = len(scheduler.running), len(scheduler.waiting), scheduler.preemptions
-            return Stats(scheduler.slots, scheduler.batch_size, cells, cells - free, *counts)
+    def stats(self) -> occupancy.Stats:
+        with self.paused() as core:
+            return occupancy.stats(core.scheduler)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[occupancy.Row]:
         """Where the cells lie."""
-        with self.paused() as (scheduler, _):
-            table, idle = scheduler.table, scheduler.idle.rows
-            return [
-                Row(row, row not in idle, table.prefixes[row], table.entries(row)[CELL].copy())
-                for row, length in enumerate(table.lengths)
-                if length
-            ]
+        with self.paused() as core:
+            return occupancy.rows(core.scheduler)
 
     def save(self, output: Output) -> SavedState | None:
         """Hands over, once, the latest state that the request's `save_` fields asked for."""
-        return self._saved.pop(output, None)
+        return self._roster.saved.pop(output, None)
 
     def restore(self, request: Request, state: SavedState) -> Request:
         """The same request, starting from as many of the saved cells as match its prompt."""
@@ -160,12 +118,8 @@ class Engine:
 
     def evict(self, tokens: list[int] | None = None) -> None:
         """Forgets every cached prefix, or those that offer no more than these tokens."""
-        with self.paused() as (scheduler, _):
-            table = scheduler.table
-            matches = table.prefixes if tokens is None else table.matches(tokens)
-            for row in scheduler.idle.rows:
-                if matches[row] >= table.prefixes[row]:
-                    table.truncate(row, 0)
+        with self.paused() as core:
+            occupancy.evict(core.scheduler, tokens)
 
     def advance(self, output: Output) -> None:
         """Runs one step, unless another thread has meanwhile moved this output on."""
@@ -227,53 +181,16 @@ class Engine:
 
     def _drain(self) -> None:
         """One with `context_shift` and no limit may never end, so it gets one context more."""
-        limits = {x: x.request.limit for x in self._sequences}
+        limits = {x: x.request.limit for x in self._roster.unfinished}
         limits |= {x: len(x.chunks) + self.inputs.context for x in limits if limits[x] == math.inf}
         for output, limit in limits.items():
             while not output.finished and len(output.chunks) <= limit:
                 self.advance(output)
             self.cancel([output], JaxllmError("an update of the weights ended this request"))
 
-    def _sequence(self, request: Request, text: Text) -> Sequence:
-        identity = self.inputs.identity
-        if request.snapshot and request.made_for is not identity:  # an update came in between
-            request = replace(request, snapshot=None, evaluated=0)
-        return Sequence(request, text, identity.with_adapter(request.variant).lazy_fingerprint)
-
     def _leave(self, core: Core) -> None:
         try:  # The garbage collector can close a stream in mid-step, so cancelling waits till here.
             while self._depth == 1 and self._cancelled:
-                self._abandon(core, *self._cancelled.popleft())
+                self._roster.abandon(core, *self._cancelled.popleft())
         finally:
             self._depth -= 1
-
-    def _abandon(self, core: Core, output: Output, error: JaxllmError | None, evict: bool) -> None:
-        if sequence := self._sequences.get(output):
-            idle, row = core.scheduler.idle, sequence.row
-            self._finish(core, sequence, "error" if error else "cancelled", error)
-            if evict and row >= 0:  # A prefix that it only reused stays cached.
-                kept = output.cached if idle.table.is_true_prefix(row) else 0
-                for length, snapshot in idle.snapshots(row).items():
-                    if length > kept and snapshot != row:
-                        idle.evict(snapshot)
-                idle.rewind(row, kept)
-
-    def _finish(
-        self, core: Core, sequence: Sequence, reason: str, error: JaxllmError | None
-    ) -> None:
-        try:
-            if sequence.request.save_end and not error:
-                self._keep(core, sequence, sequence.continuation())
-        except BaseException as cause:  # A snapshot takes long enough for a second Ctrl-C.
-            reason, error = "error", JaxllmError(f"saving failed: {cause!r}")
-            raise
-        finally:
-            core.scheduler.finish(sequence, reason, error)
-            del self._sequences[sequence.output]
-
-    def _keep(self, core: Core, sequence: Sequence, progress: Request) -> None:
-        snapshot = sequence.snapshot if sequence.output.chunks else None  # if it lost its row
-        if sequence.row >= 0 and core.scheduler.table.lengths[sequence.row]:
-            snapshot = core.snapshot(sequence.row)
-        if snapshot:
-            self._saved[sequence.output] = saving.saved_state(self.inputs, progress, snapshot)

@@ -38,6 +38,11 @@ class Sequence:
         return len(self.tokens) - self.evaluated
 
     @property
+    def decodes(self) -> bool:
+        """Whether all that is pending is the token that it drew last."""
+        return bool(self.output.chunks) and self.pending == 1
+
+    @property
     def unread(self) -> bool:
         """If so it sits steps out, and gives its row to any other that waits."""
         return self.output.read < self.offered

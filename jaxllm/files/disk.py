@@ -96,10 +96,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
     """Gives a path to write to, whose content takes the place of `path` once it is whole.
 
-    Of several writers the last wins, and a reader always sees one writer's whole file.
+    Of several writers the last wins, and a reader always sees one writer's whole file. With
+    `sync` that holds after a power cut too.
     """
     path = Path(os.path.realpath(path))
     for stale in path.parent.glob(f".{glob.escape(path.name)}.*.*.partial"):
@@ -113,8 +114,9 @@ def replacing(path: Path) -> Iterator[Path]:
             if path.exists():  # before any content, which may be private
                 shutil.copymode(path, partial)
             yield partial
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            if sync:
+                with partial.open("rb") as file:
+                    os.fsync(file.fileno())
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

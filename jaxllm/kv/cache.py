@@ -1,11 +1,11 @@
 """The KV cache: a pool of cells, and for each sequence a row that lists its own."""
 
 import jax.numpy as jnp
-from flax import struct
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxllm import pytrees
 from jaxllm.display import brief
 from jaxllm.errors import InputError
 from jaxllm.kernels.cells import DTYPES
@@ -19,7 +19,7 @@ def checked_cache_type(name: str) -> str:
     return name
 
 
-class KVCache(struct.PyTreeNode):
+class KVCache(pytrees.PyTreeNode):
     """Cells are only storage. Order, positions and tokens live in the rows, -1 past their end.
 
     Keys are stored before rotation, so a cell can stand at different positions in different rows.
@@ -33,11 +33,11 @@ class KVCache(struct.PyTreeNode):
     # How many leading entries of each row are what evaluating its tokens afresh would give.
     prefix: Int[Array, " sequences"]
     users: Int[Array, " cells"]  # how many row entries name each cell; a free cell has none
-    page_size: int = struct.field(pytree_node=False)
+    page_size: int = pytrees.field(pytree_node=False)
     # One for each recurrent layer, as of the first `state_lengths` entries of each row.
     states: tuple[Float[Array, "sequences ..."], ...] = ()
     state_lengths: Int[Array, " sequences"] | None = None
-    state_kind: str = struct.field(default="", pytree_node=False)  # of layer, for errors to name
+    state_kind: str = pytrees.field(default="", pytree_node=False)  # of layer, for errors to name
 
     def __repr__(self) -> str:
         pools = {"layers": len(self.keys), "keys": next(iter(self.keys), None)}

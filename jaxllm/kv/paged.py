@@ -3,9 +3,9 @@
 from typing import TypeVar
 
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxllm import pytrees
 from jaxllm.kernels.interface import Placement
 from jaxllm.kv.cache import KVCache, Pools
 
@@ -13,7 +13,7 @@ from jaxllm.kv.cache import KVCache, Pools
 Entries = Int[Array, "4 tokens"]
 
 
-class PagedCache(struct.PyTreeNode):
+class PagedCache(pytrees.PyTreeNode):
     """Only the host knows how long a row is. Whatever lies past its end is never read."""
 
     keys: Pools

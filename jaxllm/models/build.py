@@ -1,8 +1,6 @@
 """Putting a checkpoint's tensors on the device, with few of them on the host at a time."""
 
 import contextlib
-import math
-import mmap
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,16 +9,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
-from jaxllm.errors import ModelError
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.matrix import Reordered
-from jaxllm.kernels.quantized import Quantized, Tensor
+from jaxllm.kernels.quantized import Tensor
 from jaxllm.models import rope
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers.ops import LayerWeights, Weights
 from jaxllm.models.model import Model
+from jaxllm.models.packing import Arena, Packing, packings
 
 _AT_ONCE = 8
 
@@ -33,24 +30,36 @@ def build_model(
     shared: Mapping[str, Any] | None = None,
 ) -> Model:
     """`read` gives each tensor of `config.tensor_shapes()`, but for those `shared` with a model."""
+    return from_packings(config, packings(config, read, kernels), kernels, positions, shared)
+
+
+def from_packings(
+    config: ModelConfig,
+    start: Callable[[str], Packing],
+    kernels: Kernels,
+    positions: int,
+    shared: Mapping[str, Any] | None = None,
+    in_place: bool = False,
+) -> Model:
+    """`start` is called in order. Packings `in_place` take no memory but their result's."""
     on_cpu = jax.default_backend() == "cpu"
-    zeros = _Arena().zeros if on_cpu else np.zeros
+    lasting = Arena().zeros if on_cpu else np.zeros
+    zeros = np.zeros if kernels.sharding() else lasting  # a mesh's devices each copy their share
     tensors = dict(shared or {})
     specs = {name: spec for name, spec in config.tensors().items() if name not in tensors}
 
-    def place(named: tuple[str, Tensor]) -> Any:
-        name, tensor = named
-        if tensor.shape != specs[name].shape:
-            raise ModelError(f"{name} has shape {tensor.shape}, but must have {specs[name].shape}")
-        if isinstance(tensor, Quantized) and tensor.order is not None:
-            order = kernels.put(tensor.order.reshape(-1, tensor.shape[-1]))
-            return Reordered(kernels.pack(tensor, zeros), order)
-        if specs[name].part == "panels":
-            return kernels.pack(tensor, zeros)
-        return kernels.put(np.asarray(tensor, np.float32))
+    def place(named: tuple[str, Packing]) -> Any:
+        name, packing = named
+        kind, arrays = packing(zeros)
+        if specs[name].part != "panels":
+            return kernels.put(arrays["values"])
+        order = arrays.pop("order", None)
+        matrix = kernels.put_panels(kind, arrays, specs[name].shape[-2], lasting)
+        return matrix if order is None else Reordered(matrix, kernels.put(order))
 
-    placed = (map if on_cpu else _overlapped)(place, ((name, read(name)) for name in specs))
-    tensors |= zip(specs, placed, strict=True)
+    # On a CPU, tensors that wait to be packed would take memory from the model itself.
+    each = map if on_cpu and not (in_place and zeros is lasting) else _overlapped
+    tensors |= zip(specs, each(place, ((name, start(name)) for name in specs)), strict=True)
     tables = (rope.table(kind, positions) for kind in config.ropes)
     ropes = [kernels.put(_paged_out(table) if on_cpu else table) for table in tables]
     return assemble(config, kernels, tensors, ropes)
@@ -89,23 +98,3 @@ def _overlapped(place: Callable[[Any], Any], tensors: Iterable[Any]) -> Iterator
             if len(started) > _AT_ONCE:
                 yield started.popleft().result()
         yield from (future.result() for future in started)
-
-
-class _Arena:
-    """Memory in huge pages, which a decode step streams faster, aligned so that JAX adopts it."""
-
-    _CHUNK = 256 << 20
-    _ALIGNMENT = 64
-
-    def __init__(self) -> None:
-        self._rest = np.zeros(0, np.uint8)
-
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._rest):
-            chunk = mmap.mmap(-1, max(size, self._CHUNK), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
-                chunk.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = np.frombuffer(chunk, np.uint8)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % self._ALIGNMENT :]
-        return taken.view(dtype).reshape(shape)

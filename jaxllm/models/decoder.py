@@ -23,6 +23,8 @@ from jaxllm.models.points import EMBEDDING, FINAL_NORM
 
 Seen = dict[str, Array]  # the tokens' values, by the name of a point
 
+_SMALL_STEP = 64  # tokens, up to which cutting a layer in two is not worth its tracing
+
 
 class _Run(NamedTuple):
     """The tokens on their way through the layers."""
@@ -77,10 +79,15 @@ def forward(
     }
     held |= zip(pooled, zip(cache.keys, cache.values, strict=True), strict=True)
     last_writer = max(held, default=-1)
-    narrows = outputs is not None and len(outputs) < len(tokens) and not watched
+    # In a large step it pays to drop even the few tokens that padded `outputs` may leave out.
+    large, layers = len(tokens) > _SMALL_STEP, list(enumerate(config.layers))
+    narrows = outputs is not None and len(outputs) < len(tokens) + large and not watched
+    if narrows and large and held and f"layers.{last_writer}.residual" not in model.edits:
+        halves = config.layers[last_writer].halves()
+        layers[last_writer : last_writer + 1] = [(last_writer, half) for half in halves]
 
-    for index, (layer, weights) in enumerate(zip(config.layers, model.layers, strict=True)):
-        if index == last_writer + 1 and narrows and outputs is not None:
+    for turn, (index, layer) in enumerate(layers):
+        if turn == last_writer + 1 and narrows and outputs is not None:
             run, outputs = _narrowed(run, outputs)  # later tokens need nothing more of the rest
         mixer, static = layer.mixer, (layer, model.kernels, config.norm_eps)
         owner = mixer.source if mixer and mixer.source is not None else index
@@ -88,7 +95,8 @@ def forward(
         own_input = None if run.layer_inputs is None else run.layer_inputs[:, index]
         prefix, adapters = f"layers.{index}.", _adapters(model, place.seq)
         edits = {name: model.edits[prefix + name] for name in _under(prefix, model.edits)}
-        data = LayerData(weights, ropes[layer.rope], place, own_input, adapters, edits)
+        rope = ropes[config.layers[index].rope]
+        data = LayerData(model.layers[index], rope, place, own_input, adapters, edits)
         x, held[owner], seen = run_layer(
             *static, data, run.x, held.get(owner), watched=_under(prefix, watched)
         )

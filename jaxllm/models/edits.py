@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxllm import pytrees
 from jaxllm.errors import InputError
 from jaxllm.kernels.interface import Placement
 from jaxllm.models import points
@@ -22,11 +22,11 @@ from jaxllm.tracing import Program, frozen
 _TILE = 16  # tokens. XLA orders a sum by its shape, so a function always sees this many
 
 
-class Function(struct.PyTreeNode):
+class Function(pytrees.PyTreeNode):
     """A caller's function of one token. The arrays that it captured are data, with gradients."""
 
     captured: tuple[Array, ...]
-    program: Program = struct.field(pytree_node=False)
+    program: Program = pytrees.field(pytree_node=False)
 
     def __call__(self, x: Array, at: Placement) -> Array:
         def tiles(array: Array) -> Array:
@@ -41,7 +41,7 @@ class Function(struct.PyTreeNode):
         return lax.collapse(lax.map(edit, (tiles(x), tiles(at.positions))), 0, 2)[: len(x)]
 
 
-class Addition(struct.PyTreeNode):
+class Addition(pytrees.PyTreeNode):
     """Adds to the tokens of each sequence a vector of that sequence's own."""
 
     vectors: Float[Array, "vectors hidden"]

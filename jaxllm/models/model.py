@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from jaxllm import pytrees
 from jaxllm.display import brief
 from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import DTYPES, stored_size
@@ -22,18 +22,18 @@ from jaxllm.models.layers.kind import SequenceState
 from jaxllm.models.layers.ops import LayerWeights, Weights
 
 
-class Model(struct.PyTreeNode):
+class Model(pytrees.PyTreeNode):
     embedding: Weights
     position_embedding: Weights | None
     layers: tuple[LayerWeights, ...]
     final_norm: Weights
     head: Weights | None  # None if it is tied to the embedding
     ropes: tuple[Float[Array, "positions _"], ...]  # a table for each of `config.ropes`
-    config: ModelConfig = struct.field(pytree_node=False)
-    kernels: Kernels = struct.field(pytree_node=False)
-    others: LayerWeights = struct.field(default_factory=dict)  # any more, outside the layers
-    cache_type: str | None = struct.field(default=None, pytree_node=False)  # else the kernels'
-    edits: Edits = struct.field(default_factory=dict)
+    config: ModelConfig = pytrees.field(pytree_node=False)
+    kernels: Kernels = pytrees.field(pytree_node=False)
+    others: LayerWeights = pytrees.field(default_factory=dict)  # any more, outside the layers
+    cache_type: str | None = pytrees.field(default=None, pytree_node=False)  # else the kernels'
+    edits: Edits = pytrees.field(default_factory=dict)
     adapters: Int[Array, " sequences"] | None = None  # which each takes, of the weights' stacks
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """A model on a mesh: which meshes suit it, and what each device holds.
 
-How each kind of array is split is in one table, `RULES` in kernels/sharded.py.
+How each kind of array is split is in one table, `RULES` in kernels/mesh.py.
 """
 
 import functools
@@ -20,8 +20,9 @@ from jaxllm.kernels import Kernels
 from jaxllm.kernels.cells import stored_size
 from jaxllm.kernels.interface import Part
 from jaxllm.kernels.matrix import PLAIN_KINDS, Matrix
+from jaxllm.kernels.mesh import AXES, ShardedMatrix, padded
 from jaxllm.kernels.quantized import FORMATS, Quantized, Tensor
-from jaxllm.kernels.sharded import AXES, ShardedKernels, ShardedMatrix
+from jaxllm.kernels.sharded import ShardedKernels
 from jaxllm.kv.cache import KVCache
 from jaxllm.kv.paged import PagedCache
 from jaxllm.kv.snapshot import CellLayout
@@ -105,7 +106,7 @@ def abstract_model(config: ModelConfig, kernels: Kernels, kind: str, positions: 
 
         def abstract(plane: np.ndarray) -> Any:
             size = math.prod(stack), *plane.shape[1:]
-            size = kernels.padded(size) if isinstance(kernels, ShardedKernels) else size
+            size = padded(kernels.mesh, size) if isinstance(kernels, ShardedKernels) else size
             return _abstract(kernels, "panels", size, plane.dtype)
 
         fields = jax.tree.map(abstract, planes), kind, outputs

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxllm import pytrees
 from jaxllm.kernels.interface import SamplerKernels
 from jaxllm.sampling import chain, common
 from jaxllm.sampling.params import SamplerParams
@@ -31,7 +31,7 @@ RowUpdates = tuple[Int[Array, " sequences"], SamplerState, Drawn]
 _ROW, _AFTER = 0, 2  # columns of the table
 
 
-class Draws(struct.PyTreeNode):
+class Draws(pytrees.PyTreeNode):
     """Each line of `table` asks for one draw, and lines of -1 pad its end. The columns are:
 
     - the sampler's row in `params` and in the states;
@@ -43,9 +43,9 @@ class Draws(struct.PyTreeNode):
     params: SamplerParams  # of every row
     table: Int[Array | np.ndarray, "draws 4"]
     masks: UInt32[Array, "draws words"] | None
-    kernels: SamplerKernels = struct.field(pytree_node=False)
+    kernels: SamplerKernels = pytrees.field(pytree_node=False)
     transforms: tuple[Stack, ...]
-    sampled_logprobs: bool = struct.field(default=False, pytree_node=False)
+    sampled_logprobs: bool = pytrees.field(default=False, pytree_node=False)
 
     @property
     def width(self) -> int:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +12,12 @@ from jax.custom_batching import sequential_vmap
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxllm import asserts
 from jaxllm.arrays import is_traced
 from jaxllm.errors import InputError
 from jaxllm.kernels import choose
 from jaxllm.kernels.interface import SamplerKernels
-from jaxllm.sampling import min_tokens, mirostat
+from jaxllm.sampling import common, min_tokens, mirostat, shortlist
 from jaxllm.sampling.params import SamplerParams, order
 from jaxllm.sampling.rows import lowest_of_rows, of_chosen_rows, when
 from jaxllm.sampling.stage import Apply, Logits, only
@@ -150,7 +150,7 @@ def _processed(
     kernels: SamplerKernels,
     stages: Apply = run_stages,
 ) -> Logits:
-    chex.assert_rank(logits, 1)
+    asserts.assert_rank(logits, 1)
     logits = logits.astype(jnp.float32)
     if mask is not None:
         allowed = mask[:, None] >> jnp.arange(32, dtype=jnp.uint32) & 1 == 1
@@ -176,7 +176,15 @@ def draw(
 
     XLA drops that last result, and its cost, if the caller does.
     """
-    final = _processed(params, state, logits, mask, transform, kernels, stages)
+
+    def processed(params: SamplerParams, stages: Apply) -> Logits:
+        return _processed(params, state, logits, mask, transform, kernels, stages)
+
+    if transform is None and shortlist.pays(len(logits), kernels):
+        short = partial(processed, common.specialized(params), shortlist.run_stages)
+        final = lax.cond(shortlist.suffices(params), short, partial(processed, params, stages))
+    else:
+        final = processed(params, stages)
     token = kernels.gumbel_argmax(final, state.key)
     logprob = kernels.log_softmax(logits)[token]
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxllm import pytrees
 from jaxllm.arrays import integers, is_traced
 from jaxllm.display import brief
 from jaxllm.errors import InputError
@@ -65,7 +65,9 @@ def order(stages: str | Iterable[str] = STAGE_NAMES) -> Int[np.ndarray, " stages
 
 
 _Fields: Any = type(
-    "_Fields", (struct.PyTreeNode,), {"__annotations__": dict.fromkeys(_DEFAULTS, Any), **_DEFAULTS}
+    "_Fields",
+    (pytrees.PyTreeNode,),
+    {"__annotations__": dict.fromkeys(_DEFAULTS, Any), **_DEFAULTS},
 )
 
 

@@ -48,12 +48,13 @@ def only(logits: Logits, kept: Kept) -> Logits:
     return jnp.where(kept, logits, -jnp.inf)
 
 
+def mirrored(bits: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+    """From the bits of floats to integers that order alike, or back."""
+    return bits ^ (bits >> 31 & _MAGNITUDE)
+
+
 def highest(logits: Logits) -> Float[Array, ""]:
-    """`logits.max()`, by way of integers that order alike, which a CPU reduces far faster."""
-
-    def mirrored(bits: Array) -> Array:
-        return bits ^ (bits >> 31 & _MAGNITUDE)
-
+    """`logits.max()`, by way of integers, which a CPU reduces far faster."""
     ranks = jnp.where(jnp.isnan(logits), _MAGNITUDE, mirrored(logits.view(jnp.int32)))
     return mirrored(ranks.max()).view(jnp.float32)
 

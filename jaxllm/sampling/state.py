@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
 from jax.extend.random import threefry2x32_p
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxllm import pytrees
 from jaxllm.arrays import integers, is_batch, is_traced, token_rows
 from jaxllm.display import brief
 from jaxllm.errors import InputError
@@ -30,7 +30,7 @@ class Purpose(enum.IntEnum):
     SAMPLE = 3
 
 
-class SamplerState(struct.PyTreeNode):
+class SamplerState(pytrees.PyTreeNode):
     """Of one sequence. In a batch, every array has one more axis in front."""
 
     key: Key  # of the seed, the sample number and every token accepted

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xxhash
-from flax import struct
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxllm import pytrees
 from jaxllm.arrays import is_traced
 from jaxllm.errors import InputError
 from jaxllm.sampling.stage import Logits
@@ -29,13 +29,13 @@ _NUMBERS = (int, float, np.number, np.ndarray, jax.Array)
 _LISTED = 16  # a record has the values of a leaf up to this size, and a digest of a larger one
 
 
-class Traced(struct.PyTreeNode):
+class Traced(pytrees.PyTreeNode):
     """A transform. Its own leaves are data here too, so new values compile nothing."""
 
     leaves: tuple[Array, ...]
     tracers: tuple[Array, ...]  # of a `jit` around the call, which it captured
-    program: Program = struct.field(pytree_node=False)
-    names: tuple[str, ...] = struct.field(pytree_node=False)  # its own, then each leaf's
+    program: Program = pytrees.field(pytree_node=False)
+    names: tuple[str, ...] = pytrees.field(pytree_node=False)  # its own, then each leaf's
 
     def __call__(self, logits: Logits, state: SamplerState) -> Logits:
         return self.program.run(self.tracers, *self.leaves, logits, *jax.tree.leaves(state))
@@ -89,11 +89,11 @@ def _trace(transform: Transform, leaf_types: tuple, *shapes: Any) -> tuple[Trace
     return Traced(tuple(leaves.values()), tracers, program, (name, *paths)), result
 
 
-class Stack(struct.PyTreeNode):
+class Stack(pytrees.PyTreeNode):
     """Transforms that differ only in their leaves, and so share one compiled branch."""
 
     members: Traced  # with one more axis in front of each array
-    size: int = struct.field(pytree_node=False)
+    size: int = pytrees.field(pytree_node=False)
 
     @classmethod
     def of(cls, members: Sequence[Traced]) -> "Stack":

@@ -8,7 +8,7 @@ from tests import tiny_models
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
-    """Keeps quantized tensors out of the user's cache, while hub models still come from it."""
+    """Keeps packed weights out of the user's cache, while hub models still come from it."""
     import huggingface_hub.constants  # noqa: F401 (fixes the hub's paths on import)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

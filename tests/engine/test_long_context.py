@@ -66,7 +66,9 @@ def test_at_depth_a_small_window_pool_gives_the_bits_of_a_whole_one(tiny):
     [ours], [theirs] = (llm.generate(prompt, **OPTIONS) for llm in (small, whole))
     assert outcome(ours) == outcome(theirs)
     with small.engine.paused() as core:
-        assert sum(map(len, core.cache().kv.keys)) <= 1.3 * (5 * 512 + DEPTH)
+        # A pool is reserved whole, and takes memory only as far as it has been written.
+        written = [np.flatnonzero(np.any(x, axis=(1, 2)))[-1] + 1 for x in core.cache().kv.keys]
+        assert sum(written) <= 1.3 * (5 * 512 + DEPTH)
 
 
 @pytest.mark.sweep
@@ -128,7 +130,7 @@ def test_a_step_and_a_snapshot_cost_the_same_whatever_the_context_pool_and_rows(
         step = jax.jit(paged_step, donate_argnames="cache")
         programs = [
             step.lower(model, cache, jaxllm.Batch(one, one, one), entries).compile(),
-            device_cache._fork.lower(cache.states, 0, 1).compile(),
+            device_cache._fork.call(cache.states, 0, 1).lower().compile(),
         ]
         assert not any(large_results(x, size) for x in programs)
         return [

@@ -56,6 +56,19 @@ def test_a_bar_is_shown_only_where_it_is_wanted(llm, capsys):
     assert "2/2" in (bar := capsys.readouterr().err) and "6 tokens" in bar
 
 
+@pytest.mark.sweep
+def test_embedding_shows_a_bar_and_keeps_what_an_interrupt_leaves(llm, capsys, monkeypatch):
+    texts = [[5 + n] for n in range(llm.engine.stats().slots + 1)]  # The last waits for a slot.
+    whole = llm.embed(texts, progress=True)
+    assert f"{len(texts)}/{len(texts)}" in capsys.readouterr().err
+    step = llm.engine.step
+    monkeypatch.setattr(llm.engine, "step", lambda: [step(), signal.raise_signal(signal.SIGINT)])
+    with pytest.raises(KeyboardInterrupt):
+        llm.embed(texts)
+    *done, last = llm.interrupted
+    assert (whole[:-1] == done).all() and last is None
+
+
 def test_an_interrupted_call_keeps_its_results_in_order(load, alone, monkeypatch):
     llm, limits, steps = load(), [50, 2, 50, 3], []
     set_burst(llm.engine, 0)

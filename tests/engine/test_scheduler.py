@@ -92,6 +92,19 @@ def test_prompts_that_arrive_together_evaluate_their_common_prefix_once(layers):
     assert [rows[q] for q in sequences] == [q.tokens[:-1] for q in sequences]
 
 
+@pytest.mark.parametrize(("batch_size", "first"), [(64, [0, 3]), (21, [0])])
+def test_those_behind_a_request_that_awaits_a_prefix_fill_the_step_but_leave_it_a_slot(
+    batch_size, first
+):
+    s = scheduler(slots=5, cells=256, batch_size=batch_size)
+    sequences = [submit(s, [text] * 20 + [i]) for i, text in enumerate([7, 7, 7, 8, 8, 9])]
+    step(s)
+    assert s.running == [sequences[i] for i in first]
+    step(s)
+    assert sequences[1].output.cached == sequences[2].output.cached == 20
+    assert sequences[5] in s.waiting
+
+
 def test_finished_rows_are_reused_until_the_least_recently_used_is_evicted():
     s = scheduler()
 

@@ -26,6 +26,18 @@ def test_scores_match_a_plain_log_softmax_up_to_a_full_context(llm):
     assert score.logprob == pytest.approx(expected.sum(), abs=1e-4)
 
 
+@pytest.mark.sweep
+def test_large_steps_reuse_their_logits_and_score_as_small_ones_do(load):
+    pairs = [(random_tokens(20, seed), random_tokens(40, seed + 50)) for seed in range(12)]
+    large, places = load(slots=4, cells=256, batch_size=256), []
+    for some in pairs[:4], pairs[4:8], pairs[8:]:
+        small = load(batch_size=16).score(some)
+        assert [x.logprobs for x in large.score(some)] == [x.logprobs for x in small]
+        with large.engine.paused() as core:
+            places.append(core.runner.cache._large_logits.unsafe_buffer_pointer())
+    assert len(set(places)) == 1
+
+
 def test_only_the_greedy_continuation_is_greedy(llm):
     [out] = llm.generate([[5, 6]], max_tokens=4, temperature=0)
     other = [*out.tokens[:-1], out.tokens[-1] ^ 1]

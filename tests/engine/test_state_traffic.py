@@ -39,7 +39,8 @@ def spoil_free_cells(engine):
         windows = core.runner.model.config.cell_windows
         values = [np.array(pool) for pool in cache.kv.values]
         for pool, window in zip(values, windows, strict=True):
-            pool[pools[bool(window)].users[: len(pool)] == 0] = np.nan
+            used = np.flatnonzero(pools[bool(window)].users)  # the device may reserve more cells
+            pool[~np.isin(np.arange(len(pool)), used)] = np.nan
         cache.kv = cache.kv.replace(values=tuple(map(jax.numpy.array, values)))
 
 

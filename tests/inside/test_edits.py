@@ -9,6 +9,7 @@ import jaxllm
 from jaxllm.sampling import SamplerParams
 from tests.equality import assert_equal
 from tests.inside.test_activations import TOKENS
+from tests.support import random_tokens
 
 DIRECTION = np.random.default_rng(0).normal(size=64).astype(np.float32)
 FLOATS = ["embedding", "*.mixer", "*.ffn", "*.residual"]
@@ -32,6 +33,17 @@ def test_adding_zero_changes_no_bit(load):
     model = load("granite4-moe").model  # It has attention, recurrence, experts and multipliers.
     edited = model.with_edits(dict.fromkeys(FLOATS, lambda x: x + np.zeros(64, np.float32)))
     assert_equal(bits(logits(edited)), bits(logits(model)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("points", [("*.mixer", "*.ffn"), ("*.residual",)])
+def test_edits_keep_their_bits_where_a_long_step_skips_unwanted_tokens(load, points):
+    edit = without(DIRECTION)
+    edits = dict.fromkeys(points, lambda x, position: edit(x) + position % 3)
+    model, tokens = load(context=128).model.with_edits(edits), random_tokens(70)
+    whole = jaxllm.prefill(model, model.new_cache(1), tokens)[1].logits
+    cache, _ = jaxllm.prefill(model, model.new_cache(1), tokens[:35])
+    assert_equal(bits(whole), bits(jaxllm.prefill(model, cache, tokens[35:])[1].logits))
 
 
 def test_adding_zero_keeps_a_negative_zero(load):

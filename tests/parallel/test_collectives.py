@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from jaxllm import steps
 from jaxllm.kernels import CpuKernels, XlaKernels
 from jaxllm.kernels.interface import Heads, Needs
-from jaxllm.kernels.sharded import AXES, ShardedKernels
+from jaxllm.kernels.mesh import AXES
+from jaxllm.kernels.sharded import ShardedKernels
 from tests.cuda.support import cuda
 from tests.equality import assert_equal
 from tests.kernel_support import normal, prefill, random_model

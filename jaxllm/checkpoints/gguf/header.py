@@ -17,6 +17,7 @@ from jaxllm.errors import ModelError
 LARGEST_HEADER = 2**28
 _MOST_ENTRIES = 2**16
 _LONGEST_ARRAY = 2**22
+_SIZE = struct.Struct("<Q").unpack
 _NUMBERS = {
     GGUFValueType[name]: np.dtype(name.lower()).newbyteorder("<")
     for name in GGUFValueType.__members__.keys() - {"STRING", "ARRAY"}
@@ -84,7 +85,18 @@ class _Cursor:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
     def string(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """Vocabularies are long, so each string is taken along with the next one's size."""
+        if not count:
+            return []
+        strings, data = [], self.take(8)
+        for following in [8] * (count - 1) + [0]:
+            [size] = _SIZE(data[-8:])
+            data = self.take(size + following)
+            strings.append(data[:size].decode("utf-8", "replace"))
+        return strings
 
     def value(self) -> Any:
         [kind] = self.unpack("I")
@@ -97,7 +109,7 @@ class _Cursor:
 
     def _items(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         if (dtype := _NUMBERS.get(GGUFValueType(kind))) is None:
             raise ValueError("it has an array of arrays")
         return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()

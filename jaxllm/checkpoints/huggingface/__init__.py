@@ -57,7 +57,8 @@ def open_model(path: Path, context: int | None) -> StoredModel:
     model = stored_model(given, found, folder, context, partial(open_tokenizer, path))
     advice = read_json(folder / "generation_config.json", optional=True)
     advice = usable_recommendations(advice | {"repeat_penalty": advice.get("repetition_penalty")})
-    return replace(model, files=(folder / "config.json", *files), recommended=advice)
+    sources = folder / "config.json", folder / MODELOPT_CONFIG, *files
+    return replace(model, files=sources, recommended=advice)
 
 
 def stored_model(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllm.checkpoints.checkpoint import Checkpoint, Inventory
+from jaxllm.checkpoints.checkpoint import Checkpoint, FileTensors, Inventory
 from jaxllm.checkpoints.huggingface import unwrapped
 from jaxllm.checkpoints.names import find_present
 from jaxllm.checkpoints.peft.modules import names_of
@@ -68,7 +68,7 @@ def with_tensors(
         config=config,
         name=None,
         replaced=base.replaced | (new.keys() & tensors.keys()),
-        read=lambda name: tensors[name].read(),
+        read=FileTensors(tensors, base.read.files if isinstance(base.read, FileTensors) else {}),
         nbytes=sum(tensor.nbytes for tensor in tensors.values()),
         kinds={name: tensor.kind for name, tensor in tensors.items()},
     )

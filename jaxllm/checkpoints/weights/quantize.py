@@ -7,13 +7,7 @@ from functools import partial
 import numpy as np
 
 from jaxllm.checkpoints.checkpoint import StoredModel
-from jaxllm.checkpoints.weights import (
-    FLOATS,
-    LazyTensor,
-    by_row_chunks,
-    size_in_bytes,
-)
-from jaxllm.checkpoints.weights.cache import QuantizeCache
+from jaxllm.checkpoints.weights import FLOATS, LazyTensor, by_row_chunks
 from jaxllm.checkpoints.weights.codes import values
 from jaxllm.checkpoints.weights.ggml_blocks import to_planes
 from jaxllm.checkpoints.weights.released import FAMILIES, ONCE_FLOAT32
@@ -59,8 +53,6 @@ def quantized(model: StoredModel, kind: str) -> StoredModel:
     # Released fingerprints rest on quantizing the types that were then held as float32.
     sources = {*FLOATS, *(ONCE_FLOAT32 if model.settings.get("model_type") in FAMILIES else ())}
     targets = {name: x for name, x in chosen.items() if tensors[name].kind in sources}
-    nbytes = sum(size_in_bytes(x, tensors[name].shape) for name, x in targets.items())
-    cache = QuantizeCache(model.files, kind, nbytes)
 
     def make(name: str) -> Tensor:
         source = model.tensors[name].read()
@@ -68,11 +60,7 @@ def quantized(model: StoredModel, kind: str) -> StoredModel:
         return quantize_matrix(floats, targets[name])
 
     for name, target in targets.items():
-        shape = tensors[name].shape
-        read = partial(make, name)
-        if model.files:  # the cache knows a model by its files
-            read = partial(cache.get, name, target, shape, read)
-        tensors[name] = LazyTensor(target, shape, read)
+        tensors[name] = LazyTensor(target, tensors[name].shape, partial(make, name))
     if already := {tensor.kind for tensor in model.tensors.values()} - sources:
         kinds = ", ".join(sorted(already))
         logging.getLogger("jaxllm").warning("tensors that are already %s stay as they are", kinds)

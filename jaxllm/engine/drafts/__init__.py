@@ -1,7 +1,9 @@
 """Guessing tokens ahead. A guess is kept only if the model draws it, so only speed changes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
+from jaxllm.engine.runner.programs import Call
 from jaxllm.engine.runner.samplers import Samplers
 from jaxllm.engine.scheduler.plan import Scheduled
 from jaxllm.engine.sequence import Sequence
@@ -16,3 +18,7 @@ class Drafter(ABC):
         self, scheduled: list[Scheduled], samplers: Samplers, cache: PagedCache
     ) -> dict[Sequence, list[int]]:
         """What may follow each sequence's tokens, in at most the length that the plan allows."""
+
+    def calls(self, sizes: list[int], samplers: Samplers, cache: PagedCache) -> Iterable[Call]:
+        """One of each shape that guessing for so many sequences may run."""
+        return ()

@@ -1,5 +1,8 @@
 """A smaller model. It draws with each sequence's own sampler and noise, so it often agrees."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,16 +10,19 @@ from jaxtyping import Array, Float
 
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.drafts import Drafter
-from jaxllm.engine.runner.batches import Span
+from jaxllm.engine.runner.batches import Span, blank_spans
 from jaxllm.engine.runner.cache import DeviceCache
+from jaxllm.engine.runner.programs import Call, Program
 from jaxllm.engine.runner.samplers import PendingDraw, Samplers
 from jaxllm.engine.scheduler.edits import TOKEN
+from jaxllm.engine.scheduler.foresight import buckets
 from jaxllm.engine.scheduler.idle import IdleRows
 from jaxllm.engine.scheduler.plan import Scheduled
 from jaxllm.engine.scheduler.table import Table
 from jaxllm.engine.sequence import Sequence
 from jaxllm.kv.paged import PagedCache
 from jaxllm.models.model import Model
+from jaxllm.steps import bucket
 
 
 class ModelDrafter(Drafter):
@@ -28,6 +34,7 @@ class ModelDrafter(Drafter):
     def __init__(self, model: Model, target: Model, capacity: Capacity, cache_type: str) -> None:
         self._model = model
         self._target = target
+        self._missing = target.config.vocab_size - model.config.vocab_size
         self._capacity = capacity
         sizes = capacity.rows, capacity.context, capacity.cells, model.kernels.page_size
         self._table = Table(*sizes, recurrent=model.config.has_sequence_state)
@@ -47,7 +54,7 @@ class ModelDrafter(Drafter):
             if each.draft and (backlog := self._catch_up(each, sum(lengths.values())))
         }
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in feeds}
-        states = jax.tree.map(jnp.copy, samplers.states)
+        states = _copy(samplers.states)
         while feeds and self._table.free >= sum(map(len, feeds.values())):
             logits = self._run({sequence.row: x for sequence, x in feeds.items()}, outputs=1)
             for sequence in feeds:
@@ -62,6 +69,20 @@ class ModelDrafter(Drafter):
                 if known and len(drafts[sequence]) < lengths[sequence]:
                     feeds[sequence] = [token]
         return drafts
+
+    def calls(self, sizes: list[int], samplers: Samplers, cache: PagedCache) -> Iterator[Call]:
+        catching_up = [(tokens, 0) for tokens in buckets(self._capacity.batch_size)]
+        guessing = [(tokens * size, size) for size in sizes for tokens in (1, 2)]
+        for tokens, outputs in catching_up + guessing:
+            yield from self._step_calls(blank_spans(tokens, outputs), cache)
+            if outputs and (missing := self._missing):
+                size = 1 if outputs == 1 else min(bucket(tokens), self._capacity.max_outputs)
+                yield _pad.call(np.empty((size, self._model.config.vocab_size), "f4"), missing)
+        yield from self._cache.edit_calls(swaps=False)
+        yield _copy.call(samplers.states)
+
+    def _step_calls(self, spans: list[Span], target: PagedCache) -> Iterator[Call]:
+        yield self._cache.step_call(self._model, spans, self._capacity.max_outputs)
 
     def _text(self, scheduled: Scheduled) -> list[int]:
         return scheduled.past[TOKEN].tolist() + scheduled.tokens
@@ -102,6 +123,16 @@ class ModelDrafter(Drafter):
 
     def _as_the_targets(self, logits: Float[Array, "outputs vocab"]) -> Float[Array, "outputs _"]:
         """The target may have more padding in its vocabulary, and a mesh of another shape."""
-        if missing := self._target.config.vocab_size - self._model.config.vocab_size:
-            logits = jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, missing, 0)])
+        logits = _pad(logits, self._missing) if self._missing else logits
         return jax.device_put(logits, self._target.kernels.sharding())
+
+
+def _padded(logits: Float[Array, "outputs vocab"], missing: int) -> Float[Array, "outputs _"]:
+    return jax.lax.pad(logits, jnp.float32(-jnp.inf), [(0, 0, 0), (0, missing, 0)])
+
+
+def _copied(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
+
+
+_pad, _copy = Program(_padded, static_argnames="missing"), Program(_copied)

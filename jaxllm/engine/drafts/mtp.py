@@ -1,11 +1,14 @@
 """A model's own multi-token prediction head, fed with the hidden states that its steps keep."""
 
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxllm.engine.drafts.model import ModelDrafter
 from jaxllm.engine.runner.batches import Span, padded
+from jaxllm.engine.runner.programs import Call, Program
 from jaxllm.engine.runner.samplers import Samplers
 from jaxllm.engine.scheduler.edits import CELL
 from jaxllm.engine.scheduler.plan import Scheduled
@@ -42,7 +45,16 @@ class MtpDrafter(ModelDrafter):
         before = _take(pool, padded(places := np.concatenate(cells), bucket(len(places))))
         return self._cache.step(self._model, spans, self._capacity.max_outputs, before)[0]
 
+    def _step_calls(self, spans: list[Span], target: PagedCache) -> Iterator[Call]:
+        assert target.hidden is not None  # the head's own pool has the same shape
+        shape = bucket(len(spans)), target.hidden.shape[1]
+        yield _take.call(target.hidden, padded([], shape[0]))
+        before = jax.ShapeDtypeStruct(shape, np.float32, sharding=self._model.kernels.sharding())
+        yield self._cache.step_call(self._model, spans, self._capacity.max_outputs, before)
 
-@jax.jit
-def _take(pool: Float[Array, "cells hidden"], cells: Int[Array, " tokens"]) -> Array:
+
+def _taken(pool: Float[Array, "cells hidden"], cells: Int[Array, " tokens"]) -> Array:
     return pool[cells].astype(np.float32)
+
+
+_take = Program(_taken)

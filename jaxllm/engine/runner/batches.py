@@ -17,6 +17,12 @@ class Span(NamedTuple):
     outputs: int  # how many of its last tokens need logits
 
 
+def blank_spans(tokens: int, outputs: int) -> list[Span]:
+    """Of a step that is only to be compiled."""
+    span = Span(0, [0], np.zeros((4, 1), np.int32), 0)
+    return [span._replace(outputs=int(place < outputs)) for place in range(tokens)]
+
+
 def make_batch(spans: list[Span], max_outputs: int) -> Batch:
     tokens: list[int] = []
     rows: list[int] = []

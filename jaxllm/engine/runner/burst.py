@@ -24,7 +24,9 @@ _BYTES_A_SECOND = {"cpu": 30e9, "gpu": 2e12}
 def burst_length(model: Model) -> int:
     """As many steps of one sequence as take about a tenth of a second, so that text still flows."""
     rate = _BYTES_A_SECOND.get(jax.default_backend(), 1e12)
-    read = bytes_on_each_device((model.layers, model.head or model.embedding))
+    weights = model.layers, model.head or model.embedding
+    held = bytes_on_each_device(weights) / sum(x.nbytes for x in jax.tree.leaves(weights))
+    read = held * model.bytes_read(1)  # of its experts, a token reads only those that it chose
     return int(min(0.1 * rate // read, LONGEST_BURST // PATIENCE))
 
 

@@ -1,7 +1,6 @@
 """The KV cache on the device, which follows the scheduler's table."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxllm.engine.runner.batches import Span, make_batch, padded, step_entries
-from jaxllm.engine.runner.programs import compiled
-from jaxllm.engine.runner.step import paged_step
+from jaxllm.engine.runner.programs import Call, Program, compiled
+from jaxllm.engine.runner.step import paged_step, step_into
 from jaxllm.engine.scheduler import edits
 from jaxllm.engine.scheduler.edits import CELL, POS, TOKEN, WINDOW_CELL
 from jaxllm.engine.scheduler.table import Table
@@ -31,14 +30,26 @@ Arrays = tuple[Array, ...]
 class DeviceCache:
     """Holds the one live `PagedCache`, since every step and edit uses up the one before."""
 
-    def __init__(self, model: Model, table: Table, cache_type: str, keeps_hidden: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        table: Table,
+        cache_type: str,
+        keeps_hidden: bool,
+        most_window_cells: int = 0,
+    ) -> None:
         sizes = [pool.size for pool in table.pools]
+        # A pool that grows needs all its programs anew, in mid-reply. So it starts at full size if
+        # unused cells take no memory, or if an accelerator has set theirs aside anyway.
+        if memory.is_lazy(model.kernels.sharding("heads")) or jax.default_backend() != "cpu":
+            sizes[1:] = [max(size, most_window_cells) for size in sizes[1:]]
         self.kv = model.paged_cache(table.rows, cache_type, *sizes)
         if keeps_hidden:
             shape = sizes[0], model.config.hidden_size
             hidden = memory.zeros(shape, jnp.float16, model.kernels.sharding())
             self.kv = self.kv.replace(hidden=hidden)
         self._kernels = model.kernels
+        self._large_logits: Array | None = None  # of the last step, whose memory the next may take
         self._layout, self._file_layout = cell_layouts(model, cache_type)
         # For each pool of keys and then of values, the line of a row that lists its cells.
         windows = [len(sizes) > 1 and window for window in model.config.cell_windows]
@@ -52,12 +63,43 @@ class DeviceCache:
         before: Array | None = None,
         watched: tuple[str, ...] = (),
     ) -> tuple[Float[Array, "outputs vocab"], Seen]:
-        step: Any = _step
-        if jax.default_backend() != "cpu":  # A CPU's compiler options are only for loops.
-            step = compiled(paged_step, model.kernels, **_HOW)
-        batch = make_batch(spans, max_outputs)
-        self.kv, logits, seen = step(model, self.kv, batch, step_entries(spans), before, watched)
+        self.kv, logits, seen = self.step_call(model, spans, max_outputs, before, watched).run()
+        self._large_logits = logits if self._reuses_logits(len(logits), max_outputs) else None
         return logits, seen
+
+    def step_call(
+        self,
+        model: Model,
+        spans: list[Span],
+        max_outputs: int,
+        before: Any = None,
+        watched: tuple[str, ...] = (),
+    ) -> Call:
+        on_cpu = jax.default_backend() == "cpu"  # whose compiler options are only for loops
+        step = _step if on_cpu else compiled(paged_step, model.kernels, **_HOW)
+        batch = make_batch(spans, max_outputs)
+        arguments = model, self.kv, batch, step_entries(spans), before
+        shape, old = (np.size(batch.outputs), model.config.vocab_size), self._large_logits
+        if not self._reuses_logits(shape[0], max_outputs):
+            return step.call(*arguments, watched)
+        if old is None or old.shape != shape:
+            old = memory.zeros(shape, jnp.float32)
+        return _step_into.call(old, watched, *arguments)
+
+    def _reuses_logits(self, outputs: int, max_outputs: int) -> bool:
+        """A CPU would map a large array afresh for each step, and then fault on every page."""
+        return outputs > max_outputs and memory.is_lazy(self._kernels.sharding())
+
+    def edit_calls(self, swaps: bool) -> Iterator[Call]:
+        """One of each shape that `apply` makes, with those of pre-emption if it `swaps` rows."""
+        yield self._write_call(self._rows(), 0, np.zeros((4, 0), np.int32))
+        if self.kv.states:
+            yield _fork.call(self.kv.states, 0, 0)
+        pools, cells = self._pools(), padded([], _CELLS)
+        parts = [(tuple(pools[x] for x in chosen), cells) for chosen in self._groups().values()]
+        for arrays, places in [*parts, (self.kv.states, np.array(0))] if swaps else ():
+            values = tuple(np.empty(places.shape + x.shape[1:], x.dtype) for x in arrays)
+            yield from (_gather.call(arrays, places), _put.call(arrays, places, values))
 
     def apply(self, changes: Iterable[edits.Edit]) -> dict[int, Snapshot]:
         """Returns the snapshots of the rows that were swapped out."""
@@ -107,19 +149,24 @@ class DeviceCache:
 
     def _write(self, row: int, entries: edits.Entries) -> None:
         contents = {name: getattr(self.kv, name) for name in ("keys", "values", "states", "hidden")}
-        rows = self.kv.replace(keys=(), values=(), states=(), hidden=None)
+        rows = self._rows()
         for start in range(0, entries.shape[1], _ENTRIES):
-            part = entries[:, start : start + _ENTRIES]
-            seq = padded(np.full(part.shape[1], row), _ENTRIES)
-            rows = _listing(rows, seq, np.stack([padded(line, _ENTRIES) for line in part]))
+            rows = self._write_call(rows, row, entries[:, start : start + _ENTRIES]).run()
         self.kv = rows.replace(**contents)
+
+    def _rows(self) -> PagedCache:
+        return self.kv.replace(keys=(), values=(), states=(), hidden=None)
+
+    def _write_call(self, rows: PagedCache, row: int, entries: edits.Entries) -> Call:
+        seq = padded(np.full(entries.shape[1], row), _ENTRIES)
+        return _listing.call(rows, seq, np.stack([padded(line, _ENTRIES) for line in entries]))
 
     def _grow(self, size: int) -> None:
         pools, sharding = self._pools(), self._kernels.sharding("heads")
         for index in self._groups()[WINDOW_CELL]:
-            old = pools[index]
-            larger = memory.zeros((size, *old.shape[1:]), old.dtype, sharding)
-            [pools[index]] = _put((larger,), np.arange(len(old)), (old,))
+            if len(old := pools[index]) < size:
+                larger = memory.zeros((size, *old.shape[1:]), old.dtype, sharding)
+                [pools[index]] = _put((larger,), np.arange(len(old)), (old,))
         self._set_pools(pools)
 
     def _groups(self) -> dict[int, list[int]]:
@@ -141,18 +188,11 @@ class DeviceCache:
         return jax.device_get(gathered)
 
 
-_HOW: dict[str, Any] = {"donate_argnames": "cache", "static_argnames": "watched"}
-_step = jax.jit(paged_step, **_HOW)
-_listing = jax.jit(PagedCache.listing, donate_argnums=0)
-
-
-@jax.jit
-def _gather(arrays: Arrays, places: Int[Array, "..."]) -> Arrays:
+def _gathered(arrays: Arrays, places: Int[Array, "..."]) -> Arrays:
     return tuple(array[places] for array in arrays)
 
 
-@partial(jax.jit, donate_argnames="arrays")
-def _put(arrays: Arrays, places: Int[Array, "..."], values: Arrays) -> Arrays:
+def _scattered(arrays: Arrays, places: Int[Array, "..."], values: Arrays) -> Arrays:
     """A place of -1 is left out."""
     return tuple(
         array.at[places].set(own, mode="drop", wrap_negative_indices=False)
@@ -160,8 +200,16 @@ def _put(arrays: Arrays, places: Int[Array, "..."], values: Arrays) -> Arrays:
     )
 
 
-@partial(jax.jit, donate_argnames="states")
-def _fork(states: Arrays, row: Int[Array, ""], source: Int[Array, ""]) -> Arrays:
+def _forked(states: Arrays, row: Int[Array, ""], source: Int[Array, ""]) -> Arrays:
     # Without the barrier, XLA copies every row so as to read one while it writes another.
-    taken = jax.lax.optimization_barrier(_gather(states, source))
-    return _put(states, row, taken)
+    taken = jax.lax.optimization_barrier(_gathered(states, source))
+    return _scattered(states, row, taken)
+
+
+_HOW: dict[str, Any] = {"donate_argnames": "cache", "static_argnames": "watched"}
+_step = Program(paged_step, **_HOW)
+_step_into = Program(step_into, donate_argnums=(0, 3), static_argnums=1, keep_unused=True)
+_listing = Program(PagedCache.listing, donate_argnums=0)
+_gather = Program(_gathered)
+_put = Program(_scattered, donate_argnames="arrays")
+_fork = Program(_forked, donate_argnames="states")

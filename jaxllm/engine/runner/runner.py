@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +13,18 @@ from jaxllm.engine.drafts import Drafter
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Chunk, Scored
 from jaxllm.engine.runner import logprobs
-from jaxllm.engine.runner.batches import Span, burst_entries, make_batch
+from jaxllm.engine.runner.batches import Span, blank_spans, burst_entries, make_batch
 from jaxllm.engine.runner.burst import NOT_RUN, decode_burst
 from jaxllm.engine.runner.cache import DeviceCache
+from jaxllm.engine.runner.maps import make_room
 from jaxllm.engine.runner.masks import Masks
-from jaxllm.engine.runner.programs import compiled, make_room
+from jaxllm.engine.runner.programs import Call, compiled, prepare
 from jaxllm.engine.runner.samplers import PendingDraw, Samplers
 from jaxllm.engine.runner.variants import Variants
-from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
+from jaxllm.engine.scheduler.plan import Coming, Outcome, Plan, Result, Scheduled
 from jaxllm.errors import InputError, JaxllmError, ModelError, argument
 from jaxllm.models.model import Model
+from jaxllm.steps import bucket
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -97,11 +99,19 @@ class Runner:
                 self.samplers.install(sequence)
         if not (placed := self._place(plan.scheduled)):
             return Result([], snapshots)
-        start, model = time.perf_counter(), self._variants.model_for(plan.scheduled)
-        fetched = self._burst(model, placed, plan) if plan.rounds > 1 else self._step(model, placed)
+        model = self._variants.model_for(plan.scheduled)
+        if plan.coming:
+            prepare(self._coming_calls(model, placed, plan.coming))
+        start = time.perf_counter()
+        fetched = self._burst(model, placed, plan) if plan.as_burst else self._step(model, placed)
         self.masks.note_step((time.perf_counter() - start) / len(fetched.drawn))
         rounds = [len(fetched.drawn) if x < plan.bursting else 1 for x in range(len(placed))]
         return Result([_outcome(fetched, *x) for x in zip(placed, rounds, strict=True)], snapshots)
+
+    def prepare_step(self, tokens: int, outputs: int, lora: str | None = None) -> None:
+        """Compiles or loads the model's program for a step of this size, and runs nothing."""
+        model = self._variants.with_adapters({0: lora} if lora else {})
+        prepare([self.cache.step_call(model, blank_spans(tokens, outputs), self._max_outputs)])
 
     def _place(self, scheduled: list[Scheduled]) -> list[_Placed]:
         drafts = {}
@@ -121,6 +131,28 @@ class Runner:
             token += len(each.tokens) + len(draws[1:])
         return placed
 
+    def _coming_calls(self, model: Model, placed: list[_Placed], coming: Coming) -> Iterator[Call]:
+        """Stand-ins for this step's calls, and for those that the replies will go on with."""
+        due = [draw for each in placed for draw in each.draws[:1]]
+        tops = any(draw.sequence.request.options.top_logprobs for draw in due)
+        steps = [blank_spans(size, size) for size in coming.steps]
+        if not any(each.request.pooling for each in placed):
+            steps.append([each.span for each in placed])
+        for spans in steps:
+            yield self.cache.step_call(model, spans, self._max_outputs)
+            shape = np.size(make_batch(spans, self._max_outputs).outputs), model.config.vocab_size
+            logits = jax.ShapeDtypeStruct(shape, np.float32, sharding=model.kernels.sharding())
+            yield self.samplers.draw_call(self.samplers.states, logits, due[: len(logits)])
+            if tops:
+                yield self._on_logits(logprobs.alternatives, logits, np.ones(len(logits), bool))
+        for size in coming.bursts:
+            wanted = np.ones(size, bool) if tops else None
+            yield self._burst_call(model, blank_spans(size, size), due[:size], wanted, (1, size))
+        if coming.edits:
+            yield from self.cache.edit_calls(coming.swaps)
+        if coming.drafts and self._drafter:
+            yield from self._drafter.calls(coming.drafts, self.samplers, self.cache.kv)
+
     def _step(self, model: Model, placed: list[_Placed]) -> _Fetched:
         spans, poolings = [x.span for x in placed], [x.request.pooling for x in placed]
         watched = tuple(sorted({pooling.point for pooling in poolings if pooling}))
@@ -130,38 +162,49 @@ class Runner:
         if draws := [draw for each in placed for draw in each.draws]:
             samplers.states, drawn = samplers.draw(samplers.states, logits, draws)
         if (wanted := _alternatives_wanted(len(logits), placed)) is not None:
-            tops = self._on_logits(logprobs.alternatives, logits, wanted)
+            tops = self._on_logits(logprobs.alternatives, logits, wanted).run()
         if scoring := [each for each in placed if each.scheduled.targets]:
             targets = np.full(len(logits), -1, np.int32)
             for each in scoring:
                 targets[each.outputs[: len(each.scheduled.targets)]] = each.scheduled.targets
-            scores = self._on_logits(logprobs.score, logits, targets)
+            scores = self._on_logits(logprobs.score, logits, targets).run()
         words, tops, scores, seen = jax.device_get((drawn, tops, scores, seen))
         one_round = np.zeros((1, 0, 3), np.int32) if words is None else words[None]
         return _Fetched(one_round, jax.tree.map(lambda x: x[None], tops), scores, seen)
 
-    def _on_logits(self, function: Callable, *arguments: Any) -> Any:
+    def _on_logits(self, function: Callable, *arguments: Any) -> Call:
         kernels = self.model.kernels
-        return compiled(function, kernels, static_argnums=0)(kernels, *arguments)
+        return compiled(function, kernels, static_argnums=0).call(kernels, *arguments)
 
     def _burst(self, model: Model, placed: list[_Placed], plan: Plan) -> _Fetched:
-        spans = [each.span for each in placed]
+        spans, due = [each.span for each in placed], [each.draws[0] for each in placed]
+        wanted = _alternatives_wanted(bucket(len(spans)), placed)
+        call = self._burst_call(model, spans, due, wanted, (plan.rounds, plan.bursting))
+        self.cache.kv, self.samplers.states, results = call.run()
+        drawn, tops = jax.device_get(results)
+        return _Fetched(drawn[drawn[:, 0, 0] != NOT_RUN], tops)
+
+    def _burst_call(
+        self,
+        model: Model,
+        spans: list[Span],
+        due: list[PendingDraw],
+        wanted: Bool[np.ndarray, " outputs"] | None,
+        limits: tuple[int, int],
+    ) -> Call:
         batch = make_batch(spans, self._max_outputs)
-        outputs = np.size(batch.outputs)
         program = compiled(decode_burst, self.model.kernels, donate_argnames=("cache", "states"))
-        self.cache.kv, self.samplers.states, results = program(
+        return program.call(
             model,
             self.cache.kv,
             batch,
             burst_entries(spans),
-            self.samplers.prepare([each.draws[0] for each in placed], outputs),
+            self.samplers.prepare(due, np.size(batch.outputs)),
             self.samplers.states,
-            _alternatives_wanted(outputs, placed),
+            wanted,
             self._end_tokens,
-            np.array([plan.rounds, plan.bursting], np.int32),
+            np.array(limits, np.int32),
         )
-        drawn, tops = jax.device_get(results)
-        return _Fetched(drawn[drawn[:, 0, 0] != NOT_RUN], tops)
 
 
 def _alternatives_wanted(size: int, placed: list[_Placed]) -> Bool[np.ndarray, " outputs"] | None:

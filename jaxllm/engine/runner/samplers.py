@@ -1,5 +1,6 @@
 """The sampler of every row, kept on the device."""
 
+import math
 from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from jaxllm import sampling
 from jaxllm.engine.runner.batches import padded
 from jaxllm.engine.runner.breakers import check_breakers, find_breakers
-from jaxllm.engine.runner.programs import compiled
+from jaxllm.engine.runner.programs import Call, Program, compiled
 from jaxllm.engine.sequence import Sequence
 from jaxllm.kernels import Kernels
 from jaxllm.kv import memory
@@ -26,6 +27,7 @@ from jaxllm.steps import bucket
 from jaxllm.text.tokenizer import Tokenizer
 
 _HISTORY = 1024  # tokens that a sampler remembers, until some request looks further back
+_SMALL = 1 << 18  # values
 
 
 class PendingDraw(NamedTuple):
@@ -42,10 +44,11 @@ class Samplers:
         self._kernels = kernels
         self._vocab_size = vocab_size
         self._context, window = context, min(context, _HISTORY)
-        state = jax.eval_shape(lambda: sampling.init(SamplerParams(), 0, window=window))
+        key, history = np.zeros(2, np.uint32), np.zeros(window, np.int32)
+        state: Any = SamplerState(key, np.float32(0), history, np.int32(0))  # type: ignore[arg-type]
         self._params_of = partial(sampler_params, tokenizer, vocab_size)
         self._params, self.states = jax.tree.map(
-            lambda x: memory.zeros((rows, *x.shape), x.dtype, kernels.sharding()),
+            lambda x: _zeros(kernels, (rows, *x.shape), x.dtype),
             (self._params_of(Options(seed=0)), state),
         )
         self._open_masks: dict[int, Array] = {}
@@ -72,8 +75,11 @@ class Samplers:
         self, states: SamplerState, logits: Float[Array, "outputs vocab"], due: list[PendingDraw]
     ) -> tuple[SamplerState, Int[Array, "outputs width"]]:
         """Makes all the draws in one call, which uses `states` up."""
+        return self.draw_call(states, logits, due).run()
+
+    def draw_call(self, states: SamplerState, logits: Any, due: list[PendingDraw]) -> Call:
         program = compiled(Draws.__call__, self._kernels, donate_argnames="states")
-        return program(self.prepare(due, len(logits)), states, logits)
+        return program.call(self.prepare(due, len(logits)), states, logits)
 
     def prepare(self, due: list[PendingDraw], outputs: int) -> Draws:
         requests = [draw.sequence.request for draw in due]
@@ -138,11 +144,20 @@ def _looks_far_back(options: Options) -> bool:
     return options.transform is not None or not all(0 <= span <= _HISTORY for span in spans)
 
 
-@partial(jax.jit, donate_argnames="tables")
-def _install(
+def _zeros(kernels: Kernels, shape: tuple[int, ...], dtype: Any) -> Array:
+    """A small table is copied from the host, as making it on the device takes a program."""
+    if math.prod(shape) <= _SMALL:
+        return kernels.put(np.zeros(shape, dtype))
+    return memory.zeros(shape, dtype, kernels.sharding())
+
+
+def _installed(
     tables: tuple[SamplerParams, SamplerState], row: Array, params: SamplerParams, origin: tuple
 ) -> tuple[SamplerParams, SamplerState]:
     seed, sample, mu, tokens, generated = origin
     state = sampling.init(params, seed, sample, window=tables[1].history.shape[1])
     state = sampling.accept(state.replace(mu=jnp.where(jnp.isnan(mu), state.mu, mu)), tokens)
     return with_row(tables, row, (params, state.replace(generated=generated)))
+
+
+_install = Program(_installed, donate_argnames="tables")

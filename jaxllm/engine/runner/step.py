@@ -1,5 +1,7 @@
 """The engine's step: the pure `step`, but with cells that the host has chosen and checked."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -32,3 +34,10 @@ def paged_step(
         normed = mtp.normed(model, x, at.real).astype(cache.hidden.dtype)
         x, cache = x[outputs], cache.replace(hidden=cache.hidden.at[cells].set(normed, mode="drop"))
     return cache, decoder.logits(model, x, (outputs >= 0).sum(dtype=jnp.int32), seq[outputs]), seen
+
+
+def step_into(
+    spent: Float[Array, "outputs vocab"], watched: tuple[str, ...], *arguments: Any
+) -> tuple[PagedCache, Float[Array, "outputs vocab"], Seen]:
+    """`paged_step`, whose logits take the memory of `spent` if that is donated."""
+    return paged_step(*arguments, watched=watched)  # type: ignore[misc]

@@ -30,12 +30,12 @@ class Variants:
         variants = {row: x.variant for row, x in requests.items() if x.variant}
         if variants != self._last[0]:
             options = {row: requests[row].options for row in variants}
-            model = self._with_adapters({row: x.lora for row, x in options.items() if x.lora})
+            model = self.with_adapters({row: x.lora for row, x in options.items() if x.lora})
             edits = self._additions({row: x.steer for row, x in options.items() if x.steer})
             self._last = variants, model.replace(edits=edits) if edits else model
         return self._last[1]
 
-    def _with_adapters(self, names: dict[int, str]) -> Model:
+    def with_adapters(self, names: dict[int, str]) -> Model:
         if not names:
             return self.plain
         numbers = np.full(self._rows, -1, np.int32)

@@ -85,13 +85,21 @@ class Lookahead:
             return 1
         if self.drafts and not all(self.speculations[each].rest for each in decoding):
             return 1
-        # A stop string is found on the host, and would waste the rest of a long burst.
-        urgent = any(x.request.interactive or x.request.options.stops_late for x in bursting)
-        rounds = self.burst * (1 if urgent else PATIENCE) // -(-len(bursting) // self.free_tokens)
+        rounds = min(map(self.rounds_alone, bursting)) // -(-len(bursting) // self.free_tokens)
         # A burst may end early, so it takes only the cells that are free, and evicts nothing.
         limits = (free_cells - waiting) // len(bursting), *(decoding[each] for each in bursting)
         most, self.ramp = self.ramp, min(2 * self.ramp, LONGEST_BURST)
         return max(1, min(rounds, most, SHORT_BURST if waiting else LONGEST_BURST, *limits))
+
+    def rounds_alone(self, sequence: Sequence) -> int:
+        # A stop string is found on the host, and would waste the rest of a long burst.
+        urgent = sequence.request.interactive or sequence.request.options.stops_late
+        return self.burst * (1 if urgent else PATIENCE)
+
+    def prefers_bursts(self, sequence: Sequence) -> bool:
+        """Then even a single round runs as one, so that its last token needs no other program."""
+        long = sequence.request.limit > 2 and self.rounds_alone(sequence) > 1
+        return long and can_burst(sequence)
 
 
 def can_burst(sequence: Sequence) -> bool:

@@ -27,13 +27,25 @@ class Scheduled(NamedTuple):
     draft: int  # how many tokens may be guessed beyond that one
 
 
+class Coming(NamedTuple):
+    """The shapes that the running replies may meet, to be compiled before a first token."""
+
+    steps: list[int]  # tokens, each with its logits
+    bursts: list[int]  # sequences
+    drafts: list[int]  # sequences
+    edits: bool  # to rows and recurrent states
+    swaps: bool  # of rows to the host and back
+
+
 class Plan(NamedTuple):
     edits: list[Edit]  # to the KV cache, before the step
     admitted: list[Sequence]  # those that have just got a row, for the first time or again
     preempted: dict[int, Sequence]  # by the row that each has lost
     scheduled: list[Scheduled]
-    rounds: int  # of decoding in this one dispatch; more than one is a burst
+    rounds: int  # of decoding in this one dispatch
     bursting: int  # how many of `scheduled`, from the first, go on after the first round
+    as_burst: bool  # which even a single round may be
+    coming: Coming | None  # if a reply begins with this step
 
 
 class Outcome(NamedTuple):

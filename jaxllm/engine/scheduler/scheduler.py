@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from jaxllm.engine.output import ADMITTED, PREFILLED
+from jaxllm.engine.scheduler.foresight import foresee
 from jaxllm.engine.scheduler.lookahead import LONGEST_BURST, Lookahead, can_burst
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
 from jaxllm.engine.scheduler.reuse import NEAR, Reuse
@@ -56,7 +58,12 @@ class Scheduler:
         scheduled = [self._schedule(x, counts[x], drafts.get(x, 0), rounds) for x in order]
         edits, bursting = self.table.take_edits(), sum(map(can_burst, order))
         admitted = [x for x in admitted if x.row >= 0]
-        return Plan(edits, admitted, preempted, scheduled, rounds, bursting)
+        loops = all(x.decodes and self.lookahead.prefers_bursts(x) for x in order)
+        as_burst = rounds > 1 or (loops and not self.lookahead.drafts)
+        begins = any(x.draws and not x.sequence.output.chunks for x in scheduled)
+        limit = min(self.batch_size, self.max_outputs)
+        coming = foresee(self.running, self.lookahead, limit) if begins else None
+        return Plan(edits, admitted, preempted, scheduled, rounds, bursting, as_burst, coming)
 
     def commit(self, plan: Plan, result: Result) -> dict[Sequence, Ending]:
         """Returns those that have ended. They keep their rows until they are given to `finish`."""
@@ -94,12 +101,18 @@ class Scheduler:
         return (sequence for sequence in self.waiting if not sequence.unread)
 
     def _admit_waiting(self) -> list[Sequence]:
-        old = len(self.running)
-        while len(self.running) < self.slots and (first := next(self._queue(), None)):
-            if not self._admit(first):
+        """One that waits for a prefix keeps a slot, and those behind it may fill the step."""
+        old, passed = len(self.running), False
+        for sequence in list(islice(self._queue(), self.slots - old)):
+            if passed and sum(other.pending for other in self.running) >= self.batch_size:
                 break
-            self.waiting.remove(first)
-            self.running.append(first)
+            if self._awaits_prefix(sequence):
+                passed = True
+            elif self._admit(sequence):
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
+            else:
+                break
         return self.running[old:]
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -127,10 +140,6 @@ class Scheduler:
     def _share_prefix(self, sequence: Sequence, promised: int) -> int | None:
         request, table, idle = sequence.request, self.table, self.idle
         source, shared, matched = self.reuse.best(request)
-        head = sequence.tokens[: request.reusable]
-        alike = (other for other in self.running if other.request.variant == request.variant)
-        if any(self._will_evaluate(other, head, shared) for other in alike):
-            return None
         if shared and table.recurrent and source in idle.rows:
             idle.touch(source)  # It stays as a snapshot, for an undo or a retry.
         continues = source in idle.rows and table.lengths[source] <= shared + 1
@@ -145,6 +154,14 @@ class Scheduler:
         sequence.evaluated = sequence.output.cached = shared
         sequence.marks = self.reuse.marks(request, shared, matched)
         return row
+
+    def _awaits_prefix(self, sequence: Sequence) -> bool:
+        if sequence.snapshot is not None:
+            return False
+        request = sequence.request
+        head, shared = sequence.tokens[: request.reusable], self.reuse.best(request)[1]
+        alike = (other for other in self.running if other.request.variant == request.variant)
+        return any(self._will_evaluate(other, head, shared) for other in alike)
 
     def _will_evaluate(self, other: Sequence, head: list[int], shared: int) -> bool:
         """Whether `other` is on its way to a prefix worth waiting for. If so, it stops there."""
@@ -184,11 +201,7 @@ class Scheduler:
         self, counts: dict[Sequence, int], late: Late
     ) -> tuple[dict[Sequence, int], int]:
         """The length of each draft, and the number of rounds."""
-        decoding = {
-            x: int(min(self._room(x), x.output.remaining))
-            for x in counts
-            if x.output.chunks and x.pending == 1
-        }
+        decoding = {x: int(min(self._room(x), x.output.remaining)) for x in counts if x.decodes}
         if decoding and (limits := self.lookahead.drafts):
             planned = sum(counts.values())
             spare = min(self.batch_size - planned, self.max_outputs - len(counts))

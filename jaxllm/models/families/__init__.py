@@ -34,7 +34,9 @@ from jaxllm.models.families import (  # noqa: F401
 from jaxllm.models.families.family import FAMILIES
 from jaxllm.models.families.settings import Settings
 
-__all__ = ["FAMILIES", "model_config", "text_settings"]
+__all__ = ["BUILT_IN", "FAMILIES", "model_config", "text_settings"]
+
+BUILT_IN = FAMILIES.copy()  # before a user can register any
 
 # Each of these changes the mathematics, when set, in a way that the decoder does not have.
 _UNSUPPORTED = (

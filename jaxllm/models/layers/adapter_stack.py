@@ -8,22 +8,22 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxllm import pytrees
 from jaxllm.kernels.interface import LayerKernels
 from jaxllm.kernels.matrix import Matrix
 
 PerToken = Int[Array, " tokens"]
 
 
-class AdapterStack(struct.PyTreeNode):
+class AdapterStack(pytrees.PyTreeNode):
     """Those of one rank. For a stack of experts, each member has a matrix for each expert."""
 
     down: Any  # a Matrix, or an embedding's Float[Array, "members vocab rank"]
     up: Matrix
     scales: Float[Array, "members outputs"] | None  # DoRA's
-    members: tuple[int, ...] = struct.field(pytree_node=False)  # the adapters' numbers
+    members: tuple[int, ...] = pytrees.field(pytree_node=False)  # the adapters' numbers
 
     def adapted(
         self,

@@ -1,6 +1,6 @@
 """A layer: a few residual blocks, each of which reads the stream and adds its output to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from jaxllm.models.layers.kind import FeedForward, Mixer, Tensors, norm
@@ -41,6 +41,12 @@ class Layer:
             for name, prefix in prefixes.items()
             if (kind := getattr(self, name))
         ]
+
+    def halves(self) -> list["Layer"]:
+        """Its mixer, and then the blocks that treat each token by itself, if those come after."""
+        if self.parallel or not (self.mixer and self.ffn):
+            return [self]
+        return [replace(self, ffn=None, extra=None, scaled=False), replace(self, mixer=None)]
 
     def tensors(self, hidden: int, norm_bias: bool) -> Tensors:
         def optional(name: str | None) -> Tensors:

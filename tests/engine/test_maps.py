@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from jaxllm.engine.runner import programs
+from jaxllm.engine.runner import maps
 from tests.support import outcome
 
 
@@ -16,9 +16,9 @@ def test_ever_new_transforms_do_not_use_up_the_memory_maps(llm, monkeypatch, tmp
         [done] = llm.generate([5, 6], max_tokens=4, seed=1, transform=transform)
         return outcome(done)
 
-    first, limit = run(0), programs.count_maps() + 2000
+    first, limit = run(0), maps.count_maps() + 2000
     (tmp_path / "limit").write_text(f"{limit}\n")
-    monkeypatch.setattr(programs, "_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(maps, "_LIMIT", tmp_path / "limit")
     for banned in range(1, 5):  # each takes most of a thousand
         assert run(banned) == first
-        assert programs.count_maps() < limit
+        assert maps.count_maps() < limit
