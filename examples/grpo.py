@@ -88,4 +88,6 @@ def main(folder, learning_rate=2e-3, name=MODEL, steps=24, max_tokens=8):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    if len(sys.argv) not in (2, 3) or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """The command line. Text goes to stdout, and everything else to stderr."""
 
+import atexit
 import gc
 import importlib
 import io
@@ -10,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from jaxllm import pytrees
 from jaxllm._version import __version__
 from jaxllm.cli import flags, hosts, pasted
 from jaxllm.errors import JaxllmError, spelled_by
@@ -90,7 +92,10 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
+    gc.set_threshold(500_000)  # importing and tracing make many objects and little garbage
+    pytrees.with_flax = False
+    finished: list[int] = []
+    atexit.register(_leave, finished)  # first, so it is run after the threads and all other hooks
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     status = run(sys.argv[1:])
@@ -100,7 +105,16 @@ def main() -> NoReturn:
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         hosts.leave_at_once(status)
+    finished.append(status)
     sys.exit(status)
+
+
+def _leave(finished: list[int]) -> None:
+    """Spares a finished command the freeing of every object and compiled program, one by one."""
+    for status in finished:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -40,6 +40,12 @@ class _Eval(request_flags.RequestCommand):
             return tool.make_context(f"{info_name} {args[0]}", args[1:], *more, **extra)
         return super().make_context(info_name, args, *more, **extra)
 
+    def defaults(self) -> flags.Values:
+        from jaxllm.evaluation.task import SAMPLING
+        from jaxllm.options import LLAMA_CPP_DEFAULTS, OPTIONS
+
+        return {name: OPTIONS[name].default for name in LLAMA_CPP_DEFAULTS} | SAMPLING | {"seed": 0}
+
 
 @click.command(cls=_Eval)
 @click.argument("config", type=flags.FILE, required=False)

@@ -17,11 +17,18 @@ def show(runs: list["Run"], as_json: bool) -> None:
     elif len(runs) == 1:
         _show_summary(runs[0])
     else:
-        rows = [["run", "metric", "%", "error", "95% interval"]]
+        rows = [["run", "metric", "%", "error", "95% interval", "% cut off"]]
         for run in runs:
             x = run.summary["metrics"][run.metric]
-            rows.append([run.name, _named(run.metric, x), *_estimate(x)])
+            rows.append([run.name, _named(run.metric, x), *_estimate(x), _cut_off(run)])
         output.write(_table(rows))
+
+
+def _cut_off(run: "Run") -> str:
+    """The share of completions that ran out of tokens, which can explain a low score."""
+    if run.task.choices:
+        return "-"
+    return f"{100 * run.summary['cut_short'] / len(run.units) / run.task.samples:.1f}"
 
 
 def _show_summary(run: "Run") -> None:

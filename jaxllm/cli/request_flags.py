@@ -10,14 +10,19 @@ from jaxllm.errors import InputError, located
 
 
 @functools.cache
-def _flags() -> Flags:
-    """A flag for each of the library's options, and four that only a command line needs."""
+def _flags(**defaults: float) -> Flags:
+    """A flag for each of the library's options, and four that only a command line needs.
+
+    `defaults` are shown in the help, in place of the usual ones.
+    """
     from jaxllm.options import LLAMA_CPP_DEFAULTS, OPTIONS
 
     rows = []
     for name, (default, kind, text, spellings, *_) in OPTIONS.items():
         text = f"{text} {OPTIONS[name].flag_help}".rstrip()
-        if name in LLAMA_CPP_DEFAULTS:
+        if name in defaults:
+            text = f"{text.partition('  [')[0]}  [{defaults[name]:g}]"
+        elif name in LLAMA_CPP_DEFAULTS:
             text += f"  [the model's, else {LLAMA_CPP_DEFAULTS[name]}]"
         elif type(default) in (int, float):
             text += f"  [{default:g}]"
@@ -37,9 +42,13 @@ def _flags() -> Flags:
 class RequestCommand(click.Command):
     """Takes a request's flags. They need JAX, so they are added only when the command is used."""
 
+    def defaults(self) -> Values:
+        """Those that differ from the other commands'."""
+        return {}
+
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         help_flag = super().get_params(ctx)[len(self.params) :]
-        return [*self.params, *_flags().params, *help_flag]
+        return [*self.params, *_flags(**self.defaults()).params, *help_flag]
 
 
 def request_options(values: Values) -> Values:

@@ -36,7 +36,14 @@ server_flags = flags.Flags(
 )
 
 
-@click.command(cls=request_flags.RequestCommand)
+class _Serve(request_flags.RequestCommand):
+    def defaults(self) -> flags.Values:
+        from jaxllm.options import LLAMA_CPP_DEFAULTS, OPTIONS
+
+        return {name: OPTIONS[name].default for name in LLAMA_CPP_DEFAULTS}
+
+
+@click.command(cls=_Serve)
 @flags.source_flags
 @server_flags
 @click.option("--api-key", envvar="JAXLLM_API_KEY", help="Require this key.  [$JAXLLM_API_KEY]")
@@ -46,7 +53,8 @@ server_flags = flags.Flags(
 def command(api_key: str | None, **values: Any) -> None:
     """Serve a model over HTTP, to OpenAI's, Anthropic's and llama.cpp's clients.
 
-    The flags for sampling set the defaults of requests, and -n their limit.
+    The flags for sampling set the defaults of requests, and -n their limit. Where they are not
+    given, /completion alone takes the model's recommended settings, or else llama.cpp's.
     """
     from jaxllm.server.running import Server
     from jaxllm.server.settings import ServerSettings

@@ -1,5 +1,6 @@
 """Reading runs: one's scores with their intervals, and where and why two differ."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -24,6 +25,8 @@ _ARITHMETIC = (
 )
 _DRAWING = ("task.sampling", "task.seeds", "task.samples", "model.end_tokens")
 _GRADING = (*(f"task.{name}" for name in GRADING), "data.items")
+
+log = logging.getLogger("jaxllm")
 
 
 class Difference(NamedTuple):
@@ -83,6 +86,8 @@ def compare(first: Folder, second: Folder) -> dict[str, Any]:
     ours, theirs = Scores(first.records()), Scores(second.records(), second.ids_in(first))
     if not (shared := sorted(ours.ids & theirs.ids)):
         raise InputError(f"{first.path} and {second.path} have no item in common")
+    if warning := mismatch(first, second):
+        log.warning(warning)
     table = {}
     for name in (name for name in ours.values if name in theirs.values):
         a, b = ours.by_item(name), theirs.by_item(name)
@@ -112,6 +117,29 @@ def compare(first: Folder, second: Folder) -> dict[str, Any]:
         "explained_by": telling.causes(changed) if telling else [],
         "manifest_differences": [*changed.values(), *beside.values()],
     }
+
+
+def mismatch(first: Folder, second: Folder) -> str | None:
+    """A warning, if ids that the data gave would pair items that are not the same."""
+    same_data = first.manifest["data"]["items"] == second.manifest["data"]["items"]
+    if same_data or not (first.task.id and second.task.id):  # Other ids are hashes of the fields.
+        return None
+    theirs = {item.id: item for item in second.items}
+    unlike = {
+        a.id: name
+        for a in first.items
+        if (b := theirs.get(a.id))
+        for name in sorted(a.fields.keys() & b.fields.keys())
+        # A cell's spelling depends on the file's format, and a field's on the task's `match`.
+        if a.fields[name] != b.fields[name] and a.row.field(name) != b.row.field(name)
+    }
+    if not unlike:
+        return None
+    id, name = next(iter(unlike.items()))
+    return (
+        f"{first.path} and {second.path} have different data in {len(unlike)} of the items that "
+        f"are paired by id, such as the {name} of item {id}"
+    )
 
 
 def first_difference(first: Record, second: Record) -> Difference | None:

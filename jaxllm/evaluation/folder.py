@@ -59,13 +59,19 @@ class Folder:
     def finished(self) -> bool:
         return self.file(RESULTS).exists()
 
+    @property
+    def is_current(self) -> bool:
+        """False once the folder has been extended, regraded or removed."""
+        path = self.file(MANIFEST)
+        return path.is_file() and read_text(path) == self._text
+
     @cached_property
     def items(self) -> list[Item]:
         return self.items_for(self.task)
 
     def items_for(self, task: Task) -> list[Item]:
         """Its items as that task grades them. They keep their ids."""
-        stored = self._data(ITEMS)
+        stored = self._stored_items
         if self.manifest["version"] == 1:  # which kept the fields in use, and no id
             rows, name = stored, self.task.id
             ids = numbered(row[name] if name else digest(row)[:16] for row in rows)
@@ -73,6 +79,10 @@ class Folder:
             rows, ids = [x["row"] for x in stored], [x["id"] for x in stored]
         placed = {f"{self.path / ITEMS}, line {n}": Row(row) for n, row in enumerate(rows, 1)}
         return items_of(task, placed, ids)
+
+    @cached_property
+    def _stored_items(self) -> list[Any]:
+        return self._data(ITEMS)
 
     @cached_property
     def stored_ids(self) -> dict[str, str]:
@@ -141,7 +151,7 @@ class Folder:
                 raise ValueError(f"its {name} is no object")
 
     def _check_current(self) -> None:
-        if read_text(self.file(MANIFEST)) != self._text:
+        if not self.is_current:
             raise InputError(f"{self.path} has changed since it was opened; open it again")
 
     def _data(self, name: str) -> list[Any]:

@@ -17,6 +17,7 @@ _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion
 _IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 _CACHE_TYPES = {"auto": None, "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _FOR_SPEED = {"batch_size", "slots", "cells", "threads"}
+_SLOTS = 16  # enough for the short endings of several questions to fill a step
 
 log = logging.getLogger("jaxllm")
 
@@ -45,6 +46,7 @@ def load(
         if given:
             log.warning(f"the model is loaded, so it keeps its own {', '.join(given)}")
         return pretrained
+    given.setdefault("slots", _SLOTS)
     if revision != "main":
         if Path(pretrained).exists() or "@" in str(pretrained):
             raise InputError(f"revision is for a hub name without one, and not for {pretrained}")

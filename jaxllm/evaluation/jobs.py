@@ -44,7 +44,8 @@ class Job:
                 log.warning(f"{name} is not used, as a chat has turns")
         self.grader = Grader(task, scorer)
         self.examples = examples_of(task, examples)
-        self.items = _with_stored_ids(items, Folder(path)) if writing.holds_run(path) else items
+        self._old: Folder | None = None
+        self.items = _with_stored_ids(items, old) if (old := self._opened()) else items
         self.units = units_of(task, self.items, split)
         if not self.units:
             raise InputError("part {}/{} has no items; split the run into fewer".format(*split))
@@ -55,9 +56,9 @@ class Job:
 
     def stored_run(self) -> Folder | None:
         """The run in its folder, if there is one. The job must have all that that run has."""
-        if not writing.holds_run(self.path):
+        if not (old := self._opened()):
             return None
-        old, fields = Folder(self.path), {item.id: item.fields for item in self.items}
+        fields = {item.id: item.fields for item in self.items}
         sections = [name for name in (*manifest.DECIDING, "split") if name in self.manifest]
         changed = manifest.differences(old.manifest, self.manifest, sections)
         free = ["task.pass_at", *(f"task.{name}" for name in GRADING if not old.finished)]
@@ -76,6 +77,12 @@ class Job:
                 f"name another folder, or {advice}"
             )
         return old
+
+    def _opened(self) -> Folder | None:
+        """Read again only if another process has changed it, as while the model loads."""
+        if not (self._old and self._old.is_current):
+            self._old = Folder(self.path) if writing.holds_run(self.path) else None
+        return self._old
 
 
 class _Progress:

@@ -141,8 +141,12 @@ class Run(Folder):
         return Run(out)
 
     def __repr__(self) -> str:
-        state = f"{self.metric} {self.score:g}" if self.finished else "unfinished"
-        return f"<Run {self.name}: {len(self.items)} items, {state}>"
+        try:
+            self._check_current()
+            state = f"{self.metric} {self.score:g}" if self.finished else "unfinished"
+            return f"<Run {self.name}: {len(self.items)} items, {state}>"
+        except JaxllmError as error:
+            return f"<Run {self.name}: {error}>"
 
 
 def data_frame(runs: Collection[Run]) -> "pd.DataFrame":

@@ -16,13 +16,13 @@ from jaxllm.text.tokenizer import require_unicode
 
 MAX_SEEDS = MAX_SHOTS = 1024
 PLACES = ("model", "data", "examples", "out", "limit", "sweep")  # a config's other keys
+SAMPLING = {"temperature": 0.0, "max_tokens": 256}  # where a task differs from `generate`
 
 # The keys that can change with no new generation.
 GRADING = ("answer", "answer_format", "extract", "answer_extract", "match", "scorer", "pass_at")
 
 _TEMPLATE_PART = re.compile(r"((?:[^{}]|\{\{|}})*+)(?:\{([^{}]*)}|(.)|\Z)")
 _FIELD = re.compile(r"([^\"'].*?)(?:\[([0-9]{1,6})])?")
-_SAMPLING = {"temperature": 0.0, "max_tokens": 256}
 _ONE_OF = {
     "answer_format": ("index", "number", "letter", "text"),
     "match": ("exact", "number", "math"),
@@ -77,9 +77,12 @@ class Task:
             return dataclasses.replace(task, sampling=stored)
         if task.answer_format != "index":
             raise InputError("answer_format is for a task with choices")
-        sampling = _spelled_out(merge(_SAMPLING, task.sampling))
+        sampling = _spelled_out(merge(SAMPLING, task.sampling))
         if task.samples > 1 and not (sampling["temperature"] or sampling["dynatemp_range"]):
-            raise InputError("at temperature 0 all samples are the same; set a temperature")
+            raise InputError(
+                "at temperature 0 all samples are the same; "
+                f"set a temperature above 0, or {argument('samples', 1)}"
+            )
         if max(task.pass_at, default=1) > task.samples:
             most = max(task.pass_at)
             raise InputError(f"pass@{most} needs {most} samples or more, not {task.samples}")

@@ -9,7 +9,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from jaxllm.engine.engine import Stats
+from jaxllm.engine.occupancy import Stats
 from jaxllm.engine.output import Output
 
 _COUNTERS = {

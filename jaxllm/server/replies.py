@@ -20,6 +20,7 @@ from jaxllm.server.worker import Job, Update, Worker
 Json = dict[str, Any]
 Handler = Callable[[HttpRequest], Awaitable[Response]]
 _MOST_UPDATES = 32  # in one write
+_PING_SECONDS = 2  # Some clients give up after five seconds of silence.
 _LARGE_BODY = 1 << 17  # bytes
 # Tokenizing takes far more memory than its text, and each thread's allocator keeps what it took.
 _ONE_AT_A_TIME = ThreadPoolExecutor(1, "large-body")
@@ -151,12 +152,25 @@ class _Events(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._answer
         headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+        silent = True
 
         async def write(body: bytes, more: bool) -> None:
+            nonlocal silent
+            silent &= not body
             await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async def keep_alive() -> None:
+            """Sends a comment now and then while the job is queued, or its prompt is read."""
+            nonlocal silent
+            while True:
+                silent = True
+                await asyncio.sleep(_PING_SECONDS)
+                if silent:
+                    await write(b": ping\n\n", more=True)
 
         with _Following(answer.service.worker, self._job, receive) as following:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
+            pings = asyncio.ensure_future(keep_alive())
             try:
                 async for updates in following:
                     events = (event for update in updates for event in answer.events(update))
@@ -167,6 +181,8 @@ class _Events(Response):
                 ending = answer.framed(answer.closing_events()) + answer.last_event
             except Refusal as refusal:
                 ending = answer.framed(answer.failure_events(refusal.to_json(scope["path"])))
+            finally:
+                pings.cancel()
             await write(ending, more=False)
 
 

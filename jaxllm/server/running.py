@@ -66,7 +66,7 @@ class Server:
             self._worker = Worker(llm.engine, loop, self._metrics, self._settings.max_queue)
             service = Service(llm, self._worker, self._settings)
             service.check_defaults()
-            log.info("warming up")
+            log.info("warming up; requests get a 503 until the server is ready")
             for each in self._worker.threads:
                 warm_up(each.engine, stopping=lambda: self._http.should_exit)
             if not self._http.should_exit:

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from jaxllm.engine.engine import Engine, Stats
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.occupancy import Stats
 from jaxllm.engine.parallel.replicas import local_engines
 from jaxllm.engine.parallel.routing import Router
 from jaxllm.engine.request import Request

@@ -110,9 +110,10 @@ def test_only_a_cut_prompt_gets_a_warning(ours, caplog):
 def test_the_hf_back_end_s_arguments_reach_load(llm, tiny):
     with mock.patch("jaxllm.loading.load", return_value=llm) as load:
         JaxllmLM("org/name", dtype="bfloat16", revision="step10", peft="org/adapter")
-        load.assert_called_with("org/name@step10", context=0, cache_type="bf16", lora="org/adapter")
+        mapped = {"cache_type": "bf16", "lora": "org/adapter"}
+        load.assert_called_with("org/name@step10", context=0, slots=16, **mapped)
         JaxllmLM(tiny(), dtype="auto", revision="main", max_length=32)
-        load.assert_called_with(tiny(), context=32)
+        load.assert_called_with(tiny(), context=32, slots=16)
         with pytest.raises(InputError, match="revision is for a hub name"):
             JaxllmLM(tiny(), revision="step10")
 

@@ -14,7 +14,11 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 import jaxllm
+from jaxllm.cli import eval_tables
 from jaxllm.evaluation.grading import metrics
+from jaxllm.evaluation.report import sections
+from jaxllm.evaluation.report.browsing import browsable
+from jaxllm.evaluation.report.results import Results
 from jaxllm.evaluation.report.tables import Table
 from jaxllm.evaluation.task import Task
 from tests.browser import HTML
@@ -190,6 +194,24 @@ def test_rounding_makes_no_difference_and_no_certainty(tmp_path):
     assert ahead["interval"][0] < 0 < ahead["mean"] == 0.1  # two items prove nothing
 
 
+def test_pairing_other_data_under_the_same_ids_gets_a_warning(tmp_path, caplog):
+    right = np.ones((3, 1, 1), bool)
+    first = jaxllm.Run(made_up(tmp_path / "a", right))
+    first.compare(jaxllm.Run(made_up(tmp_path / "more", right, first=1, note="xyz")))
+    assert not caplog.text
+    other = jaxllm.Run(made_up(tmp_path / "other", right, first=1, text="?"))
+    first.compare(other)
+    warning = "different data in 2 of the items that are paired by id, such as the q of item 1"
+    assert warning in caplog.text
+    [section] = sections.differences(Results([first, other], (), None))
+    assert warning in section.caption
+
+
+def test_an_item_is_listed_by_what_it_asks(tmp_path):
+    run = made_up(tmp_path / "run", np.ones((1, 1, 1), bool), solution=["a longer text " * 9])
+    assert browsable(Results([run], (), None))["items"][0]["title"] == "Item 0."
+
+
 def test_a_run_with_no_record_has_no_score_and_no_report(tmp_path):
     (made_up(tmp_path / "run", np.ones((2, 1, 1))) / "results.jsonl").unlink()
     for use in lambda run: run.score, lambda run: jaxllm.report(run, tmp_path):
@@ -238,3 +260,11 @@ def test_choices_and_an_unbounded_score_stand_beside_each_other(evaluate, sample
     assert rows[1]["score"] == rows[1]["Cut off (%)"] == rows[0]["accuracy (%)"] == "\u2013"
     best = lengths.to_pandas().groupby(["id", "seed"])["score"].max().mean()
     assert numbers(table(page, "pass-at-k")[0]["best of 3"])[0] == pytest.approx(best, rel=0.005)
+
+
+def test_a_table_of_runs_shows_how_many_replies_were_cut_off(tmp_path, capsys):
+    rights = np.arange(8).reshape(2, 2, 2) > 2, np.ones((2, 1, 1), bool)
+    eval_tables.show(
+        [jaxllm.Run(made_up(tmp_path / str(n), x)) for n, x in enumerate(rights)], as_json=False
+    )
+    assert [x.split()[-1] for x in capsys.readouterr().out.splitlines()] == ["off", "37.5", "0.0"]

@@ -9,6 +9,7 @@ import pytest
 
 import jaxllm
 from jaxllm import InputError
+from jaxllm.evaluation import jobs
 from jaxllm.evaluation.journal import Journal
 from jaxllm.evaluation.report.results import Results
 from jaxllm.evaluation.task import Task
@@ -32,6 +33,20 @@ def small(llm, tmp_path_factory):
     return in_one_go(llm, tmp_path_factory.mktemp("small"), **FEWER).path
 
 
+def test_a_stored_run_is_read_once_unless_it_changes_while_the_model_loads(llm, small, tmp_path):
+    folder = shutil.copytree(small, tmp_path / "run")
+    with mock.patch.object(jobs, "Folder", wraps=jobs.Folder) as opened:
+        in_one_go(llm, folder, **FEWER)
+    assert opened.call_count == 1
+
+    def loader(name):
+        jaxllm.Run(folder).regrade(match="exact")
+        return llm
+
+    with pytest.raises(InputError, match=r"other settings: task\.match"):
+        in_one_go("a name", folder, loader=loader, **FEWER)
+
+
 def test_an_extended_run_is_the_run_made_in_one_go(llm, small, whole, tmp_path):
     stale = jaxllm.Run(folder := shutil.copytree(small, tmp_path / "run"))
     with mock.patch.object(llm.engine, "run", wraps=llm.engine.run) as run:
@@ -39,6 +54,7 @@ def test_an_extended_run_is_the_run_made_in_one_go(llm, small, whole, tmp_path):
     assert len(run.call_args.args[0]) == 2 * 3 * 6 - 2 * 4
     with pytest.raises(InputError, match="has changed since it was opened"):
         list(stale.samples())
+    assert "has changed since it was opened" in repr(stale)
     for name, value in FEWER.items():
         with pytest.raises(InputError, match="only add seeds, samples or items"):
             in_one_go(llm, folder, **{name: value})

@@ -308,3 +308,9 @@ def test_a_config_s_paths_start_from_its_folder(tmp_path):
     settings, places = read_config(str(write(tmp_path / "task.toml", text)))
     assert settings == {"sampling": {"top_k": 2}}
     assert places == {"data": str(tmp_path / "a.csv"), "model": "owner/name"}
+
+
+def test_the_help_shows_an_evaluations_own_defaults():
+    shown = " ".join(cli("eval", "--help").out.split())
+    assert "the model's, else" not in shown
+    assert "0 is greedy. [0]" in shown and "The most tokens to make. [256]" in shown

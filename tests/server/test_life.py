@@ -10,8 +10,11 @@ from contextlib import ExitStack
 import httpx
 import jax
 import pytest
+from click.testing import CliRunner
 
 import jaxllm.cli
+from jaxllm.cli import serve
+from jaxllm.engine.runner import programs
 from jaxllm.engine.runner.runner import Runner
 from jaxllm.server import running
 from jaxllm.server.service import Service
@@ -92,6 +95,30 @@ def test_nothing_compiles_after_the_warm_up(llm, caplog):
         assert [x.message for x in caplog.records if "XLA compilation" in x.message] == []
         jax.jit(lambda x: x)(1)
         assert "XLA compilation" in caplog.text
+
+
+@pytest.mark.sweep
+def test_the_warm_up_readies_long_prompts_without_running_them(load_alike, monkeypatch):
+    llm, sizes, fills = load_alike(batch_size=256), [], []
+    run, fill = Runner.run, programs._fill
+
+    def counted(runner, plan):
+        sizes.append(sum(len(each.tokens) for each in plan.scheduled))
+        return run(runner, plan)
+
+    monkeypatch.setattr(Runner, "run", counted)
+    running.warm_up(llm.engine, stopping=lambda: False)
+    assert max(sizes) == 17
+    monkeypatch.setattr(programs, "_fill", lambda calls: fills.append(calls) or fill(calls))
+    with llm.stream(random_tokens(200), max_tokens=3) as stream:
+        stream.completion()
+    llm.generate([random_tokens(100, seed) for seed in (1, 2)], max_tokens=3)
+    assert 200 in sizes and not fills
+
+
+def test_the_help_shows_the_sampler_of_most_routes():
+    shown = " ".join(CliRunner().invoke(serve.command, ["--help"]).output.split())
+    assert "the model's, else" not in shown and "0 is greedy. [1]" in shown
 
 
 def test_a_failed_step_fails_its_requests_and_no_later_ones(llm, monkeypatch):

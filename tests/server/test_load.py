@@ -1,5 +1,6 @@
 """Many clients at once, some of them slow or gone."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -140,6 +141,16 @@ def test_ten_times_the_queue_is_served_or_refused(llm):
         refused = [x for x in responses if x.status_code == 503 and x.headers["retry-after"]]
         assert [x.json()["error"]["type"] for x in refused] == ["unavailable_error"] * 9 * queue
         assert len(server.ask(TEXT, **request, n=SLOTS + queue)["choices"]) == SLOTS + queue
+
+
+def test_a_stream_that_waits_for_its_first_token_sends_comments(llm, monkeypatch):
+    monkeypatch.setattr("jaxllm.server.replies._PING_SECONDS", 0.01)
+    request = {"prompt": "a", "n_predict": 1, "stream": True}
+    with server_thread(lambda: llm) as server, contextlib.ExitStack() as waiting:
+        with llm.engine.paused():
+            lines = waiting.enter_context(server.stream("POST", NATIVE, json=request)).iter_lines()
+            assert [next(lines) for _ in range(4)] == [": ping", ""] * 2
+        assert '"stop":true' in "".join(lines)
 
 
 def test_a_long_prompt_pauses_a_stream_by_one_chunk_at_most(llm, monkeypatch):

@@ -15,6 +15,7 @@ def browsable(results: Results) -> dict[str, Any]:
             if sample.id not in items:
                 items[sample.id] = {
                     "id": sample.id,
+                    "title": result.titles[sample.id][:300],
                     "columns": {name: as_text(name, x) for name, x in sample.columns.items()},
                     "expected": sample.expected,
                     "prompts": [],

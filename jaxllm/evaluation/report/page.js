@@ -63,8 +63,7 @@ function inside(item) {
 }
 
 function row(item) {
-  const longest = Object.values(item.columns).reduce((a, b) => (b.length > a.length ? b : a), "");
-  const title = element("span", "title", (longest || item.id).slice(0, 300));
+  const title = element("span", "title", item.title);
   const node = element("details", "", element("summary", "", title, ...item.means.map(cell)));
   node.addEventListener("toggle", () => node.append(inside(item)), { once: true });
   return node;

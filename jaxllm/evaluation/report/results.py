@@ -1,5 +1,7 @@
 """The runs of a report, read once, and the estimates that are made from them."""
 
+import itertools
+import logging
 import math
 import statistics
 from collections import defaultdict
@@ -8,12 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxllm.errors import InputError
-from jaxllm.evaluation.analysis import Scores
+from jaxllm.evaluation.analysis import Scores, mismatch
 from jaxllm.evaluation.run import Run, Sample
 from jaxllm.evaluation.statistics import best_of, estimate, paired_gap
 from jaxllm.evaluation.sweep import open_runs
+from jaxllm.evaluation.task import template_parts
 
 MAX_RUNS = 64
+
+log = logging.getLogger("jaxllm")
 
 
 class Estimate(NamedTuple):
@@ -68,6 +73,11 @@ class Result:
         self.samples: list[Sample] = [
             replace(x, id=renamed[x.id]) if x.id in renamed else x for x in run.samples()
         ]
+        asked = [name for _, name, _ in template_parts(run.task.prompt) if name]
+        self.titles = {
+            renamed.get(x.id, x.id): max((x.fields[name] for name in asked), key=len)
+            for x in run.items
+        }
         self.generates = run.task.choices is None
 
     def gaps(self, other: "Result", metric: Metric) -> list[float]:
@@ -114,6 +124,10 @@ class Results(Sequence[Result]):
         self.metric = self.metrics[0]
         self.labels = [result.label for result in self]
         self.ids = list(dict.fromkeys(x.id for result in self for x in result.samples))
+        warnings = itertools.starmap(mismatch, itertools.combinations(opened, 2))
+        self.mismatch = next(filter(None, warnings), None)
+        if self.mismatch:
+            log.warning(self.mismatch)
 
     def __len__(self) -> int:
         return len(self._results)

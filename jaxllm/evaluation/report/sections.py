@@ -69,6 +69,8 @@ def differences(results: Results) -> Iterator[Section]:
             "every pair of runs, and counts the items that score higher and lower. The 95% "
             "intervals are not corrected for the number of comparisons."
         )
+        if results.mismatch:
+            caption = f"Warning: {results.mismatch}. {caption}"
         header = ["Run", "Against", "Items", "Higher", "Lower", metric.difference]
         svg = figures.intervals(results.labels[1:], panels, baseline=first.label)
         yield Section("differences", "Paired differences", caption, svg, Table(header, rows, 2))
