@@ -1,36 +1,29 @@
-"""Times jaxllm beside llama.cpp, in turns, on the same GGUF file and threads.
+"""Times jaxllm beside llama.cpp and other engines, in turns, with the same threads.
 
     python -m scripts.bench.compare -m HuggingFaceTB/SmolLM2-360M-Instruct -w bf16 -w q8_0
 
 It needs the `bench` extra, and prints a line of JSON for each figure. llama.cpp counts with the
-better of flash attention on and off.
+better of flash attention on and off. docs/benchmarks.md has the method.
 """
 
+import contextlib
+import functools
 import json
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import click
 import numpy as np
 
 import jaxllm
-from jaxllm.diagnostics.machine import sustained_read_bandwidth
-from jaxllm.kernels import CpuKernels
+from jaxllm.kernels import ARITHMETICS, CpuKernels, FastCpuKernels
 from jaxllm.kernels.cpu.library import default_threads
-from jaxllm.options import LLAMA_CPP_DEFAULTS
 from scripts.bench import peers
+from scripts.bench.contestants import Contestant, Jaxllm, Memory, OtherEngine, Peer, Round, Work
 from scripts.bench.model_files import FILE_TYPES, folder_of, gguf_of
-
-
-class Work(NamedTuple):
-    depth: int  # tokens that each sequence has already
-    tokens: int  # that it then takes
-    prefill: bool = False
-    sequences: int = 1
-
+from scripts.bench.other_engines import BITS, ENGINES, engines_for
 
 WORKS = {
     "decode": Work(1, 64),
@@ -39,68 +32,65 @@ WORKS = {
     "prefill 4096": Work(0, 4096, prefill=True),
     "decode at 4096": Work(4096, 32),
 }
+FLASH = {"llama.cpp": False, "llama.cpp, flash": True}
+# Only the fastest of each team counts. Its ratio has this key in the figures.
+TEAMS = {"ratio": FLASH, "other ratio": ENGINES}
+Rates = dict[str, list[float]]  # each contestant's tokens a second, round by round
 
 
-class Jaxllm:
-    """Through `LLM.generate` with the sampler and settings of `jaxllm generate`."""
-
-    def __init__(self, llm: jaxllm.LLM) -> None:
-        self.llm, self.text = llm, _random_tokens()
-
-    def __call__(self, work: Work) -> float:
-        options = {**LLAMA_CPP_DEFAULTS, "ignore_eos": True, "n": work.sequences}
-        if work.prefill:
-            self.text = _random_tokens()  # which no cache holds
-            [out] = self.llm.generate([self.text[: work.tokens]], max_tokens=1, **options)
-            return out.timings["prompt_per_second"]
-        outs = self.llm.generate([self.text[: work.depth]], max_tokens=work.tokens + 1, **options)
-        return work.sequences * min(out.timings["predicted_per_second"] for out in outs)
+def behind(rates: Rates, share: float) -> set[str]:
+    """Those whose best round is under that share of the best in their team."""
+    bests = [{who: max(rates[who]) for who in team if who in rates} for team in TEAMS.values()]
+    return {who for best in bests for who in best if best[who] < share * max(best.values())}
 
 
-class Peer:
-    def __init__(self, evaluate: peers.Evaluate, recurrent: bool) -> None:
-        self.recurrent = recurrent
-        self.evaluate, self.text, self.held = evaluate, _random_tokens(), 0
-
-    def __call__(self, work: Work) -> float:
-        # A recurrent state cannot go back to the depth, so it is reached afresh.
-        if work.depth and (self.held < work.depth or work.sequences > 1 or self.recurrent):
-            self.evaluate(self.text[: work.depth], 0, work.sequences)
-        self.held = work.depth + work.tokens
-        step, started = work.tokens if work.prefill else 1, time.perf_counter()
-        for start in range(work.depth, self.held, step):
-            self.evaluate(self.text[start : start + step], start, work.sequences)
-        return work.sequences * work.tokens / (time.perf_counter() - started)
-
-
-class Memory(NamedTuple):
-    """An engine that only reads as many bytes as the weights have."""
-
-    nbytes: int
-    threads: int
-
-    def __call__(self, work: Work) -> float:
-        return sustained_read_bandwidth(self.threads) / self.nbytes
-
-
-def _random_tokens() -> list[int]:
-    return np.random.default_rng().integers(1000, 20000, 8192).tolist()
-
-
-def in_turns(contestants: dict[str, Callable], work: Work, rounds: int) -> dict[str, list[float]]:
-    """Tokens a second in each round. A peer that is far behind another after one round retires."""
-    rates: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, results in rates.items():
-            time.sleep(0.05)  # for the last one's threads to stop spinning
-            results.append(contestants[name](work))
-        best = max(rates[name][0] for name in rates if name.startswith("llama.cpp"))
-        rates = {
-            name: results
-            for name, results in rates.items()
-            if not name.startswith("llama.cpp") or results[0] > 0.85 * best
-        }
+def in_turns(runs: dict[str, Round], rounds: int) -> Rates:
+    """A peer retires when it is far behind a teammate, or somewhat behind after two rounds."""
+    rates: Rates = {who: [] for who in runs}
+    retired: set[str] = set()
+    for number in range(rounds):
+        for who, run in runs.items():
+            if who not in retired:
+                time.sleep(0.1)  # for the last one's threads to stop spinning
+                rates[who].append(run())
+        retired |= behind(rates, 0.9 if number else 0.7)
     return rates
+
+
+def figures(rates: Rates, ours: str) -> dict[str, Any]:
+    """Medians, and for each team the median over rounds of our ratio to its fastest."""
+
+    def ratio(who: str) -> float:
+        return round(float(np.median(np.divide(rates[ours], rates[who]))), 2)
+
+    medians = {who: round(statistics.median(results), 2) for who, results in rates.items()}
+    found: dict[str, Any] = {}
+    for key, team in TEAMS.items():
+        if finishers := [who for who in team if len(rates.get(who, ())) == len(rates[ours])]:
+            fastest = max(finishers, key=medians.__getitem__)
+            found |= {key: ratio(fastest), key.replace("ratio", "peer"): fastest}
+    if "memory" in rates:
+        found["bandwidth"] = ratio("memory")
+    return found | {"rates": medians}
+
+
+def compare(contestants: dict[str, Contestant], names: list[str], rounds: int, **tags: str) -> None:
+    hopeless: set[str] = set()
+    for name in names:
+        work = WORKS[name]
+        absent = hopeless if work.depth > 1 else set()  # a depth takes long to reach
+        entered = {who: x for who, x in contestants.items() if who not in absent}
+        if name != "decode":
+            del entered["memory"]
+        turns = rounds if work.prefill or work.sequences > 1 else rounds + 2
+        rates = in_turns({who: x.enter(work) for who, x in entered.items()}, turns)
+        if name == "decode":
+            hopeless = behind(rates, 0.5)
+        sizes = {"megabytes": {who: round(x.nbytes / 1e6) for who, x in entered.items()}}
+        for arithmetic in ARITHMETICS:
+            if (ours := f"jaxllm, {arithmetic}") in rates:
+                line = tags | {"work": name, "arithmetic": arithmetic} | figures(rates, ours)
+                print(json.dumps(line | sizes), flush=True)
 
 
 @click.command(help=__doc__)
@@ -108,8 +98,17 @@ def in_turns(contestants: dict[str, Callable], work: Work, rounds: int) -> dict[
 @click.option("-w", "kinds", type=click.Choice(FILE_TYPES), multiple=True, default=["bf16"])
 @click.option("--work", "names", type=click.Choice(WORKS), multiple=True, default=[*WORKS][:2])
 @click.option("-t", "threads", default=default_threads())
-@click.option("-r", "rounds", default=3, help="Of a prefill; a decode gets two more.")
+@click.option("-r", "rounds", default=3, help="The decode of one sequence gets two more.")
+@click.option(
+    "--arithmetic",
+    "arithmetics",
+    type=click.Choice(ARITHMETICS),
+    multiple=True,
+    default=["portable"],
+    help="Give it twice for both. They differ only on bf16 weights.",
+)
 @click.option("--instruction-set", help="Such as avx2; build the peer for the same.")
+@click.option("--others", is_flag=True, help="Time OpenVINO GenAI and ONNX Runtime GenAI too.")
 @click.option("--transformers", is_flag=True, help="Time it too, on the unquantized weights.")
 def main(
     model: str,
@@ -117,37 +116,40 @@ def main(
     names: list[str],
     threads: int,
     rounds: int,
+    arithmetics: list[str],
     instruction_set: str | None,
+    others: bool,
     transformers: bool,
 ) -> None:
-    works = {name: WORKS[name] for name in names}
-    slots = max(work.sequences for work in works.values())
-    cells = max(work.depth + work.tokens for work in works.values())
-    backend = CpuKernels(instruction_set) if instruction_set else "cpu"
-    for weights in kinds:
+    if others and (unlike := set(kinds) - set(BITS)):
+        raise click.UsageError(f"the other engines have no weights of the size of {min(unlike)}")
+    slots = max(WORKS[name].sequences for name in names)
+
+    def load(file: Path, arithmetic: str) -> jaxllm.LLM:
+        kernels = FastCpuKernels if arithmetic == "fast" else CpuKernels
+        backend = kernels(instruction_set) if instruction_set else kernels()
+        return jaxllm.load(file, slots=slots, threads=threads, backend=backend, progress=False)
+
+    def run(weights: str, stack: contextlib.ExitStack) -> None:
         file = gguf_of(model, weights)
-        llm = jaxllm.load(file, slots=slots, threads=threads, backend=backend, progress=False)
-        contestants: dict[str, Callable] = {"jaxllm": Jaxllm(llm)}
-        recurrent = llm.model.config.has_sequence_state
-        for name, flash in {"llama.cpp": False, "llama.cpp, flash": True}.items():
-            evaluate = peers.llama_cpp(str(file), threads, flash, cells, slots)
-            contestants[name] = Peer(evaluate, recurrent)
+        llms = {f"jaxllm, {x}": load(file, x) for x in arithmetics}
+        contestants: dict[str, Contestant] = {who: Jaxllm(llm) for who, llm in llms.items()}
+        ours = next(iter(llms.values())).model
+        recurrent, llama = ours.config.has_sequence_state, peers.LlamaCpp(str(file), threads)
+        for who, flash in FLASH.items():
+            contestants[who] = Peer(functools.partial(llama.open, flash), llama.nbytes, recurrent)
+        for who in engines_for(weights) if others else ():
+            engine = OtherEngine(who, model, weights, threads)
+            contestants[who] = stack.enter_context(contextlib.closing(engine))
         if transformers:
-            contestants["transformers"] = Peer(
-                peers.transformers(str(folder_of(model)), threads), recurrent
-            )
-        for name, work in works.items():
-            for who, contestant in contestants.items():  # compiles, and brings the weights in
-                contestant(work._replace(tokens=512 if work.prefill and who == "jaxllm" else 4))
-            ceiling = {"memory": Memory(llm.model.nbytes, threads)} if name == "decode" else {}
-            rates = in_turns(contestants | ceiling, work, rounds + 2 * (not work.prefill))
-            medians = {who: statistics.median(results) for who, results in rates.items()}
-            peer = max((who for who in rates if who.startswith("llama.cpp")), key=medians.get)
-            figures = medians | {"ratio": np.median(np.divide(rates["jaxllm"], rates[peer]))}
-            if ceiling:
-                figures["bandwidth"] = np.median(np.divide(rates["jaxllm"], rates["memory"]))
-            line = {"model": Path(model).name, "weights": weights, "work": name}
-            print(json.dumps(line | {key: round(x, 2) for key, x in figures.items()}), flush=True)
+            evaluate, nbytes = peers.transformers(str(folder_of(model)), threads)
+            contestants["transformers"] = Peer(lambda *_: evaluate, nbytes, recurrent)
+        contestants["memory"] = Memory(ours.bytes_read(1), threads)
+        compare(contestants, names, rounds, model=Path(model).name, weights=weights)
+
+    for weights in kinds:
+        with contextlib.ExitStack() as stack:
+            run(weights, stack)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def folder_of(model: str) -> Path:
 
 def gguf_of(model: str, weights: str) -> Path:
     """A GGUF file, quantized by llama.cpp itself."""
-    path = _home() / f"{Path(model).name.removesuffix('.json')}-{weights}.gguf"
+    path = stored(model, f"-{weights}.gguf")
     if path.exists():
         return path
     with replacing(path) as partial:
@@ -47,10 +47,11 @@ def gguf_of(model: str, weights: str) -> Path:
     return path
 
 
-def _home() -> Path:
+def stored(model: str, suffix: str = "") -> Path:
+    """Where a file or folder that was made from the model is kept."""
     home = cache_folder() / "bench"
     home.mkdir(parents=True, exist_ok=True)
-    return home
+    return home / (Path(model).name.removesuffix(".json") + suffix)
 
 
 def _write_bf16(folder: Path, path: Path) -> None:
@@ -65,7 +66,7 @@ def _write_bf16(folder: Path, path: Path) -> None:
 def _random_folder(shape: Path) -> Path:
     import torch
 
-    folder = _home() / shape.stem
+    folder = stored(str(shape))
     if (folder / "tokenizer_config.json").exists():
         return folder
     settings = dict(text_settings(json.loads(shape.read_text())))
@@ -75,6 +76,7 @@ def _random_folder(shape: Path) -> Path:
     # A prime length keeps rows from repeating, without drawing billions of numbers.
     noise = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
     for tensor in model.state_dict().values():
+        noise = noise.roll(1)  # OpenVINO would keep equal tensors once, and so read less
         for part in tensor.view(-1).split(len(noise)):
             part.copy_(noise[: len(part)] if tensor.ndim > 1 else torch.ones(len(part)))
     model.save_pretrained(folder, max_shard_size="2GB")

@@ -1,4 +1,4 @@
-"""What context shift, quantized files and cache types do to perplexity, on a text that you name.
+"""What context shift, number formats and arithmetic do to perplexity, on a text that you name.
 
 python -m scripts.bench.perplexity rolling wikitext-2-test.txt
 """
@@ -13,6 +13,7 @@ from scipy.special import logsumexp
 import jaxllm
 from jaxllm import kv
 from jaxllm.files.disk import read_text
+from jaxllm.kernels import ARITHMETICS
 from jaxllm.models.model import Model
 from scripts.bench.model_files import FILE_TYPES, gguf_of
 
@@ -26,6 +27,14 @@ main = click.Group(help=__doc__)
 
 def surprise(logits: np.ndarray, targets: list[int]) -> float:
     return float(np.mean(logsumexp(logits, axis=1) - logits[np.arange(len(targets)), targets]))
+
+
+def perplexity(llm: jaxllm.LLM, path: str, count: int, length: int) -> float:
+    """Over the first `count` windows of a text file, each of `length` predictions."""
+    needed = count * (length + 1)
+    rows = np.reshape(llm.tokenizer.encode(read_text(path)[: 8 * needed])[:needed], (count, -1))
+    total = sum(score.logprob for score in llm.score([(x[:1], x[1:]) for x in rows]))
+    return float(np.exp(-total / (count * length)))
 
 
 def windows(model: Model, tokens: list[int], keep: int, shift: bool) -> Iterator[float]:
@@ -88,9 +97,21 @@ def cache(text: str) -> None:
     """Each cache type, over three windows of 2,048."""
     for cache_type in ("f32", "f16", "q8_0"):
         llm = jaxllm.load(MODEL, context=2048, cache_type=cache_type, slots=1)
-        rows = np.reshape(llm.tokenizer.encode(read_text(text)[:50_000])[: 3 * 2049], (3, -1))
-        total = sum(score.logprob for score in llm.score([(x[:1], x[1:]) for x in rows]))
-        print(f"{cache_type}: {np.exp(-total / (3 * 2048)):.4f}", flush=True)
+        print(f"{cache_type}: {perplexity(llm, text, 3, 2048):.4f}", flush=True)
+
+
+@main.command()
+@click.argument("text")
+@click.option("-m", "model", default=MODEL, help="A hub name or a folder, with bf16 weights.")
+@click.option("-n", "count", default=8, help="Windows of 512 tokens.")
+def fast(text: str, model: str, count: int) -> None:
+    """`--arithmetic fast` beside the default, on the same windows."""
+    perplexities = []
+    for arithmetic in ARITHMETICS:
+        llm = jaxllm.load(model, context=CONTEXT, arithmetic=arithmetic, slots=1)
+        perplexities.append(perplexity(llm, text, count, CONTEXT))
+    portable, rounded = perplexities
+    print(f"portable: {portable:.4f}, fast: {rounded:.4f}, {rounded / portable - 1:+.3%}")
 
 
 if __name__ == "__main__":

@@ -71,24 +71,30 @@ def by_transformers(text: str, windows: int) -> float:
 
 @main.command()
 @click.argument("data")
-@click.option("--limit", type=int, help="Only the first items.")
-@click.option("--rounds", default=1, help="Time each this often, in turn, and take its best.")
-@click.option("--hf-batch", "batches", multiple=True, default=[1, 16], help="Sizes to try for hf.")
+@click.option("--items", type=int, help="Only so many, spread evenly over the file.")
+@click.option("--rounds", default=3, help="Time each this often, in turn, and take its best.")
+@click.option("--hf-batch", "batches", multiple=True, default=[16], help="Sizes to try for hf.")
 @click.option("--cache-type", default=None)
 def hellaswag(
-    data: str, limit: int | None, rounds: int, batches: tuple[int, ...], cache_type: str | None
+    data: str, items: int | None, rounds: int, batches: tuple[int, ...], cache_type: str | None
 ) -> None:
     """The real harness through jaxllm, and through its own back end in float32.
 
-    Times are of the harness's whole evaluation, with the model loaded. jaxllm's include tracing.
+    Times are of the harness's whole evaluation, with the model loaded afresh for each round.
+    jaxllm's include preparing its programs. Both have a thread for each core.
     """
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     import lm_eval
+    import torch
     from lm_eval.api.registry import get_model
     from lm_eval.tasks import TaskManager
 
     import jaxllm.evaluation.harness  # noqa: F401
+    from jaxllm.kernels.cpu.library import default_threads
 
+    torch.set_num_threads(default_threads())
+    total = len(read_text(data).splitlines())
+    chosen = np.linspace(0, total - 1, min(items or total, total), dtype=int).tolist()
     task = {
         "task": "local_hellaswag",
         "dataset_path": "json",
@@ -103,6 +109,7 @@ def hellaswag(
             for name in ("acc", "acc_norm")
         ],
     }
+    picked = {task["task"]: chosen}
     contestants = {"jaxllm": ("jaxllm", {"cache_type": cache_type})} | {
         f"hf, batch {size}": ("hf", {"dtype": "float32", "device": "cpu", "batch_size": size})
         for size in batches
@@ -112,7 +119,7 @@ def hellaswag(
         model = get_model(back_end)(pretrained=MODEL, **arguments)
         tasks = {"tasks": [dict(task)], "task_manager": TaskManager(include_defaults=False)}
         started = time.perf_counter()
-        results = lm_eval.simple_evaluate(model, limit=limit, bootstrap_iters=0, **tasks)
+        results = lm_eval.simple_evaluate(model, samples=picked, bootstrap_iters=0, **tasks)
         seconds[name] = min(seconds[name], time.perf_counter() - started)
         samples[name], scores = results["samples"][task["task"]], results["results"][task["task"]]
         print(f"{name}: acc {scores['acc,none']:.4f}, acc_norm {scores['acc_norm,none']:.4f}")
@@ -121,7 +128,7 @@ def hellaswag(
     peer = min(seconds, key=seconds.__getitem__)
     print(f"jaxllm is {seconds[peer] / ours:.2f} times as fast as {peer}")
     require(same_picks(samples["jaxllm"], samples[peer]), "the picks differ in near-ties at most")
-    require(ours <= seconds[peer] / 2, "jaxllm takes at most half the time")
+    require(ours <= seconds[peer] / 3, "jaxllm takes at most a third of the time")
 
 
 def same_picks(ours: list[dict], theirs: list[dict]) -> bool:

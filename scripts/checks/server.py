@@ -4,54 +4,26 @@ python -m scripts.checks.server soak
 python -m scripts.checks.server throughput
 """
 
-import contextlib
 import json
 import random
-import socket
 import statistics
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
 import httpx
-import psutil
 
 import jaxllm
 from scripts.bench.measure import MEDIUM, SMALL, in_turns
 from scripts.bench.schemas import random_schema
+from scripts.bench.servers import JAXLLM_SERVE, serving
 
 SOAK_CONTEXT = 128
 WORDS = ("once", "upon", "a", "time", "the", "river", "wrote", "small", "letters", "home")
 
 main = click.Group(help=__doc__)
-
-
-@contextlib.contextmanager
-def serving(model: str, *flags: Any) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [sys.executable, "-m", "jaxllm", "serve", "-m", model, "--port", port, *flags]
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
-
-    def is_ready() -> bool:
-        with contextlib.suppress(httpx.ConnectError):
-            return client.get("/health").is_success
-        return False
-
-    with subprocess.Popen(list(map(str, command))) as process, client:
-        try:
-            while not is_ready():
-                if process.poll() is not None:
-                    raise click.ClickException("the server did not start")
-                time.sleep(0.5)
-            yield client, psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 def visit(client: httpx.Client, rng: random.Random) -> str:
@@ -89,7 +61,8 @@ def visit(client: httpx.Client, rng: random.Random) -> str:
 @click.option("--clients", default=16)
 def soak(model: str, seconds: int, clients: int) -> None:
     """Mixed traffic with rolling contexts. Fails on any error, or if memory grows by 5%."""
-    with serving(model, "-c", SOAK_CONTEXT, "-np", 8, "--cells", 768) as (client, process):
+    flags = "-c", SOAK_CONTEXT, "-np", 8, "--cells", 768
+    with serving(*JAXLLM_SERVE, "-m", model, *flags) as (client, process):
         end = time.monotonic() + seconds
 
         def keep_visiting(seed: int) -> Counter[str]:
@@ -134,7 +107,8 @@ def throughput(model: str, requests: int, tokens: int, rounds: int) -> None:
         return [rng.choices(range(10, 300), k=16) for _ in range(requests)]
 
     llm = jaxllm.load(model, context=1024, slots=8)
-    with serving(model, "-c", 1024, "-np", 8) as (client, _), ThreadPoolExecutor(requests) as pool:
+    server = serving(*JAXLLM_SERVE, "-m", model, "-c", 1024, "-np", 8)
+    with server as (client, _), ThreadPoolExecutor(requests) as pool:
 
         def in_process() -> float:
             started = time.perf_counter()
