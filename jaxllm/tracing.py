@@ -14,7 +14,7 @@ from jaxllm.arrays import is_traced
 
 
 @dataclass(frozen=True, order=True)
-class Program:
+class TracedProgram:
     """Equal programs compute the same, whatever functions they came from."""
 
     text: str
@@ -23,7 +23,7 @@ class Program:
     captured: tuple[Any, ...] = field(compare=False)  # None for each that it is given when it runs
 
     @classmethod
-    def of(cls, jaxpr: core.Jaxpr, captured: tuple[Any, ...]) -> "Program":
+    def of(cls, jaxpr: core.Jaxpr, captured: tuple[Any, ...]) -> "TracedProgram":
         numbers = *captured, *_constants(_parts(jaxpr))
         constants = ("traced" if x is None or is_traced(x) else digest(x) for x in numbers)
         return cls(str(jaxpr), " ".join(constants), jaxpr, captured)

@@ -17,7 +17,7 @@ from jaxllm.errors import InputError
 from jaxllm.kernels.interface import Placement
 from jaxllm.models import points
 from jaxllm.models.config import ModelConfig
-from jaxllm.tracing import Program, frozen
+from jaxllm.tracing import TracedProgram, frozen
 
 _TILE = 16  # tokens. XLA orders a sum by its shape, so a function always sees this many
 
@@ -26,7 +26,7 @@ class Function(pytrees.PyTreeNode):
     """A caller's function of one token. The arrays that it captured are data, with gradients."""
 
     captured: tuple[Array, ...]
-    program: Program = pytrees.field(pytree_node=False)
+    program: TracedProgram = pytrees.field(pytree_node=False)
 
     def __call__(self, x: Array, at: Placement) -> Array:
         def tiles(array: Array) -> Array:
@@ -82,7 +82,7 @@ def _traced(name: str, function: Callable, token: jax.ShapeDtypeStruct) -> Funct
         raise InputError(message.splitlines()[0]) from error
     if getattr(result, "shape", None) != token.shape or result.dtype != token.dtype:
         raise InputError(f"the edit of {name} must return one token's {expected}, not {result}")
-    program = Program.of(closed.jaxpr, (None,) * len(closed.consts))
+    program = TracedProgram.of(closed.jaxpr, (None,) * len(closed.consts))
     return Function(tuple(map(frozen, closed.consts)), program)
 
 

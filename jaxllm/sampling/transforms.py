@@ -21,7 +21,7 @@ from jaxllm.arrays import is_traced
 from jaxllm.errors import InputError
 from jaxllm.sampling.stage import Logits
 from jaxllm.sampling.state import SamplerState
-from jaxllm.tracing import Program, digest, frozen, on_host
+from jaxllm.tracing import TracedProgram, digest, frozen, on_host
 
 Transform = Callable[[Logits, SamplerState], Logits]
 
@@ -34,7 +34,7 @@ class Traced(pytrees.PyTreeNode):
 
     leaves: tuple[Array, ...]
     tracers: tuple[Array, ...]  # of a `jit` around the call, which it captured
-    program: Program = pytrees.field(pytree_node=False)
+    program: TracedProgram = pytrees.field(pytree_node=False)
     names: tuple[str, ...] = pytrees.field(pytree_node=False)  # its own, then each leaf's
 
     def __call__(self, logits: Logits, state: SamplerState) -> Logits:
@@ -82,7 +82,7 @@ def _trace(transform: Transform, leaf_types: tuple, *shapes: Any) -> tuple[Trace
     closed, result = jax.make_jaxpr(call, return_shape=True)(leaves, *shapes)
     tracers = tuple(filter(is_traced, closed.consts))
     captured = tuple(None if is_traced(x) else frozen(x) for x in closed.consts)
-    program = Program.of(closed.jaxpr, captured)
+    program = TracedProgram.of(closed.jaxpr, captured)
     named = getattr(transform, "func", transform)  # a partial
     name = getattr(named, "__name__", type(named).__name__)
     paths = (jax.tree_util.keystr(flat[i][0], simple=True, separator=".") for i in leaves)
