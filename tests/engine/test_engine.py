@@ -10,7 +10,7 @@ import jaxllm
 from jaxllm import kernels, loading
 from jaxllm.engine.parallel.replicas import Replicas
 from jaxllm.engine.runner.cache import DeviceCache
-from jaxllm.engine.scheduler.scheduler import Scheduler
+from jaxllm.engine.scheduler.admission import Admission
 from jaxllm.options import Options
 from tests.support import outcome, random_tokens, set_burst
 
@@ -80,7 +80,7 @@ def test_ctrl_c_while_a_replica_is_allocated_leaves_no_request_behind(load):
     assert (stats.running, stats.waiting) == (0, 0)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Scheduler, "_admit"), (DeviceCache, "snapshot")])
+@pytest.mark.parametrize(("owner", "name"), [(Admission, "_place"), (DeviceCache, "snapshot")])
 def test_a_second_ctrl_c_ends_the_request_and_spares_the_engine(load, monkeypatch, owner, name):
     engine, original = load().engine, getattr(owner, name)
 

@@ -5,6 +5,7 @@ very token, and a sliding-window layer the cells before it, which may have been 
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from jaxllm.engine.scheduler.window import SLACK, Columns, Window
 
 NEAR = 16  # tokens that are cheaper to evaluate again than to stop or wait for
 _TAIL = 32  # tokens at a prompt's end that a chat template may write differently next time
+
+
+class Match(NamedTuple):
+    row: int  # the one with the longest usable prefix
+    usable: int  # that prefix's length
+    longest: int  # of the prefixes that any row has, usable or not
 
 
 @dataclass
@@ -34,15 +41,14 @@ class Reuse:
         # A full context takes at most half of the rows.
         self._spacing = max(512, 2 * self.table.context // self.table.rows)
 
-    def best(self, request: Request) -> tuple[int, int, int]:
-        """The row with the longest usable prefix, that prefix's length, and the longest match."""
+    def best(self, request: Request) -> Match:
         matches = self.table.matches(list(request.tokens[: request.reusable]), request.variant)
         usable = matches * (matches == self.table.lengths) if self.table.recurrent else +matches
         while self.window and (count := usable[row := int(usable.argmax())]):
             if (found := self.window.usable(self.table.held(row)[:count], request)) == count:
                 break
             usable[row] = 0 if self.table.recurrent else found
-        return int(usable.argmax()), int(usable.max()), int(matches.max())
+        return Match(int(usable.argmax()), int(usable.max()), int(matches.max()))
 
     def marks(self, request: Request, start: int, matched: int) -> Marks:
         """Of a request that begins at `start`, and whose first `matched` tokens were seen before.

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from jaxllm.engine.output import ADMITTED, PREFILLED
+from jaxllm.engine.output import PREFILLED
+from jaxllm.engine.scheduler.admission import Admission, room
 from jaxllm.engine.scheduler.foresight import foresee
 from jaxllm.engine.scheduler.lookahead import LONGEST_BURST, Lookahead, can_burst
 from jaxllm.engine.scheduler.plan import Outcome, Plan, Result, Scheduled
-from jaxllm.engine.scheduler.reuse import NEAR, Reuse
+from jaxllm.engine.scheduler.reuse import Reuse
 from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import JaxllmError
-from jaxllm.text.prefix import common_prefix
 
 Ending = tuple[str, JaxllmError | None]  # a finish reason, and the error if that is "error"
 Late = dict[Sequence, int]  # those that sit a step out, with the steps that each expects to miss
@@ -28,6 +28,7 @@ class Scheduler:
         self, reuse: Reuse, slots: int, batch_size: int, max_outputs: int, lookahead: Lookahead
     ) -> None:
         self.reuse, self.idle, self.table = reuse, reuse.idle, reuse.table
+        self.admission = Admission(reuse, batch_size)
         self.slots = slots
         self.batch_size = batch_size
         self.max_outputs = max_outputs
@@ -38,12 +39,12 @@ class Scheduler:
 
     def plan(self, late_masks: Callable[[list[Sequence]], Late] = lambda running: {}) -> Plan:
         """`late_masks` says which of the running sequences cannot draw a token yet."""
-        admitted, unread = self._admit_waiting(), [x for x in self.running if x.unread]
+        admitted, unread = self._admit(), [x for x in self.running if x.unread]
         preempted = {x.row: x for x, _ in zip(unread, self._queue(), strict=False)}
         for sequence in preempted.values():
             self._preempt(sequence)
         for sequence in self.running:
-            while not self._room(sequence):
+            while not room(self.table, sequence):
                 self._shift(sequence)
             self.reuse.before_step(sequence.row, sequence.marks, sequence.request)
             sequence.offered = len(sequence.output.chunks)
@@ -82,10 +83,6 @@ class Scheduler:
             self.lookahead.expect_arrival()
         sequence.output.end(reason, error)
 
-    def _room(self, sequence: Sequence) -> int:
-        row = sequence.row
-        return sequence.request.policy.room(self.table.lengths[row], self.table.next_position(row))
-
     def _shift(self, sequence: Sequence) -> None:
         row, length = sequence.row, self.table.lengths[sequence.row]
         pos = sequence.request.policy.make_room(self.table.positions(row))
@@ -100,78 +97,13 @@ class Scheduler:
     def _queue(self) -> Iterator[Sequence]:
         return (sequence for sequence in self.waiting if not sequence.unread)
 
-    def _admit_waiting(self) -> list[Sequence]:
-        """One that waits for a prefix keeps a slot, and those behind it may fill the step."""
-        old, passed = len(self.running), False
-        for sequence in list(islice(self._queue(), self.slots - old)):
-            if passed and sum(other.pending for other in self.running) >= self.batch_size:
-                break
-            if self._awaits_prefix(sequence):
-                passed = True
-            elif self._admit(sequence):
-                self.waiting.remove(sequence)
-                self.running.append(sequence)
-            else:
-                break
-        return self.running[old:]
-
-    def _admit(self, sequence: Sequence) -> bool:
-        promised = sum(min(other.pending, self._room(other)) + 1 for other in self.running)
-        place = self._share_prefix if sequence.snapshot is None else self._swap_in
-        if (row := place(sequence, promised)) is None:
-            return False
-        self.idle.rows.remove(row)
-        sequence.row, self.table.variants[row] = row, sequence.request.variant
-        sequence.output.reach(ADMITTED)
-        return True
-
-    def _swap_in(self, sequence: Sequence, promised: int) -> int | None:
-        request, snapshot, window = sequence.request, sequence.snapshot, self.reuse.window
-        assert snapshot is not None
-        length = len(snapshot.tokens)
-        held = snapshot.held & window.kept(request, length) if window else snapshot.held
-        more = min(sequence.pending, request.policy.context - length) + promised
-        if not self.idle.free_cells(length + more, int(held.sum()) + min(more, self.batch_size)):
-            return None
-        self.table.swap_in(row := self.idle.next(), snapshot, held)
-        sequence.snapshot, sequence.marks = None, self.reuse.marks(request, length, 0)
-        return row
-
-    def _share_prefix(self, sequence: Sequence, promised: int) -> int | None:
-        request, table, idle = sequence.request, self.table, self.idle
-        source, shared, matched = self.reuse.best(request)
-        if shared and table.recurrent and source in idle.rows:
-            idle.touch(source)  # It stays as a snapshot, for an undo or a retry.
-        continues = source in idle.rows and table.lengths[source] <= shared + 1
-        row = source if continues and not table.recurrent else idle.next()
-        table.share(source, row, shared)
-        more = min(len(sequence.tokens), request.policy.context) - shared + promised
-        idle.rows.remove(row)
-        fits = idle.free_cells(more, min(more, self.batch_size))
-        idle.rows.append(row)
-        if not fits:
-            return None
-        sequence.evaluated = sequence.output.cached = shared
-        sequence.marks = self.reuse.marks(request, shared, matched)
-        return row
-
-    def _awaits_prefix(self, sequence: Sequence) -> bool:
-        if sequence.snapshot is not None:
-            return False
-        request = sequence.request
-        head, shared = sequence.tokens[: request.reusable], self.reuse.best(request)[1]
-        alike = (other for other in self.running if other.request.variant == request.variant)
-        return any(self._will_evaluate(other, head, shared) for other in alike)
-
-    def _will_evaluate(self, other: Sequence, head: list[int], shared: int) -> bool:
-        """Whether `other` is on its way to a prefix worth waiting for. If so, it stops there."""
-        if self.table.prefixes[other.row] != other.evaluated:
-            return False
-        coming = min(common_prefix(other.tokens, head), other.request.policy.room(0, 0))
-        worth = coming - shared >= NEAR or coming == len(head)
-        if waits := worth and coming > max(shared, other.evaluated):
-            other.marks.stops.add(coming)
-        return waits
+    def _admit(self) -> list[Sequence]:
+        """One is considered for each free slot, so a sequence that is passed over keeps its own."""
+        queue = islice(self._queue(), self.slots - len(self.running))
+        for sequence in (admitted := self.admission.admit(queue, self.running)):
+            self.waiting.remove(sequence)
+        self.running += admitted
+        return admitted
 
     def _share_out(self, late: Late) -> dict[Sequence, int]:
         """Decodes go first, so that a long prompt delays them by one chunk at most."""
@@ -179,7 +111,7 @@ class Scheduler:
         for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
             stop = self.reuse.until_stop(sequence.row, sequence.marks)
             ready = sequence.pending - (sequence in late)  # Others may be waiting for its prompt.
-            if count := min(ready, self._room(sequence), stop, budget):
+            if count := min(ready, room(self.table, sequence), stop, budget):
                 counts[sequence] = count
                 budget -= count
         return counts
@@ -201,7 +133,8 @@ class Scheduler:
         self, counts: dict[Sequence, int], late: Late
     ) -> tuple[dict[Sequence, int], int]:
         """The length of each draft, and the number of rounds."""
-        decoding = {x: int(min(self._room(x), x.output.remaining)) for x in counts if x.decodes}
+        decodes = (x for x in counts if x.decodes)
+        decoding = {x: int(min(room(self.table, x), x.output.remaining)) for x in decodes}
         if decoding and (limits := self.lookahead.drafts):
             planned = sum(counts.values())
             spare = min(self.batch_size - planned, self.max_outputs - len(counts))
