@@ -33,8 +33,9 @@ WORKS = {
     "decode at 4096": Work(4096, 32),
 }
 FLASH = {"llama.cpp": False, "llama.cpp, flash": True}
+UNIFIED = {f"{who}, unified": flash for who, flash in FLASH.items()}  # llama-server's --kv-unified
 # Only the fastest of each team counts. Its ratio has this key in the figures.
-TEAMS = {"ratio": FLASH, "other ratio": ENGINES}
+TEAMS = {"ratio": FLASH | UNIFIED, "other ratio": ENGINES}
 Rates = dict[str, list[float]]  # each contestant's tokens a second, round by round
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from jaxllm.kernels import ARITHMETICS
 from jaxllm.kernels.cpu.library import default_threads
 from jaxllm.options import LLAMA_CPP_DEFAULTS
-from scripts.bench.compare import FLASH, figures, in_turns
+from scripts.bench.compare import FLASH, UNIFIED, figures, in_turns
 from scripts.bench.model_files import FILE_TYPES, gguf_of
 from scripts.bench.servers import JAXLLM_SERVE, serving
 
@@ -107,9 +107,10 @@ def main(
 ) -> None:
     ours, context = f"jaxllm, {arithmetic}", prefix + 2 * max(LENGTHS) + clients
     commands = {ours: [*JAXLLM_SERVE, "-c", context, "--arithmetic", arithmetic]}
-    for who, flash in FLASH.items() if llama_server else ():
+    for who, flash in (FLASH | UNIFIED).items() if llama_server else ():
         # Its context is that of all slots. Each keeps the prefix, so it needs no copies in RAM.
         sizes = ["-c", context * clients, "--cache-ram", 0]
+        sizes += ["--kv-unified"] if who in UNIFIED else []
         quiet = ["--offline", "--no-webui", "--log-verbosity", 1]
         commands[who] = [llama_server, *sizes, *quiet, "-fa", "on" if flash else "off"]
     shared = ["-m", gguf_of(model, weights), "-np", clients, "-t", threads]
