@@ -19,13 +19,14 @@ from jaxllm.kernels.tpu import schedule
 from jaxllm.kernels.tpu.pallas import CORE_MEMORY, Interpret, Ref
 
 _TILE_BYTES = 8 << 20
+_LEAST_ROWS = 16
 _CHUNK = 1024  # inputs that are widened and multiplied at once
 
 
 def row_tiles(kind: str, inputs: int) -> list[int]:
     """The heights of tile that a product chooses from: the least that holds a step, if any does."""
     fitting = _TILE_BYTES // (inputs * jnp.dtype(operand_type(kind)).itemsize)
-    return [16, *(rows for rows in (32, 64, 128, 256, 512) if rows <= fitting)]
+    return [_LEAST_ROWS, *(rows for rows in (32, 64, 128, 256, 512) if rows <= fitting)]
 
 
 def multiply(
@@ -41,6 +42,7 @@ def multiply(
     visits = schedule.visits(bounds, tokens, rows)
     # A loop reads whole registers, so a chunk spans at least 8 rows of every plane.
     chunk = max(_CHUNK, 8 * FORMATS[matrix.kind].block) if matrix.kind in FORMATS else _CHUNK
+    times = _product_in_equal_tiles if interpret else product
 
     def in_order(of_visits: Any, of_panels: Any) -> tuple[Any, Any]:
         """One matrix keeps its tile of rows while the panels go by. Experts share tiles, and a
@@ -65,7 +67,7 @@ def multiply(
                 return pl.ds(start, size * length // inputs)
 
             some = {name: ref[part(ref.shape[0])] for name, ref in (planes | factors).items()}
-            return sums + product(x[:, part(inputs)], _weights(matrix.kind, some).astype(x.dtype))
+            return sums + times(x[:, part(inputs)], _weights(matrix.kind, some).astype(x.dtype))
 
         @pl.when(visit.real_start < visit.real_end)
         def _() -> None:
@@ -113,6 +115,14 @@ def multiply(
         interpret=interpret,
         name=f"linear_{matrix.kind}",
     )(visits, x, matrix.planes)[:, : matrix.outputs]
+
+
+def _product_in_equal_tiles(
+    x: Float[Array, "rows inputs"], weights: Float[Array, "inputs width"]
+) -> Float[Array, "rows width"]:
+    """For the interpreter: on a CPU, the order of XLA's sums depends on the number of rows."""
+    tiles = x.reshape(-1, _LEAST_ROWS, x.shape[1])
+    return lax.map(lambda tile: product(tile, weights), tiles).reshape(len(x), -1)
 
 
 def _weights(
