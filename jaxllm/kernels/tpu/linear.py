@@ -121,8 +121,11 @@ def _product_in_equal_tiles(
     x: Float[Array, "rows inputs"], weights: Float[Array, "inputs width"]
 ) -> Float[Array, "rows width"]:
     """For the interpreter: on a CPU, the order of XLA's sums depends on the number of rows."""
-    tiles = x.reshape(-1, _LEAST_ROWS, x.shape[1])
-    return lax.map(lambda tile: product(tile, weights), tiles).reshape(len(x), -1)
+
+    def alone(tile: Array) -> Array:  # A loop of one turn is inlined, and would then be fused.
+        return lax.optimization_barrier(product(*lax.optimization_barrier((tile, weights))))
+
+    return lax.map(alone, x.reshape(-1, _LEAST_ROWS, x.shape[1])).reshape(len(x), -1)
 
 
 def _weights(
