@@ -8,10 +8,7 @@ python -m scripts.bench.stalls -m HuggingFaceTB/SmolLM2-135M-Instruct -c 131072
 import contextlib
 import itertools
 import json
-import re
 import statistics
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -23,32 +20,13 @@ import httpx
 import psutil
 
 import jaxllm
+from scripts.bench.servers import JAXLLM_SERVE, serving
 
 MOST_SLOWDOWN, MOST_SECONDS = 2.0, 0.5
 PLAIN = {"prompt": "Once upon a time", "seed": 1, "ignore_eos": True}
 AMBIGUOUS = 'root ::= item+\nitem ::= [a-z ]+ | "(" root ")"'
 SENTENCE = "The farmer counted his sheep twice, and found that 17 had wandered off. "
 _MEGABYTE = 10**6
-
-
-@contextlib.contextmanager
-def serving(model: str, context: int) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    flags = ["-m", model, "-c", str(context), "--cells", str(context), "--port", "0"]
-    command = [sys.executable, "-m", "jaxllm", "serve", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr
-        try:
-            line = ""
-            for line in process.stderr:
-                if ready := re.search(r"ready on (http://[^\s/]+)", line):
-                    break
-            else:
-                raise click.ClickException(f"the server did not start: {line}")
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            with httpx.Client(base_url=ready[1], timeout=600, trust_env=False) as client:
-                yield client, psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -138,7 +116,7 @@ def main(
     model: str, context: int, tokens: int, repeats: int, head_start: int, refusals: int, cap: int
 ) -> None:
     passed = []
-    with serving(model, context) as (client, server):
+    with serving(*JAXLLM_SERVE, "-m", model, "-c", context, "--cells", context) as (client, server):
         before = server.memory_info().rss
         with capped(server, cap * _MEGABYTE):
             times = itertools.islice(oversized(client, 4 * _MEGABYTE), refusals)
